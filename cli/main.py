@@ -1,0 +1,41 @@
+"""Parse the command line. Each command is a module with `add_arguments(parser)` and `run(args) -> int`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import QuenchError
+
+COMMANDS = {
+    "demo": "sample a small real model in float and with Quench, and compare",
+    "doctor": "show what this machine can do, and why not the rest",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="quench", description="Smaller, faster diffusion models.")
+    parser.add_argument("--version", action="version", version=f"quench {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if argv and argv[0] == name:  # only the chosen command pays for its imports
+            module = importlib.import_module(f"{__package__}.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(argv)
+    try:
+        return module.run(args)
+    except QuenchError as error:
+        print(f"quench {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"quench {args.command}: interrupted", file=sys.stderr)
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

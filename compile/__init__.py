@@ -1,0 +1,1 @@
+"""The swap, and the ways to run a block."""

@@ -1,0 +1,34 @@
+"""The low-rank side branch that carries LoRAs, as one flat tensor.
+
+Every op takes a branch, empty when unused. The rank shows only in the tensor's length, and spare elements keep that
+above 1, which the compiler would treat as a constant. So no rank and no choice of layers needs a new graph.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+_SPARE = 2
+
+Factors = tuple[torch.Tensor, torch.Tensor]  # up [dim 0, r] and down [r, the rest]: the weight gains up @ down
+
+
+def pack_branch(factors: Sequence[Factors], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    parts = [torch.zeros(_SPARE, dtype=dtype, device=device)]
+    if factors:
+        up = torch.cat([up.to(device, dtype) for up, _ in factors], dim=1)
+        down = torch.cat([down.to(device, dtype) for _, down in factors])
+        parts = [down.flatten(), up.flatten(), *parts]
+    return torch.cat(parts)
+
+
+def unpack_branch(branch: torch.Tensor | None, shape: Sequence[int]) -> Factors | None:
+    if branch is None or len(branch) <= _SPARE:
+        return None
+    rows, columns = shape[0], math.prod(shape[1:])
+    rank = (len(branch) - _SPARE) // (rows + columns)
+    down, up, _ = branch.split([rank * columns, rank * rows, _SPARE])
+    return up.view(rows, rank), down.view(rank, columns)

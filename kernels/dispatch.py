@@ -1,0 +1,49 @@
+"""The backend for each device, and the type of activations that a weight gets there."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from ..errors import QuenchError
+from .encodings import encoding
+from .reference import Backend
+
+MATMULS = ("auto", "int8", "fp8", "off")
+
+
+@functools.cache
+def backend_for(device: torch.device) -> Backend:
+    if device.type == "cpu":
+        from .cpu import create_backend as create_cpu_backend
+
+        return create_cpu_backend(device)
+    if device.type == "cuda":
+        from .gpu import create_backend as create_gpu_backend
+
+        if device.index is None:
+            return backend_for(torch.device("cuda", torch.cuda.current_device()))
+        return create_gpu_backend(device)
+    return Backend(device, f"Quench has no kernels of its own for {device.type} devices")
+
+
+def choose_activations(device: torch.device, matmul: str, dtype: str) -> tuple[str, str | None]:
+    """`float`, `int8` or `fp8` for weights of type `dtype`, and the reason if `auto` fell back."""
+    if matmul == "off":
+        return "float", None
+    backend = backend_for(device)
+    if matmul != "auto":
+        if refusal := backend.refusal(matmul):
+            raise QuenchError(f"matmul={matmul} cannot run on {device}: {refusal}.")
+        return matmul, None
+    kind = encoding(dtype)
+    if kind.bits > 8:
+        return "float", f"an 8-bit matmul would waste the precision of {dtype} weights"
+    reason = None
+    for activations in ("fp8", "int8") if kind.kind == "fp8" else ("int8",):
+        objection = backend.refusal(activations) or backend.why_not_auto(activations)
+        if objection is None:
+            return activations, reason
+        reason = objection
+    return "float", reason

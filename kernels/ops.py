@@ -1,0 +1,242 @@
+"""The `torch.ops.quench` ops. To the compiler they are opaque, so the choice of kernel never needs a new graph.
+
+Each takes a weight as `planes` and `specs` (see spec.py), a side `branch` (branch.py) and a `label` (trace.py).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from .branch import Factors, unpack_branch
+from .dispatch import backend_for
+from .hadamard import rotate
+from .reference import Backend, Geometry, LowRank, Ran, Rows
+from .spec import Segment, Spec, load_specs, logical_shape, segments_of
+from .trace import record
+
+# Below this, time goes into reading the weights: rounding activations would add error and save nothing.
+FEW_ROWS = 32
+FEW_ROWS_REASON = f"fewer than {FEW_ROWS} rows run faster with float activations"
+
+Tensor = torch.Tensor
+
+
+def dense(
+    backend: Backend, segments: Sequence[Segment], dtype: torch.dtype, branch: Factors | None = None
+) -> torch.Tensor:
+    """The float weight in its own shape, with the low-rank term, the rotation and the side branch."""
+    parts = []
+    for segment in segments:
+        spec, planes = segment
+        plain = not (spec.rank or spec.hadamard or branch)
+        part = spec.from_matrix(backend.decode(segment.matrix, dtype if plain else torch.float32))
+        if spec.rank:
+            part = torch.addmm(part, planes["up"].float(), planes["down"].float())
+        parts.append(rotate(part, spec.hadamard))
+    weight = parts[0] if len(parts) == 1 else torch.cat(parts)
+    if branch is not None:
+        weight = torch.addmm(weight, branch[0].float(), branch[1].float())
+    return weight.to(dtype).contiguous().view(logical_shape([segment.spec for segment in segments]))
+
+
+def conv_refusal(specs: Sequence[Spec], groups: int) -> str | None:
+    """Why a convolution keeps float activations; None if it can run in int8."""
+    spec = specs[0]
+    channels = spec.shape[1]
+    if spec.kind == "conv_transpose":
+        return "transposed convolutions keep float activations"
+    if groups > 1 or len(specs) > 1:
+        return "grouped convolutions keep float activations"
+    if spec.hadamard:
+        return "rotated convolutions keep float activations"
+    if channels % 8 or (channels % spec.group and spec.group != spec.matrix_shape[1]):
+        return "int8 convolution needs a multiple of 8 input channels"
+    return None
+
+
+def _code_dtype(backend: Backend, activations: str) -> torch.dtype:
+    return torch.int8 if activations == "int8" else backend.fp8_dtype
+
+
+def _flat(x: Tensor) -> Tensor:
+    flat = x.reshape(-1, x.shape[-1])
+    return flat if flat.stride(1) == 1 else flat.contiguous()
+
+
+def _factors(segment: Segment, branch: Factors | None, start: int, dtype: torch.dtype) -> Factors | None:
+    """The segment's low-rank term and its rows of the side branch, stacked, for inputs that are not rotated."""
+    spec, planes = segment
+    found = [(planes["up"], rotate(planes["down"], spec.hadamard))] if spec.rank else []
+    if branch is not None:
+        found.append((branch[0][start : start + spec.shape[0]], branch[1]))
+    if len(found) < 2:
+        return (found[0][0].to(dtype), found[0][1].to(dtype)) if found else None
+    return torch.cat([up.to(dtype) for up, _ in found], 1), torch.cat([down.to(dtype) for _, down in found])
+
+
+def _quantize_rows(x: Tensor, activations: str, hadamard: int) -> list[Tensor]:
+    backend = backend_for(x.device)
+    if not x.numel():
+        return _fake_quantize_rows(x, activations, hadamard)
+    rows = backend.quantize_rows(_flat(x), _code_dtype(backend, activations), hadamard)
+    return [rows.codes.view(torch.uint8), rows.scale, rows.total]  # as bytes: Inductor refuses fp8 on older cards
+
+
+def _linear(
+    x: Tensor,
+    rounded: Sequence[Tensor],
+    planes: Sequence[Tensor],
+    bias: Tensor | None,
+    branch: Tensor | None,
+    specs: str,
+    activations: str,
+    label: str,
+) -> Tensor:
+    """`rounded` is empty, or what `quantize_rows` gave for `x` with the first segment's rotation."""
+    parsed = load_specs(specs)
+    shape = logical_shape(parsed)
+    _check_input(x, x.shape[-1], shape[1], planes, label)
+    if not x.numel():
+        return x.new_empty((*x.shape[:-1], shape[0]))
+    backend, flat, side = backend_for(x.device), _flat(x), unpack_branch(branch, shape)
+    few = activations != "float" and len(flat) < FEW_ROWS
+    code_dtype = _code_dtype(backend, activations)
+    rows = {parsed[0].hadamard: Rows(rounded[0].view(code_dtype), *rounded[1:])} if rounded else {}
+    outputs, start = [], 0
+    for segment in segments_of(parsed, planes):
+        rotation, stop = segment.spec.hadamard, start + segment.spec.shape[0]
+        shift = None if bias is None else bias[start:stop].to(x.dtype).contiguous()
+        low_rank = None
+        if factors := _factors(segment, side, start, x.dtype):
+            wide = backend.float_dtype(x.dtype)
+            low_rank = LowRank((flat.to(wide) @ factors[1].to(wide).t()).to(x.dtype), factors[0].contiguous())
+        if few or activations == "float":
+            ran = backend.float_matmul(rotate(flat, rotation).to(x.dtype), segment.matrix, shift, low_rank)
+        else:
+            if rotation not in rows:
+                rows[rotation] = backend.quantize_rows(flat, code_dtype, rotation)
+            ran = backend.matmul(rows[rotation], segment.matrix, shift, low_rank, x.dtype)
+        outputs.append(ran.out)
+        start = stop
+    record(label, ran.kernel, FEW_ROWS_REASON if few else ran.reason)
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).view(*x.shape[:-1], shape[0])
+
+
+def _conv(
+    x: Tensor,
+    planes: Sequence[Tensor],
+    bias: Tensor | None,
+    branch: Tensor | None,
+    specs: str,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    activations: str,
+    label: str,
+) -> Tensor:
+    """A zero-padded convolution of a batch. `activations` is `float`, or `int8` where `conv_refusal` allows it."""
+    parsed = load_specs(specs)
+    shape = logical_shape(parsed)
+    _check_input(x, x.shape[1], shape[1] * groups, planes, label)
+    backend, segments, side = backend_for(x.device), segments_of(parsed, planes), unpack_branch(branch, shape)
+    geometry = Geometry(shape[2:], tuple(stride), tuple(padding), tuple(dilation), groups)
+    bias = None if bias is None else bias.to(x.dtype).contiguous()
+    if activations == "float" or not x.numel() or min(geometry.output_size(x.shape[2:])) < 1:
+        weight = dense(backend, segments, backend.float_dtype(x.dtype), side)
+        ran = Ran(backend.float_conv(x, weight, bias, geometry), f"weight_only_{backend.name}", backend.reason)
+    else:
+        ran = backend.int8_conv(x, segments[0].matrix, bias, geometry)
+        if factors := _factors(segments[0], side, 0, x.dtype):
+            left = backend.float_conv(x, factors[1].view(-1, *shape[1:]), None, geometry)
+            ran.out.flatten(2).baddbmm_(factors[0].expand(len(x), -1, -1), left.flatten(2))
+    record(label, ran.kernel, ran.reason)
+    return ran.out
+
+
+def _decode(planes: Sequence[Tensor], branch: Tensor | None, specs: str, dtype: torch.dtype, label: str) -> Tensor:
+    parsed, backend = load_specs(specs), backend_for(planes[0].device)
+    if label:
+        record(label, f"weight_only_{backend.name}", backend.reason)
+    return dense(backend, segments_of(parsed, planes), dtype, unpack_branch(branch, logical_shape(parsed)))
+
+
+def _check_input(x: Tensor, width: int, expected: int, planes: Sequence[Tensor], label: str) -> None:
+    """Kernels take raw pointers, so what torch would catch for a float layer is caught here."""
+    if width != expected:
+        raise RuntimeError(f"Layer {label!r} takes {expected} input channels, but got shape {tuple(x.shape)}.")
+    if x.device != planes[0].device:
+        raise RuntimeError(f"Layer {label!r} is on {planes[0].device} but its input is on {x.device}. Move one.")
+    if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise RuntimeError(f"Layer {label!r} takes float32, bfloat16 or float16 input, but got {x.dtype}.")
+
+
+def _fake_quantize_rows(x: Tensor, activations: str, hadamard: int) -> list[Tensor]:
+    count = x.numel() // x.shape[-1]
+    stats = [x.new_empty(count, dtype=torch.float32) for _ in range(2)]
+    return [x.new_empty((count, x.shape[-1]), dtype=torch.uint8), *stats]
+
+
+def _fake_linear(
+    x: Tensor, rounded: object, planes: object, bias: object, branch: object, specs: str, *_: str
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], logical_shape(load_specs(specs))[0]))
+
+
+def _fake_conv(
+    x: Tensor,
+    planes: object,
+    bias: object,
+    branch: object,
+    specs: str,
+    stride: tuple[int, ...],
+    padding: tuple[int, ...],
+    dilation: tuple[int, ...],
+    groups: int,
+    *_: str,
+) -> Tensor:
+    shape = logical_shape(load_specs(specs))
+    size = Geometry(shape[2:], stride, padding, dilation, groups).output_size(x.shape[2:])
+    return x.new_empty((x.shape[0], shape[0], *size))
+
+
+def _fake_decode(planes: Sequence[Tensor], branch: object, specs: str, dtype: torch.dtype, label: str) -> Tensor:
+    return planes[0].new_empty(logical_shape(load_specs(specs)), dtype=dtype)
+
+
+_library = torch.library.Library("quench", "DEF")
+
+
+def _define(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> Callable[..., Tensor]:
+    def exact(*args: object) -> object:
+        """Under autocast torch would narrow the fp32 steps inside a kernel, and the result would not match its fake."""
+        if not torch._C._is_any_autocast_enabled():
+            return real(*args)
+        with torch._C._DisableAutocast():
+            return real(*args)
+
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, exact, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"quench::{name}", fake, lib=_library)
+    return getattr(torch.ops.quench, name).default
+
+
+_WEIGHT = "Tensor[] planes, Tensor? bias, Tensor? branch, str specs"
+
+quantize_rows = _define(
+    "quantize_rows(Tensor x, str activations, int hadamard) -> Tensor[]", _quantize_rows, _fake_quantize_rows
+)
+linear = _define(
+    f"linear(Tensor x, Tensor[] rounded, {_WEIGHT}, str activations, str label) -> Tensor", _linear, _fake_linear
+)
+conv = _define(
+    f"conv(Tensor x, {_WEIGHT}, int[] stride, int[] padding, int[] dilation, int groups, str activations, str label)"
+    " -> Tensor",
+    _conv,
+    _fake_conv,
+)
+decode = _define(
+    "decode(Tensor[] planes, Tensor? branch, str specs, ScalarType dtype, str label) -> Tensor", _decode, _fake_decode
+)

@@ -1,0 +1,230 @@
+"""The plain PyTorch backend: the definition of every kernel, and the fallback on any device.
+
+A faster backend subclasses it and overrides what it can do better. Results must agree up to float rounding.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from .encodings import value_range, value_table
+from .hadamard import rotate
+from .packing import fields, unpack
+from .spec import Matrix
+
+TILE = 1 << 22  # weights that are decoded at a time, so that no float copy of a whole layer is made
+
+
+class Rows(NamedTuple):
+    """Activations rounded per token: row m is `codes[m] * scale[m]`."""
+
+    codes: torch.Tensor  # int8 or fp8 [M, K], contiguous
+    scale: torch.Tensor  # fp32 [M]; not finite for a row that is not finite, so that a NaN stays visible
+    total: torch.Tensor  # fp32 [M], the sum of the rounded row, which multiplies a weight's zero point
+
+
+class RowScaled(NamedTuple):
+    """A weight in the matmul's type: row n is `codes[n] * scale[n] + zero[n]`."""
+
+    codes: torch.Tensor  # int8 or fp8 [N, K]
+    scale: torch.Tensor  # fp32 [N]
+    zero: torch.Tensor | None
+
+
+class LowRank(NamedTuple):
+    """`left @ up.T` is added to the result. Both have the result's dtype and are contiguous."""
+
+    left: torch.Tensor  # [M, r]
+    up: torch.Tensor  # [N, r]
+
+
+class Geometry(NamedTuple):
+    """A zero-padded convolution in one to three dimensions."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def output_size(self, size: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in zip(size, *self[:4], strict=True))
+
+
+class Ran(NamedTuple):
+    """A result with the kernel that made it, for the report. `reason` says why it was not the fastest one."""
+
+    out: torch.Tensor
+    kernel: str
+    reason: str | None = None
+
+
+def limit(dtype: torch.dtype) -> float:
+    return 127.0 if dtype == torch.int8 else torch.finfo(dtype).max
+
+
+def round_to(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Nearest value, ties to even. Overwrites `x`."""
+    x = x.round_() if dtype == torch.int8 else x
+    return x.clamp_(-limit(dtype), limit(dtype)).to(dtype)
+
+
+def is_direct(matrix: Matrix, dtype: torch.dtype) -> bool:
+    """Whether the codes enter a matmul of this type with no second rounding."""
+    kind = matrix.encoding
+    fits = kind.integer and kind.bits <= 8 if dtype == torch.int8 else f"torch.{kind.name}" == str(dtype)
+    return fits and matrix.groups == 1
+
+
+def row_bounds(matrix: Matrix) -> torch.Tensor:
+    """The largest magnitude that each row's scales allow, fp32 [N]. It needs no look at the codes."""
+    scale = matrix.scale.float()
+    if matrix.encoding.kind == "codebook":
+        return scale.abs().amax((1, 2))
+    low, high = value_range(matrix.encoding.name)
+    zero = 0.0 if matrix.zero is None else matrix.zero.float()
+    return torch.maximum((scale * low + zero).abs(), (scale * high + zero).abs()).amax(1)
+
+
+def tiles(matrix: Matrix, size: int = TILE) -> Iterator[tuple[slice, Matrix]]:
+    step = max(32, size // matrix.columns // 32 * 32)
+    for start in range(0, matrix.rows, step):
+        yield slice(start, start + step), matrix.narrow(start, start + step)
+
+
+class Backend:
+    """One instance serves one device. Results are new contiguous tensors."""
+
+    name = "torch"
+    fp8_dtype = torch.float8_e4m3fn  # the type of this device's fp8 matmul
+
+    def __init__(self, device: torch.device, reason: str | None = None) -> None:
+        self.device = device
+        self.reason = reason  # why nothing faster serves this device
+
+    def refusal(self, activations: str) -> str | None:
+        """Why `int8` or `fp8` activations cannot run here, with the remedy; None if they can."""
+        if activations == "fp8" and self.device.type == "mps":
+            return "Apple GPUs have no fp8 type. Set matmul to auto or off"
+        return None
+
+    def why_not_auto(self, activations: str) -> str | None:
+        """Why `matmul=auto` passes over `int8` or `fp8` activations; None if they beat decoding to float.
+
+        The answer changes the picture, so it must be the same every time on one device.
+        """
+        return self.reason or f"no fast {activations} matmul on this {self.device.type} device"
+
+    def describe(self) -> list[tuple[str, str]]:
+        """Lines for `quench doctor`: what this device can do, and why not the rest."""
+        return [("kernels", self.name + (f" ({self.reason})" if self.reason else ""))]
+
+    def float_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type in which to multiply activations of `dtype`: wider where the device only emulates it."""
+        return dtype
+
+    def decode(self, matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
+        """[N, K], computed in fp32 and rounded once."""
+        kind = matrix.encoding
+        codes = unpack(matrix.codes, kind.bits, matrix.columns).unflatten(1, (matrix.groups, -1))
+        if kind.kind == "codebook":
+            return matrix.scale.gather(2, codes.long()).flatten(1).to(dtype)
+        if kind.name == "int8":
+            values = codes.view(torch.int8).float()
+        elif kind.integer:
+            values = codes.float().sub_(kind.offset) if kind.offset else codes.float()
+        else:
+            values = value_table(kind.name, codes.device)[codes.int()]
+        values *= matrix.scale.unsqueeze(2)
+        if matrix.zero is not None:
+            values += matrix.zero.unsqueeze(2)
+        return values.flatten(1).to(dtype)
+
+    def row_scaled(self, matrix: Matrix, dtype: torch.dtype) -> RowScaled:
+        """Direct codes keep their values. Any others are rounded again, to one scale for each row."""
+        kind = matrix.encoding
+        if not is_direct(matrix, dtype):
+            scale = (row_bounds(matrix) / limit(dtype)).clamp_min_(torch.finfo(torch.float32).tiny)
+            return RowScaled(round_to(self.decode(matrix, torch.float32).div_(scale[:, None]), dtype), scale, None)
+        scale = matrix.scale[:, 0].float()
+        if kind.signed and kind.bits == 8:
+            return RowScaled(matrix.codes.view(dtype), scale, None)
+        middle = 2 ** (kind.bits - 1)
+        codes = (unpack(matrix.codes, kind.bits, matrix.columns) - middle).view(torch.int8)
+        return RowScaled(codes, scale, None if matrix.zero is None else matrix.zero[:, 0].float() + middle * scale)
+
+    def quantize_rows(self, x: torch.Tensor, dtype: torch.dtype, hadamard: int) -> Rows:
+        """Rotate, scale and round a float [M, K] whose last dimension is contiguous."""
+        x = rotate(x, hadamard).float()
+        scale = (x.abs().amax(1) / limit(dtype)).clamp_min_(torch.finfo(torch.float32).tiny)
+        codes = round_to(x / scale[:, None], dtype).contiguous()
+        return Rows(codes, scale, codes.float().sum(1) * scale)
+
+    def matmul(
+        self, rows: Rows, matrix: Matrix, bias: torch.Tensor | None, low_rank: LowRank | None, dtype: torch.dtype
+    ) -> Ran:
+        """Rounded activations times the `row_scaled` weight, as [M, N] of `dtype`. Bias is [N] of `dtype`."""
+        out = torch.empty(len(rows.codes), matrix.rows, dtype=dtype, device=rows.codes.device)
+        left = rows.codes.float()
+        for span, part in tiles(matrix):
+            weight = self.row_scaled(part, rows.codes.dtype)
+            tile = (left @ weight.codes.float().t()).mul_(weight.scale).mul_(rows.scale[:, None])
+            if weight.zero is not None:
+                tile.addr_(rows.total, weight.zero)
+            if low_rank is not None:
+                tile.addmm_(low_rank.left.float(), low_rank.up[span].float().t())
+            out[:, span] = tile if bias is None else tile.add_(bias[span])
+        return Ran(out, "int8_torch" if rows.codes.dtype == torch.int8 else "fp8_torch", self.reason)
+
+    def float_matmul(self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, low_rank: LowRank | None) -> Ran:
+        """A float [M, K] times the decoded weight."""
+        out = x.new_empty(len(x), matrix.rows)
+        x = x.to(self.float_dtype(x.dtype))
+        for span, part in tiles(matrix):
+            tile = F.linear(x, self.decode(part, x.dtype), None if bias is None else bias[span].to(x.dtype))
+            if low_rank is not None:
+                tile.addmm_(low_rank.left.to(x.dtype), low_rank.up[span].to(x.dtype).t())
+            out[:, span] = tile
+        return Ran(out, "weight_only_torch", self.reason)
+
+    def float_conv(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, geometry: Geometry
+    ) -> torch.Tensor:
+        """An ordinary convolution of [B, I, ...], multiplied in `float_dtype`."""
+        dtype = self.float_dtype(x.dtype)
+        convolve = (F.conv1d, F.conv2d, F.conv3d)[len(geometry.kernel) - 1]
+        out = convolve(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype), *geometry[1:])
+        return out.to(x.dtype).contiguous()
+
+    def int8_conv(self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, geometry: Geometry) -> Ran:
+        """An ungrouped convolution of [B, I, ...] with each input pixel rounded to int8 across its channels.
+
+        Each kernel tap of each output channel is a row of its own to `row_scaled`, so each tap's integer sum is
+        scaled by its pixel and its weights before the taps are added. `by_tap` gives those rows.
+        """
+        pixels = x.movedim(1, -1)
+        rows = self.quantize_rows(pixels.reshape(-1, x.shape[1]), torch.int8, 0)
+        rounded = (rows.codes * rows.scale[:, None]).view(pixels.shape).movedim(-1, 1)
+        taps = self.row_scaled(by_tap(matrix, math.prod(geometry.kernel)), torch.int8)
+        weight = taps.codes * taps.scale[:, None] + (0.0 if taps.zero is None else taps.zero[:, None])
+        weight = weight.view(matrix.rows, *geometry.kernel, -1).movedim(-1, 1)
+        return Ran(self.float_conv(rounded, weight, bias, geometry).to(x.dtype), "int8_conv_torch", self.reason)
+
+
+def by_tap(matrix: Matrix, taps: int) -> Matrix:
+    """A conv matrix [O, taps * I] as [O * taps, I]. I is a multiple of 8, and a group is a row or inside a tap."""
+    rows, kind = matrix.rows * taps, matrix.encoding
+    parts = matrix.codes.split([matrix.columns * width // 8 for width in fields(kind.bits)], dim=1)
+    codes = matrix.codes.view(rows, -1) if len(parts) == 1 else torch.cat([part.reshape(rows, -1) for part in parts], 1)
+
+    def split(plane: torch.Tensor) -> torch.Tensor:
+        plane = plane.repeat_interleave(taps, 1) if matrix.groups == 1 else plane
+        return plane.view(rows, -1, *plane.shape[2:])
+
+    zero = None if matrix.zero is None else split(matrix.zero)
+    return Matrix(kind, matrix.columns // taps, codes, split(matrix.scale), zero)

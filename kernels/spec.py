@@ -1,0 +1,124 @@
+"""A packed weight as the ops take it: immutable specs, one for each row segment, and their named planes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .encodings import Encoding, encoding
+from .packing import row_bytes
+
+
+@dataclass(frozen=True)
+class Spec:
+    """How one segment of a weight is stored.
+
+    Codes form a matrix whose rows are cut into groups of `group` columns, each with its own scale:
+
+        linear          [O, I]        the weight itself
+        conv            [O, taps * I] channels last, so a group stays inside one kernel tap
+        conv_transpose  [O * taps, I]
+
+    As in the SDNQ format, the low-rank term and then the rotation apply to the weight viewed as [dim 0, the rest].
+    """
+
+    dtype: str  # the name of an encoding
+    kind: str
+    shape: tuple[int, ...]  # of the float weight
+    group: int
+    hadamard: int = 0  # block size; see hadamard_matrix
+    rank: int = 0
+    scale_dtype: str = "float32"
+    factor_dtype: str = "bfloat16"
+
+    @functools.cached_property
+    def matrix_shape(self) -> tuple[int, int]:
+        first, rest = self.shape[0], math.prod(self.shape[1:])
+        return (rest, first) if self.kind == "conv_transpose" else (first, rest)
+
+    @functools.cached_property
+    def planes(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of each plane, in the order that the ops take them."""
+        kind, (rows, columns) = encoding(self.dtype), self.matrix_shape
+        scales = (rows, columns // self.group, *([2**kind.bits] if kind.kind == "codebook" else []))
+        planes = {
+            "codes": ((rows, row_bytes(columns, kind.bits)), torch.uint8),
+            "scale": (scales, getattr(torch, self.scale_dtype)),
+        }
+        if kind.has_zero_point:
+            planes["zero"] = planes["scale"]
+        if self.rank:
+            planes["up"] = ((self.shape[0], self.rank), getattr(torch, self.factor_dtype))
+            planes["down"] = ((self.rank, math.prod(self.shape[1:])), getattr(torch, self.factor_dtype))
+        return planes
+
+    def to_matrix(self, weight: torch.Tensor) -> torch.Tensor:
+        """A weight, or a run of its dim 0, in the order of the codes."""
+        weight = weight.reshape(len(weight), self.shape[1], -1)
+        return weight.flatten(1).t() if self.kind == "conv_transpose" else weight.transpose(1, 2).flatten(1)
+
+    def from_matrix(self, matrix: torch.Tensor) -> torch.Tensor:
+        """The inverse of `to_matrix`, as [dim 0, the rest]."""
+        if self.kind == "conv_transpose":
+            return matrix.t()
+        return matrix.reshape(len(matrix), -1, self.shape[1]).transpose(1, 2).flatten(1)
+
+
+class Matrix(NamedTuple):
+    """The codes and scales of an [N, K] matrix: what a backend multiplies by. Planes are contiguous."""
+
+    encoding: Encoding
+    columns: int
+    codes: torch.Tensor  # uint8 [N, row_bytes]
+    scale: torch.Tensor  # fp32, bf16 or fp16 [N, groups]; a codebook's is [N, groups, 2**bits]
+    zero: torch.Tensor | None  # like scale
+
+    @property
+    def rows(self) -> int:
+        return self.codes.shape[0]
+
+    @property
+    def groups(self) -> int:
+        return self.scale.shape[1]
+
+    def narrow(self, start: int, stop: int) -> Matrix:
+        zero = None if self.zero is None else self.zero[start:stop]
+        return Matrix(self.encoding, self.columns, self.codes[start:stop], self.scale[start:stop], zero)
+
+
+class Segment(NamedTuple):
+    spec: Spec
+    planes: Mapping[str, torch.Tensor]
+
+    @property
+    def matrix(self) -> Matrix:
+        spec, planes = self
+        return Matrix(encoding(spec.dtype), spec.matrix_shape[1], planes["codes"], planes["scale"], planes.get("zero"))
+
+
+def logical_shape(specs: Sequence[Spec]) -> tuple[int, ...]:
+    return (sum(spec.shape[0] for spec in specs), *specs[0].shape[1:])
+
+
+@functools.cache
+def dump_specs(specs: tuple[Spec, ...]) -> str:
+    """Specs as one string: a constant to the compiler, and equal for layers that can share a graph."""
+    return json.dumps([dataclasses.astuple(spec) for spec in specs], separators=(",", ":"))
+
+
+@functools.cache
+def load_specs(text: str) -> tuple[Spec, ...]:
+    return tuple(Spec(dtype, kind, tuple(shape), *rest) for dtype, kind, shape, *rest in json.loads(text))
+
+
+def segments_of(specs: Sequence[Spec], planes: Sequence[torch.Tensor]) -> tuple[Segment, ...]:
+    """Name a flat list of planes."""
+    remaining = iter(planes)
+    return tuple(Segment(spec, {name: next(remaining) for name in spec.planes}) for spec in specs)

@@ -1,0 +1,1 @@
+"""Formats, fitting, quantized layers and checkpoint files."""

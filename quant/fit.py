@@ -1,0 +1,114 @@
+"""Turn a float weight into codes and scales."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ..errors import QuenchError
+from ..kernels.encodings import Encoding, encoding, value_range, value_table
+from ..kernels.hadamard import rotate
+from ..kernels.packing import pack
+from ..kernels.spec import Segment, Spec
+from .packed import PackedWeight
+
+# Weights rounded at a time. It bounds the scratch memory, and on a CPU keeps it in cache.
+_CHUNK = {"cpu": 1 << 19}
+_LARGE_CHUNK = 1 << 24
+
+
+@torch.no_grad()
+def fit(weight: torch.Tensor, specs: Sequence[Spec], name: str = "weight", seed: int | None = None) -> PackedWeight:
+    """Round `weight` on its own device, one segment for each spec.
+
+    With a `seed`, rounding is stochastic. That is for weights that were rounded before and then patched, where
+    rounding to nearest would erase any change smaller than half a step.
+    """
+    rng = None if seed is None else torch.Generator(weight.device).manual_seed(seed)
+    parts = weight.detach().split([spec.shape[0] for spec in specs])
+    return PackedWeight(tuple(_fit_segment(part, spec, name, rng) for part, spec in zip(parts, specs, strict=True)))
+
+
+def _fit_segment(weight: torch.Tensor, spec: Spec, name: str, rng: torch.Generator | None) -> Segment:
+    weight = weight.flatten(1)
+    if weight.element_size() == 1:
+        weight = weight.float()
+    if not all(extreme.isfinite() for extreme in torch.aminmax(weight)):
+        raise QuenchError(
+            f"{name} holds NaN or infinite weights, which would give a black image. The checkpoint or a LoRA is "
+            "damaged, or overflowed in float16: download it again, or load it in another precision."
+        )
+    planes = {key: weight.new_empty(shape, dtype=dtype) for key, (shape, dtype) in spec.planes.items()}
+    if spec.rank:
+        weight = rotate(weight, spec.hadamard).float()
+        for key, factor in zip(("up", "down"), _low_rank(weight, spec.rank), strict=True):
+            planes[key].copy_(factor)
+        weight = torch.addmm(weight, planes["up"].float(), planes["down"].float(), alpha=-1)
+    whole = spec.kind == "conv_transpose"  # its rows of codes run across dim 0
+    step = len(weight) if whole else max(1, _CHUNK.get(weight.device.type, _LARGE_CHUNK) // weight.shape[1])
+    for start in range(0, len(weight), step):
+        part = weight[start : start + step]
+        matrix = spec.to_matrix(part if spec.rank else rotate(part, spec.hadamard))
+        groups = matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format).unflatten(
+            1, (-1, spec.group)
+        )
+        for key, plane in _round_groups(groups, encoding(spec.dtype), planes["scale"].dtype, rng).items():
+            planes[key][start : start + len(matrix)] = plane
+    return Segment(spec, planes)
+
+
+def _low_rank(weight: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A randomized SVD with a generator of its own: it repeats exactly and leaves the user's seed alone."""
+    size = weight.abs().amax().clamp_min(1e-30)
+    probe = torch.randn(weight.shape[1], min(rank + 8, *weight.shape), generator=torch.Generator().manual_seed(0))
+    basis = probe.to(weight.device)
+    for _ in range(4):
+        basis = torch.linalg.qr(weight.t() @ torch.linalg.qr(weight @ basis / size).Q / size).Q
+    left, values, right = torch.linalg.svd(weight @ basis / size, full_matrices=False)
+    root = (values[:rank] * size).sqrt()
+    return left[:, :rank] * root, root[:, None] * (right[:rank] @ basis.t())
+
+
+def _round_groups(
+    groups: torch.Tensor, kind: Encoding, scale_dtype: torch.dtype, rng: torch.Generator | None
+) -> dict[str, torch.Tensor]:
+    """Min/max rounding of fp32 [N, G, g], which it overwrites."""
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    top = value_range(kind.name)[1]
+    planes = {}
+    if kind.has_zero_point:
+        planes["zero"] = low.to(scale_dtype)
+        groups -= planes["zero"]
+        planes["scale"] = (high / top - planes["zero"].float() / top).to(scale_dtype)
+    else:
+        planes["scale"] = (torch.maximum(high, -low) / top).to(scale_dtype)
+    groups /= torch.where(planes["scale"] == 0, 1.0, planes["scale"].float())
+    values = groups.flatten(1)
+    codes = _integer_codes(values, kind, top, rng) if kind.integer else _float_codes(values, kind, top, rng)
+    return {"codes": pack(codes, kind.bits)} | {key: plane.squeeze(2) for key, plane in planes.items()}
+
+
+def _integer_codes(values: torch.Tensor, kind: Encoding, top: float, rng: torch.Generator | None) -> torch.Tensor:
+    values = values.round_() if rng is None else values.add_(_uniform(values, rng)).floor_()
+    values.clamp_(-top if kind.signed else 0, top)
+    if kind.name == "int8":
+        return values.to(torch.int8).view(torch.uint8)
+    return (values.add_(kind.offset) if kind.offset else values).to(torch.uint8 if kind.bits <= 8 else torch.int32)
+
+
+def _float_codes(values: torch.Tensor, kind: Encoding, top: float, rng: torch.Generator | None) -> torch.Tensor:
+    values.clamp_(-top, top)
+    if kind.kind == "fp8" and rng is None and values.device.type != "mps":
+        return values.to(getattr(torch, kind.name)).view(torch.uint8)
+    # A stable sort puts code 0 first among the codes that read as zero, and only the first of equal levels is kept.
+    levels, codes = value_table(kind.name, values.device).sort(stable=True)
+    distinct = torch.cat([levels.new_ones(1, dtype=torch.bool), levels[1:] != levels[:-1]])
+    levels, codes = levels[distinct], codes[distinct]
+    above = torch.bucketize(values, levels).clamp_(1, len(levels) - 1)
+    share = (values - levels[above - 1]) / (levels[above] - levels[above - 1])
+    return codes[above - (share <= (0.5 if rng is None else _uniform(values, rng))).long()].int()
+
+
+def _uniform(like: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    return torch.rand(like.shape, generator=rng, device=like.device)

@@ -1,0 +1,118 @@
+"""A packed weight: row segments, each an immutable spec with named planes."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import QuenchError
+from ..kernels.encodings import encoding
+from ..kernels.ops import dense
+from ..kernels.packing import pack, unpack
+from ..kernels.reference import Backend
+from ..kernels.spec import Segment, Spec, logical_shape, segments_of
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    """Planes are contiguous and never written to, so weights may share them."""
+
+    segments: tuple[Segment, ...]
+
+    def __post_init__(self) -> None:
+        for spec, planes in self.segments:
+            found = {name: (tuple(plane.shape), plane.dtype) for name, plane in planes.items()}
+            if found != spec.planes or not all(plane.is_contiguous() for plane in planes.values()):
+                raise QuenchError(f"A {spec.dtype} weight of shape {spec.shape} needs {spec.planes}, not {found}.")
+
+    @classmethod
+    def from_planes(cls, specs: Sequence[Spec], planes: Sequence[torch.Tensor]) -> PackedWeight:
+        return cls(segments_of(specs, planes))
+
+    @classmethod
+    def join(cls, weights: Sequence[PackedWeight]) -> PackedWeight:
+        """Stack by rows, exactly. Neighbours that are stored alike become one segment, and so one matmul."""
+        segments = [segment for weight in weights for segment in weight.segments]
+        if len({(spec.kind, spec.shape[1:]) for spec, _ in segments}) > 1 or segments[0].spec.kind == "conv_transpose":
+            raise QuenchError(f"Weights of shapes {[weight.shape for weight in weights]} cannot be joined by rows.")
+        runs = itertools.groupby(segments, lambda segment: dataclasses.replace(segment.spec, shape=(), rank=0))
+        return cls(tuple(_merge(list(run)) for _, run in runs))
+
+    @property
+    def specs(self) -> tuple[Spec, ...]:
+        return tuple(segment.spec for segment in self.segments)
+
+    @property
+    def planes(self) -> list[torch.Tensor]:
+        return [planes[name] for spec, planes in self.segments for name in spec.planes]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return logical_shape(self.specs)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(plane.nbytes for plane in self.planes)
+
+    def to(self, device: torch.device | str) -> PackedWeight:
+        return self.from_planes(self.specs, [plane.to(device) for plane in self.planes])
+
+    def decode(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The float weight, by the reference decode."""
+        return dense(Backend(self.planes[0].device), self.segments, dtype)
+
+    def rows(self, start: int, stop: int) -> PackedWeight:
+        """Output channels `start` to `stop`, exactly, as views."""
+        if self.specs[0].kind == "conv_transpose" or not 0 <= start < stop <= self.shape[0]:
+            raise QuenchError(f"Rows {start} to {stop} cannot be cut from a weight of shape {self.shape}.")
+        segments = []
+        for spec, planes in self.segments:
+            span = range(spec.shape[0])[max(start, 0) : max(stop, 0)]
+            if span:
+                cut = {name: p if name == "down" else p[span.start : span.stop] for name, p in planes.items()}
+                segments.append(Segment(dataclasses.replace(spec, shape=(len(span), *spec.shape[1:])), cut))
+            start, stop = start - spec.shape[0], stop - spec.shape[0]
+        return PackedWeight(tuple(segments))
+
+    def columns(self, start: int, stop: int) -> PackedWeight:
+        """Input channels `start` to `stop` of a linear weight, exactly."""
+        return PackedWeight(tuple(_cut_columns(segment, start, stop) for segment in self.segments))
+
+
+def _merge(run: list[Segment]) -> Segment:
+    if len(run) == 1:
+        return run[0]
+    first = run[0].spec
+    shape, rank = logical_shape([spec for spec, _ in run]), sum(spec.rank for spec, _ in run)
+    names = [name for name in first.planes if name not in ("up", "down")]
+    planes = {name: torch.cat([segment.planes[name] for segment in run]) for name in names}
+    if rank:
+        codes, dtype = planes["codes"], getattr(torch, first.factor_dtype)
+        ups = [part.get("up", codes.new_empty(spec.shape[0], 0, dtype=dtype)) for spec, part in run]
+        planes["up"] = torch.block_diag(*ups)
+        planes["down"] = torch.cat([part["down"] for spec, part in run if spec.rank])
+    return Segment(dataclasses.replace(first, shape=shape, rank=rank), planes)
+
+
+def _cut_columns(segment: Segment, start: int, stop: int) -> Segment:
+    spec, planes = segment
+    width, bits = spec.shape[1], encoding(spec.dtype).bits
+    grouped = spec.group < width
+    units = [spec.group if grouped else 1, abs(spec.hadamard) or 1]
+    if spec.kind != "linear" or not 0 <= start < stop <= width or any(at % n for at in (start, stop) for n in units):
+        raise QuenchError(
+            f"Columns {start} to {stop} cannot be cut from a {spec.kind} weight of shape {spec.shape}: "
+            f"only linear weights can be cut, at multiples of {units[0]} (groups) and {units[1]} (rotation)."
+        )
+    cut = dict(planes, codes=pack(unpack(planes["codes"], bits, width)[:, start:stop].clone(), bits))
+    for name in ("scale", "zero") if grouped else ():
+        if name in cut:
+            cut[name] = cut[name][:, start // spec.group : stop // spec.group].contiguous()
+    if spec.rank:
+        cut["down"] = cut["down"][:, start:stop].contiguous()
+    group = spec.group if grouped else stop - start
+    return Segment(dataclasses.replace(spec, shape=(spec.shape[0], stop - start), group=group), cut)

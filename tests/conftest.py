@@ -1,0 +1,33 @@
+import importlib.util
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+# Before torch loads: small tensors on shared cores are many times slower with several threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("QUENCH_CACHE_DIR", str(Path(tempfile.gettempdir()) / "quench-test-cache"))
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support import ROOT
+
+# Test this checkout, whatever is installed, and load it the way ComfyUI does: by path, under another name.
+_spec = importlib.util.spec_from_file_location("quench-checkout", ROOT / "__init__.py")
+_spec.loader.exec_module(importlib.util.module_from_spec(_spec))
+assert Path(sys.modules["comfyui_quench"].__file__).parent == ROOT
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
