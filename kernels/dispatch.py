@@ -30,12 +30,14 @@ def backend_for(device: torch.device) -> Backend:
 
 def choose_activations(device: torch.device, matmul: str, dtype: str) -> tuple[str, str | None]:
     """`float`, `int8` or `fp8` for weights of type `dtype`, and the reason if `auto` fell back."""
-    if matmul == "off":
-        return "float", None
-    backend = backend_for(device)
+    return ("float", None) if matmul in ("off", "float") else _choose(backend_for(device), matmul, dtype)
+
+
+@functools.cache
+def _choose(backend: Backend, matmul: str, dtype: str) -> tuple[str, str | None]:
     if matmul != "auto":
         if refusal := backend.refusal(matmul):
-            raise QuenchError(f"matmul={matmul} cannot run on {device}: {refusal}.")
+            raise QuenchError(f"matmul={matmul} cannot run on {backend.device}: {refusal}.")
         return matmul, None
     kind = encoding(dtype)
     if kind.bits > 8:

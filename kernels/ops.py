@@ -1,6 +1,7 @@
 """The `torch.ops.quench` ops. To the compiler they are opaque, so the choice of kernel never needs a new graph.
 
 Each takes a weight as `planes` and `specs` (see spec.py), a side `branch` (branch.py) and a `label` (trace.py).
+`activations` is `float`, `int8`, `fp8`, or `auto` to let the device decide.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .branch import Factors, unpack_branch
-from .dispatch import backend_for
+from .dispatch import backend_for, choose_activations
 from .hadamard import rotate
 from .reference import Backend, Geometry, LowRank, Ran, Rows
 from .spec import Segment, Spec, load_specs, logical_shape, segments_of
@@ -76,11 +77,20 @@ def _factors(segment: Segment, branch: Factors | None, start: int, dtype: torch.
     return torch.cat([up.to(dtype) for up, _ in found], 1), torch.cat([down.to(dtype) for _, down in found])
 
 
-def _quantize_rows(x: Tensor, activations: str, hadamard: int) -> list[Tensor]:
-    backend = backend_for(x.device)
-    if not x.numel():
-        return _fake_quantize_rows(x, activations, hadamard)
-    rows = backend.quantize_rows(_flat(x), _code_dtype(backend, activations), hadamard)
+def _resolve(x: Tensor, spec: Spec, activations: str) -> tuple[str, str | None]:
+    activations, reason = choose_activations(x.device, activations, spec.dtype)
+    if activations != "float" and x.numel() < FEW_ROWS * x.shape[-1]:
+        return "float", FEW_ROWS_REASON
+    return activations, reason
+
+
+def _quantize_rows(x: Tensor, specs: str, activations: str) -> list[Tensor]:
+    """Round `x` once for several layers that are stored alike. Where they would not read it, it is left unwritten."""
+    backend, spec = backend_for(x.device), load_specs(specs)[0]
+    activations, _ = _resolve(x, spec, activations)
+    if activations == "float":
+        return _fake_quantize_rows(x, specs, activations)
+    rows = backend.quantize_rows(_flat(x), _code_dtype(backend, activations), spec.hadamard)
     return [rows.codes.view(torch.uint8), rows.scale, rows.total]  # as bytes: Inductor refuses fp8 on older cards
 
 
@@ -94,14 +104,14 @@ def _linear(
     activations: str,
     label: str,
 ) -> Tensor:
-    """`rounded` is empty, or what `quantize_rows` gave for `x` with the first segment's rotation."""
+    """`rounded` is empty, or what `quantize_rows` gave for `x`."""
     parsed = load_specs(specs)
     shape = logical_shape(parsed)
     _check_input(x, x.shape[-1], shape[1], planes, label)
     if not x.numel():
         return x.new_empty((*x.shape[:-1], shape[0]))
     backend, flat, side = backend_for(x.device), _flat(x), unpack_branch(branch, shape)
-    few = activations != "float" and len(flat) < FEW_ROWS
+    activations, reason = _resolve(x, parsed[0], activations)
     code_dtype = _code_dtype(backend, activations)
     rows = {parsed[0].hadamard: Rows(rounded[0].view(code_dtype), *rounded[1:])} if rounded else {}
     outputs, start = [], 0
@@ -112,7 +122,7 @@ def _linear(
         if factors := _factors(segment, side, start, x.dtype):
             wide = backend.float_dtype(x.dtype)
             low_rank = LowRank((flat.to(wide) @ factors[1].to(wide).t()).to(x.dtype), factors[0].contiguous())
-        if few or activations == "float":
+        if activations == "float":
             ran = backend.float_matmul(rotate(flat, rotation).to(x.dtype), segment.matrix, shift, low_rank)
         else:
             if rotation not in rows:
@@ -120,7 +130,7 @@ def _linear(
             ran = backend.matmul(rows[rotation], segment.matrix, shift, low_rank, x.dtype)
         outputs.append(ran.out)
         start = stop
-    record(label, ran.kernel, FEW_ROWS_REASON if few else ran.reason)
+    record(label, ran.kernel, reason or ran.reason)
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).view(*x.shape[:-1], shape[0])
 
 
@@ -173,7 +183,7 @@ def _check_input(x: Tensor, width: int, expected: int, planes: Sequence[Tensor],
         raise RuntimeError(f"Layer {label!r} takes float32, bfloat16 or float16 input, but got {x.dtype}.")
 
 
-def _fake_quantize_rows(x: Tensor, activations: str, hadamard: int) -> list[Tensor]:
+def _fake_quantize_rows(x: Tensor, specs: str, activations: str) -> list[Tensor]:
     count = x.numel() // x.shape[-1]
     stats = [x.new_empty(count, dtype=torch.float32) for _ in range(2)]
     return [x.new_empty((count, x.shape[-1]), dtype=torch.uint8), *stats]
@@ -226,7 +236,7 @@ def _define(schema: str, real: Callable[..., object], fake: Callable[..., object
 _WEIGHT = "Tensor[] planes, Tensor? bias, Tensor? branch, str specs"
 
 quantize_rows = _define(
-    "quantize_rows(Tensor x, str activations, int hadamard) -> Tensor[]", _quantize_rows, _fake_quantize_rows
+    "quantize_rows(Tensor x, str specs, str activations) -> Tensor[]", _quantize_rows, _fake_quantize_rows
 )
 linear = _define(
     f"linear(Tensor x, Tensor[] rounded, {_WEIGHT}, str activations, str label) -> Tensor", _linear, _fake_linear

@@ -59,6 +59,10 @@ class Spec:
             planes["down"] = ((self.rank, math.prod(self.shape[1:])), getattr(torch, self.factor_dtype))
         return planes
 
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.planes.values())
+
     def to_matrix(self, weight: torch.Tensor) -> torch.Tensor:
         """A weight, or a run of its dim 0, in the order of the codes."""
         weight = weight.reshape(len(weight), self.shape[1], -1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -11,6 +11,7 @@ from ..kernels.encodings import Encoding, encoding, value_range, value_table
 from ..kernels.hadamard import rotate
 from ..kernels.packing import pack
 from ..kernels.spec import Segment, Spec
+from .formats import make_spec
 from .packed import PackedWeight
 
 # Weights rounded at a time. It bounds the scratch memory, and on a CPU keeps it in cache.
@@ -19,18 +20,33 @@ _LARGE_CHUNK = 1 << 24
 
 
 @torch.no_grad()
-def fit(weight: torch.Tensor, specs: Sequence[Spec], name: str = "weight", seed: int | None = None) -> PackedWeight:
-    """Round `weight` on its own device, one segment for each spec.
-
-    With a `seed`, rounding is stochastic. That is for weights that were rounded before and then patched, where
-    rounding to nearest would erase any change smaller than half a step.
-    """
-    rng = None if seed is None else torch.Generator(weight.device).manual_seed(seed)
+def fit(weight: torch.Tensor, specs: Sequence[Spec], name: str = "weight") -> PackedWeight:
+    """Round `weight` on its own device, one segment for each spec."""
     parts = weight.detach().split([spec.shape[0] for spec in specs])
-    return PackedWeight(tuple(_fit_segment(part, spec, name, rng) for part, spec in zip(parts, specs, strict=True)))
+    return PackedWeight(tuple(_fit_segment(part, spec, name) for part, spec in zip(parts, specs, strict=True)))
 
 
-def _fit_segment(weight: torch.Tensor, spec: Spec, name: str, rng: torch.Generator | None) -> Segment:
+@torch.no_grad()
+def refit(weight: torch.Tensor, previous: PackedWeight, seed: int, name: str = "weight") -> PackedWeight:
+    """Round a patched copy of `previous` again, at the same size and with the same low-rank term.
+
+    Rounding is stochastic: rounding to nearest would erase any change smaller than half a step.
+    """
+    if weight.shape != previous.shape:  # some LoRAs add input channels
+        first = previous.specs[0]
+        return fit(weight, [make_spec(tuple(weight.shape), first.kind, first.dtype)], name)
+    rng = torch.Generator(weight.device).manual_seed(seed)
+    parts = zip(weight.detach().split([spec.shape[0] for spec in previous.specs]), previous.segments, strict=True)
+    return PackedWeight(tuple(_fit_segment(part, spec, name, rng, planes) for part, (spec, planes) in parts))
+
+
+def _fit_segment(
+    weight: torch.Tensor,
+    spec: Spec,
+    name: str,
+    rng: torch.Generator | None = None,
+    previous: Mapping[str, torch.Tensor] | None = None,
+) -> Segment:
     weight = weight.flatten(1)
     if weight.element_size() == 1:
         weight = weight.float()
@@ -42,7 +58,8 @@ def _fit_segment(weight: torch.Tensor, spec: Spec, name: str, rng: torch.Generat
     planes = {key: weight.new_empty(shape, dtype=dtype) for key, (shape, dtype) in spec.planes.items()}
     if spec.rank:
         weight = rotate(weight, spec.hadamard).float()
-        for key, factor in zip(("up", "down"), _low_rank(weight, spec.rank), strict=True):
+        factors = (previous["up"], previous["down"]) if previous else _low_rank(weight, spec.rank)
+        for key, factor in zip(("up", "down"), factors, strict=True):
             planes[key].copy_(factor)
         weight = torch.addmm(weight, planes["up"].float(), planes["down"].float(), alpha=-1)
     whole = spec.kind == "conv_transpose"  # its rows of codes run across dim 0
@@ -76,6 +93,10 @@ def _round_groups(
     """Min/max rounding of fp32 [N, G, g], which it overwrites."""
     low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
     top = value_range(kind.name)[1]
+    if kind.kind == "codebook":  # only a patched checkpoint comes here: evenly spaced levels are a valid table
+        table = torch.lerp(low, high, torch.linspace(0, 1, 2**kind.bits, device=groups.device))
+        values = ((groups - low) * (top / (high - low).clamp_min(1e-30))).flatten(1)
+        return {"codes": pack(_integer_codes(values, kind, top, rng), kind.bits), "scale": table}
     planes = {}
     if kind.has_zero_point:
         planes["zero"] = low.to(scale_dtype)

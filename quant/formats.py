@@ -57,7 +57,7 @@ def make_spec(
         group,
         hadamard=block if hadamard and block >= 4 else 0,
         rank=min(svd_rank, shape[0], math.prod(shape[1:])),
-        # Codes are rounded against the stored scale, so for narrow codes 16 bits cost no accuracy. fp16 would underflow.
+        # Codes are rounded against the stored scale, so 16 bits cost narrow codes no accuracy. fp16 would underflow.
         scale_dtype="bfloat16" if bits <= 5 and group < channels else "float32",
     )
 

@@ -1,0 +1,76 @@
+"""Facts about model families, under their ComfyUI and diffusers names alike. Unknown families work without an entry."""
+
+# Lists whose members are the repeated blocks: the unit of compiling.
+BLOCK_LISTS = frozenset(
+    {
+        "double_blocks",
+        "single_blocks",
+        "transformer_blocks",
+        "single_transformer_blocks",
+        "blocks",
+        "vace_blocks",
+        "layers",
+        "noise_refiner",
+        "context_refiner",
+    }
+)
+
+# The trunk of a UNet. Its members differ from each other, but it is where the weights are.
+TRUNKS = frozenset({"input_blocks", "middle_block", "output_blocks", "down_blocks", "mid_block", "up_blocks"})
+
+# Left in float by default, counted from the top of the model. So is every layer outside the blocks and trunks, which
+# covers the embedders and output layers; these entries are those that lie in a block list or may hold one.
+SENSITIVE = {
+    "Flux": ("single_blocks.0.modulation.lin", "single_transformer_blocks.0.norm.linear", "context_embedder", "txt_in"),
+    "Chroma": ("distilled_guidance_layer",),
+    "Qwen-Image": ("transformer_blocks.0.img_mod.1", "time_text_embed"),
+    "Wan": ("condition_embedder", "img_emb"),
+    "NaDiT": ("emb_in", "vid_in", "vid_out"),
+    "UNet": ("input_blocks.0.0",),
+}
+
+# Modulation layers are quantized, but every token depends on their few outputs, so their activations stay in float.
+MODULATION = (
+    "img_mod",
+    "txt_mod",
+    "modulation",
+    "adaLN_modulation",
+    "ada",
+    "norm.linear",
+    "norm1.linear",
+    "norm1_context.linear",
+    "emb_layers",
+    "time_emb_proj",
+)
+
+# Attention classes with separate projections, each group in the order of its calls. None of them writes into an input
+# between two projections, so the projections that get the same tensor can share its rounding.
+_QKV = ("to_q", "to_k", "to_v")
+_WAN_QKV = ("q", "k", "v")
+PROJECTIONS = {
+    "CrossAttention": (_QKV,),
+    "Attention": (_QKV, ("add_q_proj", "add_k_proj", "add_v_proj")),
+    "FluxAttention": (_QKV, ("add_q_proj", "add_k_proj", "add_v_proj")),
+    "WanAttention": (_QKV,),
+    "WanSelfAttention": (_WAN_QKV,),
+    "WanT2VCrossAttention": (("k", "v"),),
+    "WanI2VCrossAttention": (("k", "v"), ("k_img", "v_img")),
+    "FeedForward": (("w1", "w3"),),
+}
+
+# Host blocks that read nothing of their position or of the sampler's state unless a patch asks for it, with the
+# dimensions of each argument that change between prompts: batch and tokens.
+_TOKENS = (0, 1)
+BLOCK_ARGUMENTS = {
+    "comfy.ldm.flux.layers.DoubleStreamBlock": {"img": _TOKENS, "txt": _TOKENS, "vec": (0,), "pe": (0, 2)},
+    "comfy.ldm.flux.layers.SingleStreamBlock": {"x": _TOKENS, "vec": (0,), "pe": (0, 2)},
+    "comfy.ldm.wan.model.WanAttentionBlock": {"x": _TOKENS, "e": (0,), "freqs": (1,), "context": _TOKENS},
+    "comfy.ldm.qwen_image.model.QwenImageTransformerBlock": {
+        "hidden_states": _TOKENS,
+        "encoder_hidden_states": _TOKENS,
+        "temb": (0,),
+        "image_rotary_emb": (0, 2),
+    },
+    "comfy.ldm.lumina.model.JointTransformerBlock": {"x": _TOKENS, "freqs_cis": _TOKENS, "adaln_input": (0,)},
+    "comfy.ldm.modules.attention.BasicTransformerBlock": {"x": _TOKENS, "context": _TOKENS},
+}

@@ -1,0 +1,73 @@
+"""`quantize`, for any torch module."""
+
+from __future__ import annotations
+
+import collections
+import re
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import QuenchError
+from ..kernels.dispatch import choose_activations
+from .buffers import install
+from .fit import fit
+from .layers import Storage, layer_kind
+from .options import QuantOptions
+from .routing import route
+from .selection import LayerInfo, select
+from .tree import copy_tree
+
+
+def quantize(module: nn.Module, weights_dtype: str = "int8", **options: Any) -> nn.Module:
+    """A copy of `module` whose linear and conv layers are packed and run on Quench's kernels.
+
+    The options are those of the QuenchQuantize node. `module` is left unchanged; the copy shares its other tensors.
+    """
+    if not isinstance(module, nn.Module):
+        raise QuenchError(f"quantize takes a torch.nn.Module, but got {type(module).__name__}.")
+    settings = QuantOptions.parse(weights_dtype=weights_dtype, **options)
+    result = copy_tree(module)[id(module)]
+    layers, notes = _candidates(result)
+    selection = select(layers, settings)
+    for note in notes + selection.notes:
+        warnings.warn(note, stacklevel=2)
+    for name, spec in selection.specs.items():
+        layer = result.get_submodule(name)
+        weight: Any = layer.weight
+        choose_activations(weight.device, settings.matmul, spec.dtype)  # refuse an impossible choice now
+        packed = fit(weight.to(work_device(weight.device)), [spec], f"Layer {name or type(layer).__name__}")
+        install(layer, packed.to(weight.device), weight.dtype)
+    # Blocks share a compiled graph only if their labels are equal, so labels leave out the path to the block.
+    for layer, kernel, _ in route(result, settings.matmul, lambda name: re.sub(r"^.*\d\.", "", name)).values():
+        layer.quench_kernel = kernel
+    return result
+
+
+def work_device(device: torch.device) -> torch.device:
+    """Where to round a weight that is kept on `device`: on a GPU if there is one."""
+    return torch.device("cuda") if device.type == "cpu" and torch.cuda.is_available() else device
+
+
+def _candidates(root: nn.Module) -> tuple[dict[str, LayerInfo], list[str]]:
+    uses = collections.Counter(id(p) for module in root.modules() for p in module._parameters.values())
+    layers, notes, again = {}, [], 0
+    for name, module in root.named_modules():
+        if (kind := layer_kind(module)) is None:
+            continue
+        weight: Any = module._parameters.get("weight")
+        if isinstance(module, Storage):
+            again += 1
+        elif type(weight) is not nn.Parameter or not weight.is_floating_point():
+            notes.append(f"Layer {name} stays as it is: its weight is computed, or packed by another library.")
+            continue
+        elif weight.is_meta:
+            raise QuenchError(f"Layer {name} has no weights yet (it is on the meta device). Load them first.")
+        elif uses[id(weight)] > 1:
+            continue  # a tied weight would be held twice
+        layers[name] = LayerInfo(kind, tuple(module.weight.shape))  # type: ignore[arg-type]
+    if again:
+        notes.append(f"{again} layers are quantized already, so their errors add up. Quantize the float module.")
+    return layers, notes

@@ -1,0 +1,98 @@
+"""A quantized layer outside ComfyUI: its planes are ordinary buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from ..kernels import ops
+from ..kernels.spec import Spec, dump_specs, load_specs, logical_shape
+from .layers import Operands, Storage, quantized_class
+from .packed import PackedWeight
+
+
+class BufferStorage(Storage):
+    _buffers: dict[str, torch.Tensor]
+    bias: torch.Tensor | None
+    quench_spec_text: str
+    quench_planes: tuple[str, ...]
+    quench_dtype: torch.dtype
+
+    @property
+    def quench_specs(self) -> tuple[Spec, ...]:
+        return load_specs(self.quench_spec_text)
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """For code that reads the weight itself. Asking for its dtype, shape or device decodes nothing."""
+        planes = [self._buffers[name] for name in self.quench_planes]
+        if torch.compiler.is_compiling():
+            return ops.decode(planes, None, self.quench_spec_text, self.quench_dtype, "")
+        return _LazyWeight(planes, self.quench_spec_text, self.quench_dtype)
+
+    def quench_fetch(self, device: torch.device, dtype: torch.dtype) -> tuple[Operands, None]:
+        planes = [self._buffers[name] for name in self.quench_planes]
+        return Operands(self.quench_spec_text, planes, self.bias, None), None
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """`.half()` and the like change the type that the layer computes in, never its scales."""
+        dtypes = {name: self._buffers[name].dtype for name in self.quench_planes}
+        self.quench_dtype = fn(torch.empty(0, dtype=self.quench_dtype)).dtype
+        self._buffers.update({name: self._buffers[name].view(torch.uint8) for name in dtypes})
+        try:
+            return super()._apply(fn, recurse)  # type: ignore[misc]
+        finally:
+            self._buffers.update({name: self._buffers[name].view(dtype) for name, dtype in dtypes.items()})
+
+
+def install(layer: nn.Module, packed: PackedWeight, dtype: torch.dtype) -> None:
+    """Turn `layer` into a quantized layer, in place."""
+    layer._parameters.pop("weight", None)
+    for name in getattr(layer, "quench_planes", ()):
+        del layer._buffers[name]
+    several = len(packed.segments) > 1
+    planes = {
+        f"weight_{name}" + (f"_{index}" if several else ""): planes[name]
+        for index, (spec, planes) in enumerate(packed.segments)
+        for name in spec.planes
+    }
+    layer.__class__ = quantized_class(type(layer), BufferStorage, packed.specs[0].kind)
+    layer._buffers.update(planes)
+    vars(layer).update(quench_spec_text=dump_specs(packed.specs), quench_planes=tuple(planes), quench_dtype=dtype)
+
+
+class _LazyWeight(torch.Tensor):
+    """Decodes when an operator needs its values."""
+
+    _source: tuple[list[torch.Tensor], str]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, planes: list[torch.Tensor], specs: str, dtype: torch.dtype) -> _LazyWeight:
+        shape = logical_shape(load_specs(specs))
+        self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=planes[0].device)
+        self._source = planes, specs
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def decoded(self) -> torch.Tensor:
+        return ops.decode(self._source[0], None, self._source[1], self.dtype, "")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.decoded())
+
+    def numpy(self, **options: Any) -> Any:  # type: ignore[override]
+        return self.decoded().numpy(**options)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError("A quantized weight cannot be changed in place. Change the float model and quantize it.")
+        args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs or {}))
+        return func(*args, **kwargs)

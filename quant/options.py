@@ -1,0 +1,85 @@
+"""The settings of quantizing, checked in one place for the nodes, the Python API and the command line."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import QuenchError
+from ..kernels.dispatch import MATMULS
+from .formats import weight_type
+from .patterns import split_patterns
+
+LORA_MODES = ("auto", "merge", "side_branch")
+
+
+def one_of(field: str, value: object, choices: Sequence[str]) -> str:
+    text = str(value).strip().lower()
+    if text not in choices:
+        raise QuenchError(f"{field}: unknown value {value!r}. Choose one of {', '.join(choices)}.")
+    return text
+
+
+def flag(field: str, value: object) -> bool:
+    return one_of(field, value, ("true", "false", "on", "off", "1", "0")) in ("true", "on", "1")
+
+
+def whole_number(field: str, value: object, lowest: int, meaning: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < lowest:
+        raise QuenchError(f"{field}: {value!r} is not allowed. Use {meaning}.")
+    return value
+
+
+def with_defaults(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A dataclass's defaults under the given values. None counts as left out."""
+    defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+    for name in given.keys() - defaults.keys():
+        near = difflib.get_close_matches(name, defaults, n=1)
+        hint = f" Did you mean {near[0]}?" if near else ""
+        raise QuenchError(f"Unknown option {name!r}.{hint} The options are {', '.join(defaults)}.")
+    return defaults | {name: value for name, value in given.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class QuantOptions:
+    weights_dtype: str = "int8"
+    matmul: str = "auto"
+    group_size: int = 0
+    svd_rank: int = 0
+    hadamard: bool = False
+    quant_conv: bool = True
+    skip: tuple[str, ...] = ()
+    overrides: tuple[tuple[str, str], ...] = ()  # pattern and type; the first match wins
+    lora: str = "auto"
+
+    @classmethod
+    def parse(cls, **options: Any) -> QuantOptions:
+        given = with_defaults(cls, options)
+        return cls(
+            weights_dtype=weight_type(given["weights_dtype"]),
+            matmul=one_of("matmul", given["matmul"], MATMULS),
+            group_size=whole_number("group_size", given["group_size"], -1, "0 (automatic), -1 (per row) or a size"),
+            svd_rank=whole_number("svd_rank", given["svd_rank"], 0, "0 (off) or a rank such as 32"),
+            hadamard=flag("hadamard", given["hadamard"]),
+            quant_conv=flag("quant_conv", given["quant_conv"]),
+            skip=split_patterns(given["skip"], "skip"),
+            overrides=_overrides(given["overrides"]),
+            lora=one_of("lora", given["lora"], LORA_MODES),
+        )
+
+
+def _overrides(value: str | Mapping[str, str] | Iterable[Any]) -> tuple[tuple[str, str], ...]:
+    if isinstance(value, Mapping):
+        value = value.items()
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        value = [f"{entry[0]}: {entry[1]}" if isinstance(entry, (tuple, list)) else entry for entry in value]
+    found = []
+    for entry in split_patterns(value, "overrides"):
+        pattern, _, dtype = (part.strip().strip("\"'") for part in entry.partition(":"))
+        if not pattern or not dtype:
+            raise QuenchError(f"overrides: cannot read {entry!r}. Write one `pattern: type` per line, as `attn: int8`.")
+        found.append((pattern, weight_type(dtype, f"overrides ({pattern})")))
+    return tuple(found)

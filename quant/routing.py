@@ -1,0 +1,45 @@
+"""Give each quantized layer of a model its kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .. import families
+from .layers import Kernel, Storage
+from .selection import activations_for
+from .sharing import SharedInput
+
+
+class Route(NamedTuple):
+    layer: Any
+    kernel: Kernel
+    reason: str | None  # why its activations are less than `matmul` asks for
+
+
+def route(root: nn.Module, matmul: str, label: Callable[[str], str], exact: Collection[str] = ()) -> dict[str, Route]:
+    """By layer name. `label` gives the name that a layer's ops record, and `exact` layers keep float activations."""
+    routes = {}
+    for name, layer in root.named_modules():
+        if isinstance(layer, Storage):
+            activations, reason = activations_for(name, layer.quench_specs, getattr(layer, "groups", 1), matmul)
+            if name in exact and activations != "float":
+                activations, reason = "float", "the checkpoint asks for float activations"
+            routes[name] = Route(layer, Kernel(activations, label(name)), reason)
+    for name, parent in root.named_modules():
+        for group in families.PROJECTIONS.get(type(parent).__name__, ()):
+            _share(routes, [f"{name}.{child}".lstrip(".") for child in group])
+    return routes
+
+
+def _share(routes: dict[str, Route], names: list[str]) -> None:
+    if not all(name in routes and routes[name].kernel.activations != "float" for name in names):
+        return
+    firsts = [routes[name].layer.quench_specs[0] for name in names]
+    if {(spec.kind, spec.dtype, spec.hadamard) for spec in firsts} == {("linear", firsts[0].dtype, firsts[0].hadamard)}:
+        shared = SharedInput()
+        for name in names:
+            kernel = routes[name].kernel._replace(shared=shared, last=name == names[-1])
+            routes[name] = routes[name]._replace(kernel=kernel)

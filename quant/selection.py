@@ -1,0 +1,105 @@
+"""Which layers are quantized, and how. It needs only names and shapes, so it also serves files."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from .. import families
+from ..kernels.ops import conv_refusal
+from ..kernels.spec import Spec
+from .formats import make_spec
+from .options import QuantOptions
+from .patterns import matches
+
+TINY = 256  # weights
+
+
+class LayerInfo(NamedTuple):
+    kind: str  # linear, conv or conv_transpose
+    shape: tuple[int, ...]
+
+
+class Selection(NamedTuple):
+    specs: dict[str, Spec]  # by layer name, which has no `.weight`
+    skipped: dict[str, str]  # layer name -> reason
+    notes: list[str]  # patterns that matched nothing
+
+
+def select(layers: Mapping[str, LayerInfo], options: QuantOptions) -> Selection:
+    """Names count from the top of the network: `double_blocks.0.img_attn.qkv`."""
+    inside = _inside_blocks(layers)
+    selection = Selection({}, {}, [])
+    for name, layer in layers.items():
+        skip = next((pattern for pattern in options.skip if matches(pattern, name)), None)
+        override = next((dtype for pattern, dtype in options.overrides if matches(pattern, name)), None)
+        spec = make_spec(
+            layer.shape,
+            layer.kind,
+            override or options.weights_dtype,
+            options.group_size,
+            options.svd_rank,
+            options.hadamard,
+            matmul=options.matmul != "off",
+        )
+        if skip is not None:
+            selection.skipped[name] = f"skip: {skip}"
+        elif override is None and (reason := _left_by_default(name, spec, inside, options)):
+            selection.skipped[name] = reason
+        else:
+            selection.specs[name] = spec
+    for field, patterns in (("skip", options.skip), ("overrides", [pattern for pattern, _ in options.overrides])):
+        for pattern in patterns:
+            if not any(matches(pattern, name) for name in layers):
+                example = next(iter(inside or layers), "")
+                selection.notes.append(f"{field}: {pattern!r} matches no layer. Layer names look like {example!r}.")
+    return selection
+
+
+def activations_for(name: str, specs: tuple[Spec, ...], groups: int, matmul: str) -> tuple[str, str | None]:
+    """What the ops get as `activations` for a layer, and why if that is less than `matmul` asks for."""
+    if matmul == "off":
+        return "float", None
+    if any(matches(pattern, name) for pattern in families.MODULATION):
+        return "float", "modulation layers keep float activations"
+    if specs[0].kind == "linear":
+        return matmul, None
+    if refusal := conv_refusal(specs, groups):
+        return "float", refusal
+    if matmul != "int8":
+        return "float", "convolutions keep float activations unless matmul is int8, as rounding them costs accuracy"
+    return "int8", None
+
+
+def _left_by_default(name: str, spec: Spec, inside: set[str], options: QuantOptions) -> str | None:
+    if spec.kind != "linear" and not options.quant_conv:
+        return "quant_conv is off"
+    if inside and name not in inside:
+        return "embedders and output layers stay in float by default"
+    if inside and any(matches(f".{entry}", name) for entries in families.SENSITIVE.values() for entry in entries):
+        return "a sensitive layer that stays in float by default"
+    count = math.prod(spec.shape)
+    if count < TINY or dataclasses.replace(spec, rank=0).nbytes >= 2 * count:
+        return "too small to gain from quantizing"
+    return None
+
+
+def _inside_blocks(names: Iterable[str]) -> set[str]:
+    """The layers in a known block list or trunk, or in a list of which two members hold the same layers."""
+    members: dict[str, dict[str, list[str]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+    inside = set()
+    for name in names:
+        parts = name.split(".")
+        if families.TRUNKS.intersection(parts[:-1]):
+            inside.add(name)
+        for at, part in enumerate(parts[:-1]):
+            if part.isdigit():
+                members[".".join(parts[:at])][".".join(parts[: at + 1])].append(".".join(parts[at + 1 :]))
+    for path, blocks in members.items():
+        repeated = len({frozenset(layers) for layers in blocks.values()}) < len(blocks)
+        if repeated or path.rpartition(".")[2] in families.BLOCK_LISTS:
+            inside.update(f"{block}.{layer}" for block, layers in blocks.items() for layer in layers)
+    return inside
