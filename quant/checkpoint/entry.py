@@ -1,0 +1,101 @@
+"""What a checkpoint says about one tensor before it is read, and what an architecture can add."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ...errors import QuenchError
+from ...kernels.spec import Segment, Spec
+from ..packed import PackedWeight
+from .tensorfile import AGAIN, Stored, total_bytes
+
+Value = torch.Tensor | PackedWeight
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Hint(NamedTuple):
+    """A layer as its architecture has it."""
+
+    kind: str  # linear, embedding, conv or conv_transpose
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Entry:
+    shape: tuple[int, ...]  # of the float weight, if it is packed
+    dtype: torch.dtype  # likewise
+    specs: tuple[Spec, ...] = ()  # empty unless it is read as a PackedWeight
+    matmul: bool = True  # False where the file says that the layer should keep float activations
+    stored_bytes: int = 0  # on disk, with its scales and factors
+    stored_type: str = ""  # the name of the type on disk, if it is quantized there
+    doubt: str | None = None  # why `shape` is not certain without a Hint
+
+    @classmethod
+    def of(cls, value: Value, dtype: torch.dtype = torch.float32, matmul: bool = True) -> Entry:
+        """`dtype` is the float type that a packed weight stands for."""
+        if isinstance(value, PackedWeight):
+            return cls(value.shape, dtype, value.specs, matmul)
+        return cls(tuple(value.shape), value.dtype)
+
+    @property
+    def packed(self) -> bool:
+        return bool(self.specs)
+
+    @property
+    def nbytes(self) -> int:
+        """In memory, once read."""
+        parts = [spec.planes for spec in self.specs] or [{"": (self.shape, self.dtype)}]
+        return sum(total_bytes(part) for part in parts)
+
+
+class Item(NamedTuple):
+    entry: Entry
+    read: Callable[[], Value]
+
+
+@dataclass
+class Contents:
+    """What the reader of one format finds."""
+
+    format: str
+    items: dict[str, Item]
+    config: dict[str, Any]
+    metadata: dict[str, str]
+    settings: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def plain_items(tensors: Mapping[str, Stored]) -> dict[str, Item]:
+    return {
+        name: Item(Entry(tensor.shape, tensor.dtype, stored_bytes=tensor.nbytes), tensor.read)
+        for name, tensor in tensors.items()
+    }
+
+
+def model_dtype(tensors: Iterable[Stored]) -> torch.dtype:
+    """The float type of a quantized model: that of most of its other weights."""
+    sizes: collections.Counter[torch.dtype] = collections.Counter()
+    for tensor in tensors:
+        if tensor.dtype in FLOAT_DTYPES:
+            sizes[tensor.dtype] += tensor.numel
+    return sizes.most_common(1)[0][0] if sizes else torch.float32
+
+
+def check_finite(planes: Mapping[str, torch.Tensor], what: str) -> None:
+    for name, plane in planes.items():
+        if name != "codes" and not all(extreme.isfinite() for extreme in torch.aminmax(plane)):
+            part = {"scale": "scales", "zero": "zero points"}.get(name, "low-rank factors")
+            raise QuenchError(f"{what} has NaN or infinite {part}, which would give a black image. {AGAIN}")
+
+
+def checked_weight(segments: Iterable[Segment], what: str) -> PackedWeight:
+    weight = PackedWeight(tuple(segments))
+    for segment in weight.segments:
+        check_finite(segment.planes, what)
+    return weight

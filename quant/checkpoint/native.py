@@ -1,0 +1,198 @@
+"""Quench's own file format, as docs/file-format.md describes it. Format 1 is permanent."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ...errors import QuenchError
+from ...kernels.encodings import encoding
+from ...kernels.spec import Segment, Spec, logical_shape
+from ..packed import PackedWeight
+from .atomic import new_file
+from .entry import FLOAT_DTYPES, Contents, Entry, Hint, Item, Value, checked_weight, plain_items
+from .locate import Located, absolute
+from .tensorfile import AGAIN, Shapes, Stored, checked_shape, dtype_name, parse_object, total_bytes, write_tensors
+
+FORMAT_VERSION = 1
+MAX_HADAMARD = 8192  # its matrix takes 256 MB
+
+_PREFIX = "quench."
+_VERSION = "quench.format_version"
+_FLOATS = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
+# Spelled out, so that a new field of Spec cannot change the format unnoticed.
+_FIELDS = {
+    "dtype": str, "kind": str, "shape": list, "group": int, "hadamard": int, "rank": int,
+    "scale_dtype": str, "factor_dtype": str,
+}  # fmt: skip
+_PLANE = re.compile(r".*\.\d+\.codes")
+
+Progress = Callable[[int, int], None]
+
+
+def is_native(found: Located) -> bool:
+    return any(name.startswith(_PREFIX) for name in found.metadata) or any(map(_PLANE.fullmatch, found.tensors))
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Value | Entry],
+    settings: Mapping[str, Any] | None = None,
+    *,
+    produce: Callable[[str], Value] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    config: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Write one safetensors file, atomically. Raises AlreadyExists rather than overwrite.
+
+    For each Entry in `tensors`, `produce(key)` is called once, in order, and its result is dropped once written.
+    A PackedWeight that is given directly is recorded as standing for float32; an Entry can say otherwise.
+    `settings` and `config` (a diffusers config.json) come back as the attributes of the same name.
+    `progress(bytes done, bytes in all)` follows each tensor, and may raise to cancel.
+    """
+    target = absolute(path)
+    entries = {key: value if isinstance(value, Entry) else Entry.of(value) for key, value in tensors.items()}
+    records = {key: _record(entry) for key, entry in entries.items() if entry.packed}
+    for key, record in records.items():
+        _entry(record, f"{target}: {key}")  # never write what could not be read back
+    shapes = {name: shape for key, entry in entries.items() for name, shape in _shapes(key, entry).items()}
+    size = total_bytes(shapes)
+    if len(shapes) != sum(len(_shapes(key, entry)) for key, entry in entries.items()) or shapes.keys() & records.keys():
+        raise QuenchError(f"{target} cannot be written: a tensor has the name of another one's plane. Rename it.")
+    header = {"format": "pt"} | {k: v for k, v in (metadata or {}).items() if not k.startswith(_PREFIX)}
+    if not all(isinstance(value, str) for value in header.values()):
+        raise QuenchError(f"{target} cannot be written: metadata values must be text.")
+    header[_VERSION] = str(FORMAT_VERSION)
+    for name, part in {"weights": records, "settings": settings, "config": config}.items():
+        try:
+            header[_PREFIX + name] = json.dumps(dict(part or {}), separators=(",", ":"))
+        except (TypeError, ValueError) as error:
+            raise QuenchError(f"{target} cannot be written: its {name} are not JSON ({error}).") from None
+
+    def stream() -> Iterator[tuple[str, torch.Tensor]]:
+        done = 0
+        for key, value in tensors.items():
+            if isinstance(value, Entry):
+                if produce is None:
+                    raise QuenchError(f"{key} is an Entry, so save_checkpoint needs `produce`.")
+                value = produce(key)
+            if Entry.of(value).specs != entries[key].specs:
+                raise QuenchError(f"{key} is stored as {Entry.of(value).specs}, not as {entries[key].specs}.")
+            planes = value.planes if isinstance(value, PackedWeight) else [value]
+            yield from zip(_shapes(key, entries[key]), planes, strict=True)
+            del value, planes
+            done += entries[key].nbytes
+            if progress:
+                progress(done, size)
+
+    with new_file(target, size) as file:
+        write_tensors(file, shapes, header, stream())
+
+
+def read_native(found: Located, hints: Mapping[str, Hint]) -> Contents:
+    path, version = found.path, found.metadata.get(_VERSION)
+    if version is None:
+        raise QuenchError(f"{path} has Quench's tensors, but another tool removed their metadata. Use the original.")
+    if version != str(FORMAT_VERSION):
+        raise QuenchError(
+            f"{path} has format version {version:.20}, and this Quench reads version {FORMAT_VERSION}. "
+            "Update Quench to load a newer format."
+        )
+    records, settings, config = (
+        parse_object(found.metadata.get(_PREFIX + name, "{}"), f"{_PREFIX}{name} in {path}")
+        for name in ("weights", "settings", "config")
+    )
+    rest, items = dict(found.tensors), {}
+    for key, record in records.items():
+        what = f"{path}: {key:.200}"
+        entry, planes = _entry(record, what), []
+        for name, needed in _shapes(key, entry).items():
+            plane = rest.pop(name, None)
+            if plane is None or (plane.shape, plane.dtype) != needed:
+                state = "is missing" if plane is None else f"is {(plane.shape, plane.dtype)}"
+                raise QuenchError(f"{what} needs {name:.200} as {needed}, but it {state}. {AGAIN}")
+            planes.append(plane)
+        read = functools.partial(_read, entry.specs, planes, what)
+        items[key] = _as_hinted(Item(entry, read), hints.get(key))
+    for name in rest:
+        if name in items or name.rsplit(".", 2)[0] in items or _PLANE.fullmatch(name):
+            raise QuenchError(f"{path} holds the leftover tensor {name}, which its header does not explain. {AGAIN}")
+    metadata = {name: value for name, value in found.metadata.items() if not name.startswith(_PREFIX)}
+    return Contents("quench", plain_items(rest) | items, config, metadata, settings)
+
+
+def _as_hinted(item: Item, hint: Hint | None) -> Item:
+    """`quench convert` has no architecture, and may have packed a transposed convolution as a plain one."""
+    entry, read = item
+    if hint is None or hint.kind.replace("embedding", "linear") == entry.specs[0].kind:
+        return item
+    return Item(dataclasses.replace(entry, specs=()), lambda: read().decode(entry.dtype))  # type: ignore[union-attr]
+
+
+def _read(specs: tuple[Spec, ...], planes: list[Stored], what: str) -> PackedWeight:
+    stored = iter(planes)
+    return checked_weight((Segment(spec, {name: next(stored).read() for name in spec.planes}) for spec in specs), what)
+
+
+def _shapes(key: str, entry: Entry) -> Shapes:
+    if not entry.packed:
+        return {key: (tuple(entry.shape), entry.dtype)}
+    return {f"{key}.{n}.{name}": plane for n, spec in enumerate(entry.specs) for name, plane in spec.planes.items()}
+
+
+def _record(entry: Entry) -> dict[str, Any]:
+    segments = [{name: kind(getattr(spec, name)) for name, kind in _FIELDS.items()} for spec in entry.specs]
+    dtype = entry.dtype if entry.dtype in FLOAT_DTYPES else torch.float32
+    return {"dtype": dtype_name(dtype), "matmul": bool(entry.matmul), "segments": segments}
+
+
+def _has_fields(record: Any, fields: Mapping[str, type]) -> bool:
+    return isinstance(record, dict) and {name: type(value) for name, value in record.items()} == fields
+
+
+def _entry(record: Any, what: str) -> Entry:
+    if not _has_fields(record, {"dtype": str, "matmul": bool, "segments": list}) or record["dtype"] not in _FLOATS:
+        raise QuenchError(f"{what} has an invalid description, {record!r:.200}. {AGAIN}")
+    specs = tuple(_spec(segment, what) for segment in record["segments"])
+    if len({(spec.kind, spec.shape[1:]) for spec in specs}) != 1 or (specs[0].kind == "conv_transpose" and specs[1:]):
+        raise QuenchError(f"{what} has row segments that do not fit together. {AGAIN}")
+    shape = checked_shape(list(logical_shape(specs)), what)
+    names = "+".join(dict.fromkeys(spec.dtype for spec in specs))
+    size = sum(total_bytes(spec.planes) for spec in specs)
+    return Entry(shape, _FLOATS[record["dtype"]], specs, record["matmul"], size, names)
+
+
+def _spec(record: Any, what: str) -> Spec:
+    if not _has_fields(record, _FIELDS):
+        raise QuenchError(f"{what} has an invalid segment, {record!r:.200}. {AGAIN}")
+    spec = Spec(**record | {"shape": checked_shape(record["shape"], what)})
+    try:
+        encoding(spec.dtype[:64])
+    except KeyError:
+        raise QuenchError(f"{what} has the unknown type {spec.dtype!r:.64}. Update Quench.") from None
+    dims = {"linear": (2,), "conv": (3, 4, 5), "conv_transpose": (3, 4, 5)}.get(spec.kind, ())
+    if len(spec.shape) not in dims or 0 in spec.shape:
+        raise QuenchError(f"{what} cannot be a {spec.kind!r:.40} weight of shape {spec.shape}. {AGAIN}")
+    block, columns = abs(spec.hadamard), spec.matrix_shape[1]
+    channels = spec.shape[1] if spec.kind == "conv" else columns
+    valid = {
+        "group": spec.group > 0 and (channels % spec.group == 0 or spec.group == columns),
+        "hadamard": not block
+        or (2 <= block <= MAX_HADAMARD and block.bit_count() == 1 and math.prod(spec.shape[1:]) % block == 0),
+        "rank": spec.rank >= 0,
+        "scale_dtype": spec.scale_dtype in _FLOATS,
+        "factor_dtype": spec.factor_dtype in _FLOATS,
+    }
+    for name, fits in valid.items():
+        if not fits:
+            raise QuenchError(f"{what} of shape {spec.shape} cannot have the {name} {record[name]!r:.40}. {AGAIN}")
+    return spec

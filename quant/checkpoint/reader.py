@@ -1,0 +1,92 @@
+"""Open a checkpoint of any format."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+import torch
+
+from ...errors import QuenchError
+from ..packed import PackedWeight
+from .entry import Contents, Hint, Value
+from .floats import read_floats
+from .locate import Located, locate
+from .native import is_native, read_native
+from .sdnq_read import read_sdnq
+from .sdnq_settings import find_settings
+
+_KINDS = ("linear", "embedding", "conv", "conv_transpose")
+
+
+class Checkpoint:
+    """One model's tensors under their logical keys. It holds no data and no open file; threads may share it.
+
+    path: the file, or the folder of the shards
+    files: every file that holds its tensors
+    component, components: which part of a pipeline this is, and all of them; None and () for anything else
+    format: `float`, `sdnq`, `comfy_fp8` or `quench`
+    config: the model's config.json without its quantization_config, or {}
+    metadata: the header's entries, other than those that describe the quantization
+    settings: those given to save_checkpoint, or the SDNQ config
+    warnings: what the user should be told
+    entries: an Entry for each key, with scales, zero points and factors folded into `x.weight`
+    """
+
+    def __init__(self, found: Located, sdnq_version: str | None, hints: Mapping[str, Hint]) -> None:
+        hints = {key: Hint(kind, tuple(shape)) for key, (kind, shape) in hints.items()}
+        if unknown := [hint.kind for hint in hints.values() if hint.kind not in _KINDS]:
+            raise QuenchError(f"hints: unknown kind {unknown[0]!r}. Choose one of {', '.join(_KINDS)}.")
+        contents = _contents(found, sdnq_version, hints)
+        self._found, self._version, self._hints, self._items = found, sdnq_version, hints, contents.items
+        self.path, self.files = found.path, found.files
+        self.component, self.components = found.component, found.components
+        self.format, self.config, self.metadata = contents.format, contents.config, contents.metadata
+        self.settings, self.warnings = contents.settings, contents.warnings
+        self.entries = {key: contents.items[key].entry for key in sorted(contents.items, key=_natural)}
+
+    def with_hints(self, hints: Mapping[str, Hint]) -> Checkpoint:
+        """The same checkpoint, once its architecture is known. Hints for other than quantized weights are ignored."""
+        return Checkpoint(self._found, self._version, {**self._hints, **hints})
+
+    def read(self, key: str) -> Value:
+        """A new CPU tensor, or a PackedWeight if the entry has specs. Nothing stays mapped."""
+        if key not in self._items:
+            raise QuenchError(f"{self.path} has no tensor {key}.")
+        with torch.device("cpu"):  # the caller may be building a model on the meta device
+            return self._items[key].read()
+
+    def read_dense(self, key: str) -> torch.Tensor:
+        """Like `read`, with a packed weight decoded to fp32."""
+        value = self.read(key)
+        return value.decode() if isinstance(value, PackedWeight) else value
+
+
+def open_checkpoint(
+    path: str | os.PathLike[str],
+    component: str | None = None,
+    sdnq_version: str | None = None,
+    *,
+    variant: str | None = None,
+    hints: Mapping[str, Hint] | None = None,
+) -> Checkpoint:
+    """Read and check the headers and configs of a pipeline folder, a model folder, an index or a safetensors file.
+
+    `component` chooses within a pipeline (by default its transformer or unet) and is ignored for other paths.
+    `variant`, such as `fp16`, is needed only where a folder has several. `sdnq_version` overrides the config's.
+    """
+    return Checkpoint(locate(path, component, variant), sdnq_version, hints or {})
+
+
+def _contents(found: Located, sdnq_version: str | None, hints: Mapping[str, Hint]) -> Contents:
+    if is_native(found):
+        return read_native(found, hints)
+    config = found.json("config.json") or {}
+    settings = find_settings(found, config, sdnq_version)
+    return read_floats(found, config) if settings is None else read_sdnq(found, config, settings, hints)
+
+
+def _natural(key: str) -> str:
+    """Sorts block 2 before block 10."""
+    return re.sub(r"[0-9]+", lambda match: match[0].zfill(8), key)
