@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..kernels import ops
+from ..kernels.branch import unpack_branch
 from ..kernels.spec import Spec
 from .sharing import SharedInput
 
@@ -29,7 +30,7 @@ class Operands(NamedTuple):
     planes: list[torch.Tensor]
     bias: torch.Tensor | None
     branch: torch.Tensor | None
-    dense: torch.Tensor | None = None  # a float weight that a patch made; it replaces the planes and the branch
+    dense: torch.Tensor | None = None  # a float weight that a patch made, in place of the planes
 
 
 class Kernel(NamedTuple):
@@ -90,6 +91,8 @@ def _decoded(x: torch.Tensor, operands: Operands, kernel: Kernel | None) -> tupl
     if weight is None:
         label = "" if kernel is None else kernel.label
         weight = ops.decode(operands.planes, operands.branch, operands.specs, x.dtype, label)
+    elif factors := unpack_branch(operands.branch, weight.shape):
+        weight = weight + (factors[0] @ factors[1]).view(weight.shape)
     return weight.to(x.dtype), None if operands.bias is None else operands.bias.to(x.dtype)
 
 

@@ -30,13 +30,18 @@ def copy_tree(
     _copy(root, "", originals or {}, drop, copies, {})
     for module in copies.values():
         for name, value in list(vars(module).items()):
-            if isinstance(value, types.MethodType) and value.__func__ is getattr(type(module), name, None):
-                if copies.get(id(value.__self__)) is module:
-                    del vars(module)[name]  # left by a patch that was undone; it would hide a quantized layer's method
-                    continue
-            if name not in ("_parameters", "_buffers"):
-                vars(module)[name] = rebind(value, copies)
+            value = rebind(value, copies)
+            if is_own_method(module, name, value):
+                del vars(module)[name]  # it would hide the method that the layer gets when it is quantized
+            else:
+                vars(module)[name] = value
     return copies
+
+
+def is_own_method(module: nn.Module, name: str, value: Any) -> bool:
+    """Whether an instance attribute only repeats the class's method, as a patch that was undone leaves it."""
+    bound = isinstance(value, types.MethodType) and value.__self__ is module
+    return bound and value.__func__ is getattr(type(module), name, None)
 
 
 def rebind(value: Any, copies: Copies) -> Any:

@@ -1,0 +1,1 @@
+"""The adapter to ComfyUI's patcher, loaders and wrappers."""

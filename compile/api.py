@@ -1,0 +1,40 @@
+"""`compile_blocks`, for any torch module."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import QuenchError
+from ..quant.tree import copy_tree
+from .blocks import find_units
+from .options import CompileOptions
+from .runner import Compiler, Host, Runner
+from .toolchain import check_device
+
+
+def compile_blocks(module: nn.Module, **options: Any) -> nn.Module:
+    """A copy of `module` whose repeated blocks run through torch.compile, with one graph for each block class.
+
+    The options are those of the QuenchCompile node. `module` is left unchanged; the copy shares its tensors, and has
+    the same module paths and state-dict keys. A module without repeated blocks is compiled whole.
+    """
+    if not isinstance(module, nn.Module):
+        raise QuenchError(f"compile_blocks takes a torch.nn.Module, but got {type(module).__name__}.")
+    settings = CompileOptions.parse(**options)
+    result = copy_tree(module)[id(module)]
+    for child in result.modules():
+        Runner.detach(child)
+    units = find_units(result, settings)
+    device = next((t.device for t in itertools.chain(result.parameters(), result.buffers())), torch.device("cpu"))
+    if missing := check_device(settings, device):
+        warnings.warn(f"Nothing is compiled: {missing}.", stacklevel=2)
+        return result
+    compiler, host = Compiler(settings), Host()
+    for name, unit in units.items():
+        Runner(name, compiler, host).attach(unit)
+    return result

@@ -1,0 +1,51 @@
+"""Present a block's arguments so that one graph serves every block, prompt and size."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import families
+
+
+def varying_dims(block: nn.Module) -> Mapping[str, tuple[int, ...]] | None:
+    """None for a block class that is not in the table."""
+    return families.BLOCK_ARGUMENTS.get(f"{type(block).__module__}.{type(block).__qualname__}")
+
+
+def by_name(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """For a class in the table, none of which takes *args."""
+    return dict(zip(_parameter_names(type(block)), args, strict=False)) | kwargs
+
+
+def as_argument(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory with no history: the compiler tells parameters, views and inference tensors apart."""
+    if torch.is_inference_mode_enabled() and not tensor.is_inference() and type(tensor) in (torch.Tensor, nn.Parameter):
+        blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return blank.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return tensor.detach()
+
+
+def varying(value: Any, dims: tuple[int, ...]) -> Any:
+    """Tensors in one memory layout, with `dims` marked as sizes that will change."""
+    if isinstance(value, (tuple, list)):
+        return type(value)(varying(item, dims) for item in value)
+    if hasattr(value, "__dataclass_fields__"):
+        return type(value)(**{name: varying(getattr(value, name), dims) for name in value.__dataclass_fields__})
+    if type(value) is not torch.Tensor or value.requires_grad:
+        return value
+    if value.storage_offset() or not value.is_contiguous():
+        value = value.clone(memory_format=torch.contiguous_format)
+    value = as_argument(value.view(-1).view(value.shape))  # the stride of a dimension of size 1 is arbitrary until now
+    torch._dynamo.maybe_mark_dynamic(value, [dim for dim in dims if dim < value.ndim])
+    return value
+
+
+@functools.cache
+def _parameter_names(cls: type[nn.Module]) -> list[str]:
+    return list(inspect.signature(cls.forward).parameters)[1:]

@@ -1,0 +1,62 @@
+"""Find the parts of a network to compile."""
+
+from __future__ import annotations
+
+import collections
+import difflib
+from collections.abc import Iterable
+
+from torch import nn
+
+from .. import families
+from ..errors import QuenchError
+from ..quant.patterns import names_module
+from .options import CompileOptions
+
+_LISTS = (nn.ModuleList, nn.Sequential)
+
+
+def find_blocks(root: nn.Module) -> dict[str, nn.Module]:
+    """The members of known block lists; failing that, the outermost list members whose structure repeats."""
+    members = {
+        f"{path}.{index}".lstrip("."): member
+        for path, parent in root.named_modules()
+        if isinstance(parent, _LISTS)
+        for index, member in parent.named_children()
+        if member._modules and not isinstance(member, nn.ModuleList)
+    }
+    known = [name for name in members if name.split(".")[-2:][0] in families.BLOCK_LISTS]
+    if not known:
+        shapes = {name: (type(m), tuple(child for child, _ in m.named_modules())) for name, m in members.items()}
+        counts = collections.Counter(shapes.values())
+        known = [name for name in members if counts[shapes[name]] > 1]
+    return {name: members[name] for name in _outermost(known)}
+
+
+def find_units(root: nn.Module, settings: CompileOptions) -> dict[str, nn.Module]:
+    """What the settings ask to compile, by name. The whole network has the name ''."""
+    if not settings.keys:
+        return (settings.scope == "blocks" and find_blocks(root)) or {"": root}
+    modules, chosen = dict(root.named_modules()), []
+    for key in settings.keys:
+        found = [""] if key == "diffusion_model" else [name for name in modules if name and names_module(key, name)]
+        if not found:
+            near = difflib.get_close_matches(key, modules, n=3) or [name for name, _ in root.named_children()]
+            raise QuenchError(f"keys: {key!r} names no module. Correct it or leave keys empty. Try: {', '.join(near)}.")
+        for name in found:
+            if isinstance(modules[name], (nn.ModuleList, nn.ModuleDict)):  # never called itself
+                chosen += [f"{name}.{child}" for child, _ in modules[name].named_children()]
+            else:
+                chosen.append(name)
+    return {name: root.get_submodule(name) for name in _outermost(chosen)}
+
+
+def holder_of(name: str, units: Iterable[str]) -> str | None:
+    """The unit that is, or holds, the module of this name."""
+    parts = name.split(".")
+    return next((path for end in range(len(parts) + 1) if (path := ".".join(parts[:end])) in units), None)
+
+
+def _outermost(names: list[str]) -> list[str]:
+    every = set(names)
+    return [name for name in dict.fromkeys(names) if holder_of(name, every) == name]

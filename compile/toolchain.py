@@ -1,0 +1,44 @@
+"""Whether Inductor can build for a device."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+
+import torch
+
+from ..errors import QuenchError
+from ..kernels.dispatch import backend_for
+from .options import CompileOptions
+
+_COMPILERS = {
+    "win32": ("cl", "Visual Studio Build Tools (C++), then start from its x64 Native Tools prompt"),
+    "darwin": ("clang++", "the command line tools: xcode-select --install"),
+}
+
+
+def missing_toolchain(device: torch.device) -> str | None:
+    """What Inductor lacks on this device, with the remedy."""
+    if device.type == "cpu":
+        default, remedy = _COMPILERS.get(sys.platform, ("g++", "g++, for example with: apt install g++"))
+        compiler = os.environ.get("CXX", default)
+        if shutil.which(compiler) is None:
+            return (
+                f"compiling for the CPU needs a C++ compiler, and {compiler} was not found. "
+                f"Install {remedy}; or point CXX at one"
+            )
+    return getattr(backend_for(device), "triton_problem", None) if device.type == "cuda" else None
+
+
+def check_device(settings: CompileOptions, device: torch.device) -> str | None:
+    """Raise if the settings cannot work here. A missing Triton is returned instead, as sampling must go on."""
+    if settings.replays and device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        raise QuenchError(
+            "CUDA graphs do not work under the cudaMallocAsync allocator. Start ComfyUI with --disable-cuda-malloc, "
+            "or use backend inductor with mode default or max-autotune-no-cudagraphs."
+        )
+    missing = missing_toolchain(device) if settings.backend == "inductor" else None
+    if missing and device.type == "cpu":
+        raise QuenchError(f"Cannot compile: {missing}. Quantized models also run without compiling.")
+    return missing

@@ -1,0 +1,62 @@
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..compile.options import BACKENDS, DYNAMIC, MODES, SCOPES, CompileOptions
+from .host.version import require_versions
+from .schema import choice, option, schema
+
+
+class QuenchCompile(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            "QuenchCompile",
+            "Quench Compile",
+            "Speeds a MODEL up with torch.compile. The first step is slow; new seeds and LoRAs then compile nothing.",
+            ["compile", "torch.compile", "inductor", "speed"],
+            inputs=[
+                io.Model.Input("model", tooltip="Any MODEL, quantized or not. It is left unchanged."),
+                choice(
+                    "scope",
+                    SCOPES,
+                    "blocks compiles each kind of block once, and keeps dynamic VRAM on. model compiles the whole "
+                    "network, which takes much longer.",
+                    advanced=False,
+                ),
+                option(
+                    io.String,
+                    "keys",
+                    "",
+                    "Compile only these modules, whatever the scope: names or globs, separated by commas or lines. "
+                    "Example: single_blocks.*",
+                    multiline=True,
+                ),
+                choice(
+                    "backend", BACKENDS, "inductor generates fused kernels. The eager ones only trace, for testing."
+                ),
+                choice("mode", MODES, "torch.compile's mode. max-autotune compiles for much longer."),
+                option(io.Boolean, "fullgraph", False, "Fail, instead of splitting the graph, where tracing stops."),
+                choice(
+                    "dynamic",
+                    DYNAMIC,
+                    "auto lets batch and token counts vary without a new graph. false compiles again for each size.",
+                ),
+                option(
+                    io.String,
+                    "options",
+                    "",
+                    'Inductor options as JSON, merged over those of the mode. Example: {"epilogue_fusion": true}',
+                    multiline=True,
+                ),
+            ],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
+        require_versions()
+        from .host.compile import compile_model
+
+        return io.NodeOutput(compile_model(model, CompileOptions.parse(**options)))

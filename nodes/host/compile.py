@@ -1,0 +1,50 @@
+"""Compile a MODEL."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+from comfy.patcher_extension import WrappersMP
+from comfy_api.torch_helpers.torch_compile import COMPILE_KEY, TORCH_COMPILE_KWARGS
+
+from ...compile.blocks import find_units
+from ...compile.options import CompileOptions
+from ...compile.runner import Compiler
+from ...compile.toolchain import check_device
+from ...errors import QuenchError
+from ...kernels.dispatch import backend_for
+from .blocks import replaces_attention
+from .plan import change_plan, fetched_whole
+
+
+def compile_model(source: Any, settings: CompileOptions) -> Any:
+    network, device, notes = source.get_model_object("diffusion_model"), source.load_device, []
+    units = find_units(network, settings)
+    eager = check_device(settings, device)
+    fetches_inside = not eager and len(fetched_whole(network, units)) < len(units)
+    if fetches_inside and settings.backend == "inductor":
+        _check_fp8(network, device)
+    if fetches_inside and source.is_dynamic():
+        notes.append("Dynamic VRAM is off for this MODEL, as it cannot be traced. Compiling by block keeps it on.")
+    out = source.clone(disable_dynamic=fetches_inside)
+    if out.get_wrappers(WrappersMP.APPLY_MODEL, COMPILE_KEY):
+        out.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, COMPILE_KEY)
+        notes.append("Quench Compile replaced the setting of an earlier TorchCompileModel node.")
+    if eager:
+        logging.info("Quench: nothing is compiled: %s", eager)
+    elif replaces_attention(device):
+        notes.append("Compiled blocks use PyTorch attention, as ComfyUI's default on a CPU cannot be traced.")
+    out.model_options[TORCH_COMPILE_KWARGS] = settings.torch_arguments()
+    change_plan(out, compiler=Compiler(settings), eager=eager, notes=tuple(notes))
+    return out
+
+
+def _check_fp8(network: torch.nn.Module, device: torch.device) -> None:
+    stored = any(parameter.dtype == torch.float8_e4m3fn for parameter in network.parameters())
+    if stored and device.type == "cuda" and backend_for(device).refusal("fp8"):
+        raise QuenchError(
+            "scope: this model holds float8_e4m3fn weights, which Triton refuses on this card. Set scope to blocks "
+            "and leave keys empty: weights are then cast before the compiled code runs."
+        )

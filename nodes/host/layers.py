@@ -1,0 +1,119 @@
+"""A quantized layer that the host can count, move, patch and restore."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import comfy.ops
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import nn
+
+from ...compile.arguments import as_argument
+from ...kernels.branch import Factors, pack_branch
+from ...kernels.spec import Spec, load_specs
+from ...quant.layers import Operands, Storage, layer_kind, quantized_class
+from ...quant.packed import PackedWeight
+from ...quant.tree import frozen
+from .weights import LAYOUT, Exported, cut, wrap
+
+
+class HostStorage(Storage):
+    quench_frameworks = ("torch.nn.", "comfy.ops")
+    comfy_cast_weights = False
+
+    _parameters: dict[str, Any]
+    weight: QuantizedTensor
+    bias: torch.Tensor | None
+    weight_function: list[Any]
+    bias_function: list[Any]
+    quench_branch: torch.Tensor  # its own even when empty: the compiler notices a tensor that two layers share
+    quench_factors: dict[str, list[Factors]]  # what is in the branch, by where it came from
+
+    @property
+    def quench_specs(self) -> tuple[Spec, ...]:
+        return load_specs(self.weight._params.specs)
+
+    def quench_fetch(self, device: torch.device, dtype: torch.dtype, borrow: bool = True) -> tuple[Operands, Any]:
+        """`borrow` lets the host lend a transfer buffer, which its next fetch may overwrite."""
+        comfy.ops.run_every_op()
+        weight, bias, token = self.weight, self.bias, None
+        specs = weight._params.specs
+        if self.comfy_cast_weights or self.weight_function or self.bias_function:
+            weight, bias, *rest = comfy.ops.cast_bias_weight(
+                self, None, weight.dtype, device, dtype, borrow, compute_dtype=torch.float32, want_requant=True
+            )
+            token = rest[0] if borrow else None
+        branch = self.quench_branch.to(device)
+        if not isinstance(weight, QuantizedTensor):
+            return Operands(specs, [], bias, branch, weight), token
+        if torch.compiler.is_compiling():
+            return Operands(specs, cut(weight._qdata, weight._params.places), bias, branch), token
+        # Kept on the tensor, not the layer, so that the views go when the host moves or replaces it.
+        mode = "_quench_planes_inference" if torch.is_inference_mode_enabled() else "_quench_planes"
+        if mode not in vars(weight):
+            vars(weight)[mode] = [as_argument(plane) for plane in cut(weight._qdata, weight._params.places)]
+        return Operands(specs, vars(weight)[mode], bias, branch), token
+
+    def quench_release(self, token: Any) -> None:
+        comfy.ops.uncast_bias_weight(self, None, None, token)
+
+    def quench_set_branch(self, source: str, factors: list[Factors], dtype: torch.dtype, device: torch.device) -> None:
+        self.quench_factors = self.quench_factors | {source: factors}
+        self.quench_branch = pack_branch(
+            [pair for pairs in self.quench_factors.values() for pair in pairs], dtype, device
+        )
+
+    def convert_weight(self, weight: torch.Tensor, **_: Any) -> torch.Tensor:
+        return weight.to(torch.float32).dequantize() if isinstance(weight, QuantizedTensor) else weight
+
+    def set_weight(self, weight: torch.Tensor, seed: int = 0, return_weight: bool = False, **_: Any) -> Any:
+        merged = self.weight.requantize_from_float(weight, stochastic_rounding=seed)
+        merged = retyped(merged, self.weight.dtype)
+        if return_weight:
+            return merged
+        self.weight = frozen(merged)  # never in place: the host's backup, and other MODELs, hold the old buffer
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return nn.Module.state_dict(self, *args, **kwargs)  # type: ignore[arg-type] # past the host's quantized Linear
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)  # type: ignore[arg-type]
+        destination[prefix + "weight"] = Exported(self.weight._qdata, LAYOUT, self.weight._params)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """torch moves a parameter by assigning to `.data`, which would leave the buffer behind."""
+        weight = self._parameters["weight"]
+        self._parameters["weight"] = None
+        try:
+            nn.Module._apply(self, fn, recurse)  # type: ignore[arg-type]
+            moved = fn(weight)
+            weight = weight if moved is weight else frozen(moved)
+        finally:
+            self._parameters["weight"] = weight
+        return self
+
+
+def retyped(weight: QuantizedTensor, dtype: torch.dtype) -> QuantizedTensor:
+    """The same buffer, decoding to another dtype. `.to` would copy it."""
+    params = type(weight._params)(**vars(weight._params) | {"orig_dtype": dtype})
+    return QuantizedTensor(weight._qdata, weight._layout_cls, params)
+
+
+def host_layer_kind(module: nn.Module) -> str | None:
+    """The host's quantized Linear is not an nn.Linear."""
+    mixed = any(cls.__module__ == "comfy.ops" and cls.__name__ == "Linear" for cls in type(module).__mro__)
+    return "linear" if mixed else layer_kind(module)
+
+
+def install(layer: Any, packed: PackedWeight, dtype: torch.dtype, device: torch.device) -> None:
+    """Turn `layer` into a quantized layer on `device`, in place. `dtype` is what the model computes in."""
+    for name in ("input_scale", "pre_quant_scale"):  # of the host's quantized Linear
+        layer._parameters.pop(name, None)
+    for name in ("weight", "weight_comfy_model_dtype", "layout_type", "quant_format"):
+        vars(layer).pop(name, None)
+    layer.__class__ = quantized_class(type(layer), HostStorage, packed.specs[0].kind)
+    layer._parameters["weight"] = frozen(wrap(packed, dtype, device))
+    vars(layer).update(weight_function=[], bias_function=[], quench_factors={})
+    layer.quench_set_branch("load", [], dtype, device)

@@ -1,0 +1,90 @@
+"""The one APPLY_MODEL wrapper. Each of our nodes changes a setting in its plan, so their order does not matter."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from comfy.patcher_extension import WrappersMP
+from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
+from torch import nn
+
+from ...compile.blocks import find_blocks, find_units, holder_of
+from ...compile.runner import Compiler, Runner
+from ...compile.swap import swapped
+from ...kernels.trace import Trace, recording
+from ...quant.routing import Route, route
+from .blocks import ComfyHost
+from .record import KEY, Record, record_of
+
+STOCK_COMPILES = "a later TorchCompileModel node replaced this setting"
+
+
+@dataclass(eq=False)
+class Plan:
+    record: Record | None = None
+    compiler: Compiler | None = None
+    eager: str | None = None  # why the compiler's blocks run eagerly after all
+    notes: tuple[str, ...] = ()
+    _layouts: weakref.WeakKeyDictionary[Any, Layout] = field(default_factory=weakref.WeakKeyDictionary, init=False)
+
+    def __call__(self, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        model = executor.class_obj
+        layout = self._layout(model)
+        layout.host.device, layout.host.dtype = x.device, model.get_dtype_inference()
+        if self.compiler is not None and layout.eager:
+            self.compiler.history.blocks.update(dict.fromkeys(layout.units, layout.eager))
+        if self.compiler is not None and self.compiler.settings.replays:
+            torch.compiler.cudagraph_mark_step_begin()
+        with swapped(layout.kernels, layout.runners), recording(layout.trace):
+            return executor(x, *args, **kwargs)
+
+    def _layout(self, model: Any) -> Layout:
+        """Object patches differ between the patchers of one tree, so a layout holds for one patcher."""
+        patcher, layout = model.current_patcher, self._layouts.get(model)
+        if layout is None or patcher is None or layout.patcher() is not patcher:
+            layout = self._layouts[model] = Layout(self, model.diffusion_model, patcher)
+        return layout
+
+
+class Layout:
+    """A plan applied to one module tree. It holds the network's parts, but not the host's model around them."""
+
+    def __init__(self, plan: Plan, network: nn.Module, patcher: Any) -> None:
+        network = getattr(network, "_orig_mod", network)  # inside the stock compile node's wrapper
+        self.patcher = weakref.ref(patcher) if patcher is not None else lambda: None
+        self.trace: Trace = plan.record.trace if plan.record else {}
+        self.units = find_units(network, plan.compiler.settings) if plan.compiler else {}
+        stock = patcher is not None and patcher.get_wrappers(WrappersMP.APPLY_MODEL, COMPILE_KEY)
+        self.eager = STOCK_COMPILES if stock else plan.eager
+        fetched = {} if self.eager else fetched_whole(network, self.units)
+        self.host = ComfyHost(fetched, self.trace)
+        self.runners = [
+            (unit, Runner(name, plan.compiler, self.host))
+            for name, unit in self.units.items()
+            if plan.compiler and not self.eager
+        ]
+        self.routes: dict[str, Route] = {}
+        if plan.record:
+            label = lambda name: name.removeprefix(holder_of(name, fetched) or "")  # noqa: E731
+            self.routes = route(network, plan.record.options.matmul, label, plan.record.exact)
+        self.kernels = [(layer, kernel) for layer, kernel, _ in self.routes.values()]
+
+
+def fetched_whole(network: nn.Module, units: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """The units no larger than a block. The weights of a larger one may not all fit on the device at once."""
+    large = {""} | {holder for block in find_blocks(network) if (holder := holder_of(block, units)) != block}
+    return {name: unit for name, unit in units.items() if name not in large}
+
+
+def plan_of(patcher: Any) -> Plan:
+    return next(iter(patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY)), None) or Plan()
+
+
+def change_plan(patcher: Any, **changes: Any) -> None:
+    plan = dataclasses.replace(plan_of(patcher), record=record_of(patcher), **changes)
+    patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
+    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, plan)

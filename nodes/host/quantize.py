@@ -1,0 +1,129 @@
+"""Quantize a MODEL, layer by layer."""
+
+from __future__ import annotations
+
+import logging
+import math
+import weakref
+from typing import Any
+
+import comfy.lora
+import comfy.model_management as management
+import comfy.utils
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import nn
+
+from ...errors import QuenchError
+from ...kernels.dispatch import choose_activations
+from ...quant.fit import fit
+from ...quant.options import QuantOptions
+from ...quant.selection import LayerInfo, select
+from . import lora
+from .fork import fork, seal
+from .layers import HostStorage, host_layer_kind, install
+from .patcher import keep_codes
+from .plan import change_plan
+from .record import KEY, Record, record_of
+
+_SCRATCH_BYTES_PER_WEIGHT = 16  # the layer in fp32, with room for a LoRA's product or the low-rank term
+
+
+def quantize_model(source: Any, options: QuantOptions) -> Any:
+    out = quantize_patcher(source, options, "diffusion_model", source.get_model_object("get_dtype_inference")())
+    change_plan(out)
+    return out
+
+
+def quantize_patcher(source: Any, options: QuantOptions, root: str, dtype: torch.dtype) -> Any:
+    """A new patcher in which the layers under `root` are packed. `dtype` is what the model computes in."""
+    for weights_dtype in {options.weights_dtype, *(override for _, override in options.overrides)}:
+        choose_activations(source.load_device, options.matmul, weights_dtype)  # refuse now, not in the sampler
+    base, out = _float_fork(source)
+    record = Record(options, base.model_size(), root, source=weakref.ref(base) if base is source else None)
+    if earlier := record_of(source):
+        record.source_bytes, record.source = earlier.source_bytes, earlier.source
+    layers = _candidates(out, record)
+    selection = select(layers, options)
+    record.skipped |= selection.skipped
+    record.notes += selection.notes
+    if not layers:
+        raise QuenchError(
+            "This model has no linear or conv layer that Quench can read; another pack may have packed it. "
+            "Load the float or fp8 checkpoint with a stock loader."
+        )
+    largest = max((math.prod(spec.shape) for spec in selection.specs.values()), default=0)
+    if not management.is_device_cpu(out.load_device):
+        management.free_memory(largest * _SCRATCH_BYTES_PER_WEIGHT, out.load_device)
+    progress = comfy.utils.ProgressBar(len(selection.specs))
+    for name, spec in selection.specs.items():
+        management.throw_exception_if_processing_interrupted()
+        path = f"{root}.{name}".strip(".")
+        layer, key = out.model.get_submodule(path), f"{path}.weight"
+        side_branch = lora.wants_side_branch([spec], options.lora, resident=True)
+        baked, later = lora.split(out.patches.pop(key, []), spec.shape, side_branch)
+        out.patches |= {key: later} if later else {}
+        record.baked |= {key: len(baked)} if baked else {}
+        weight = _float_weight(layer, key, baked, out.load_device)
+        install(layer, fit(weight, [spec], f"Layer {name}"), dtype, out.offload_device)
+        progress.update(1)
+    for note in record.notes:
+        logging.warning("Quench: %s", note)
+    adopt(out, record)
+    return out
+
+
+def adopt(patcher: Any, record: Record) -> None:
+    """Make a patcher whose tree has quantized layers into a quantized MODEL."""
+    patcher.set_attachments(KEY, record)
+    keep_codes(patcher)
+    seal(patcher)
+
+
+def _float_fork(source: Any) -> tuple[Any, Any]:
+    """Quantizing again starts over from the float MODEL, while something else still keeps that in memory."""
+    earlier = record_of(source)
+    base = earlier and earlier.source and earlier.source()
+    if not base:
+        return source, fork(source)
+    out = fork(base, source)
+    for key, count in earlier.baked.items():
+        out.patches[key] = base.patches[key][:count] + out.patches.get(key, [])
+    return base, out
+
+
+def _candidates(patcher: Any, record: Record) -> dict[str, LayerInfo]:
+    layers, again = {}, 0
+    for name, module in patcher.model.get_submodule(record.root).named_modules():
+        if (kind := host_layer_kind(module)) is None:
+            continue
+        weight, key = module._parameters.get("weight"), f"{record.root}.{name}.weight".lstrip(".")
+        if not _readable(weight) or getattr(module, "scale_weight", None) is not None:
+            record.skipped[name] = "its weight is computed, missing, or packed by another pack"
+            continue
+        again += isinstance(module, HostStorage)
+        layers[name] = LayerInfo(kind, tuple(comfy.lora.calculate_shape(patcher.patches.get(key, []), weight, key)))
+    if again:
+        record.notes.append(
+            f"{again} layers were quantized already and their float weights are not in memory, so the two errors "
+            "add up. For the best result, quantize the float model once."
+        )
+    return layers
+
+
+def _readable(weight: Any) -> bool:
+    if isinstance(weight, QuantizedTensor):
+        return True
+    return type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
+
+
+def _float_weight(layer: Any, key: str, patches: list[lora.Patch], device: torch.device) -> torch.Tensor:
+    """Earlier patches that are to be merged go in before rounding, so that there is only one rounding."""
+    weight = layer.weight.detach().to(device)
+    if isinstance(weight, QuantizedTensor):
+        weight = weight.to(torch.float32).dequantize()
+    if patches:
+        weight = comfy.lora.calculate_weight(patches, weight.to(torch.float32, copy=True), key)
+    if (smoothing := getattr(layer, "pre_quant_scale", None)) is not None:  # the host multiplies the input by it
+        weight = weight.float() * smoothing.to(device, torch.float32)
+    return weight

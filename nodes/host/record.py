@@ -1,0 +1,31 @@
+"""What is known about a quantized MODEL. All clones of it share one record."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...kernels.trace import Trace
+from ...quant.options import QuantOptions
+
+KEY = "quench"  # of our wrapper, callback and attachment
+
+
+@dataclass(eq=False)
+class Record:
+    options: QuantOptions
+    source_bytes: int
+    root: str = "diffusion_model"  # layer names count from this module
+    skipped: dict[str, str] = field(default_factory=dict)  # layer name -> reason
+    exact: frozenset[str] = frozenset()  # layers whose checkpoint asks for float activations
+    notes: list[str] = field(default_factory=list)
+    baked: dict[str, int] = field(default_factory=dict)  # weight key -> patches that went in before rounding
+    loras: dict[str, str] = field(default_factory=dict)  # weight key -> how later patches were last applied
+    trace: Trace = field(default_factory=dict)
+    source: weakref.ref[Any] | None = None  # the float MODEL; weak, so that its memory can be freed
+
+
+def record_of(patcher: Any) -> Any:
+    """The MODEL's Record, or None if it is not quantized."""
+    return patcher.get_attachment(KEY)

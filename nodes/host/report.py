@@ -1,0 +1,83 @@
+"""What a MODEL holds, and what really ran."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from comfy_kitchen.tensor import QuantizedTensor
+
+from ...compile.runner import Process
+from .layers import host_layer_kind
+from .plan import Layout, plan_of
+from .record import Record
+
+FORMAT_VERSION = 1
+
+
+def build_report(patcher: Any) -> dict[str, Any]:
+    plan = plan_of(patcher)
+    network = patcher.get_model_object("diffusion_model")
+    layout = Layout(plan, network, patcher)
+    history = plan.compiler.history if plan.compiler else None
+    blocks = history.blocks if history else {}
+    layers = [
+        _layer(name, module, layout, plan.record, patcher)
+        for name, module in network.named_modules()
+        if host_layer_kind(module)
+    ]
+    return {
+        "format_version": FORMAT_VERSION,
+        "device": str(patcher.load_device),
+        "source_bytes": plan.record.source_bytes if plan.record else patcher.model_size(),
+        "bytes": patcher.model_size(),
+        "layers": layers,
+        "kernels": dict(collections.Counter(layer["kernel"] for layer in layers if layer["kernel"])),
+        "graphs_compiled": Process.graphs_compiled,
+        "blocks_compiled": sum(reason is None for reason in blocks.values()),
+        "blocks_eager": [{"name": name, "reason": reason} for name, reason in blocks.items() if reason],
+        "recompiles": list(history.recompiles) if history else [],
+        "steps_skipped": 0,
+        "notes": [*(plan.record.notes if plan.record else ()), *plan.notes],
+    }
+
+
+def _layer(name: str, module: Any, layout: Layout, record: Record | None, patcher: Any) -> dict[str, Any]:
+    if record is None or name not in layout.routes:
+        weight = getattr(module, "weight", None)
+        dtype = module.quant_format if isinstance(weight, QuantizedTensor) else getattr(weight, "dtype", None)
+        reason = record.skipped.get(name, "it is not quantized") if record else "no Quench node quantized this MODEL"
+        return {"name": name, "weights_dtype": str(dtype).removeprefix("torch."), "kernel": "host", "reason": reason}
+    key = f"diffusion_model.{name}.weight"
+    kernel, reason = record.trace.get(name, (None, "it has not run yet"))
+    if key in patcher.weight_wrapper_patches:
+        kernel, reason = "host", "another node's weight wrapper needs the float weight"
+    entry = {
+        "name": name,
+        "weights_dtype": "+".join(dict.fromkeys(spec.dtype for spec in module.quench_specs)),
+        "bytes": module.weight.nbytes,
+        "kernel": kernel,
+        "reason": layout.routes[name].reason or reason,
+    }
+    later = record.loras.get(key, "not loaded yet") if key in patcher.patches else None
+    if applied := [how for how in ("merged before rounding" if key in record.baked else None, later) if how]:
+        entry["lora"] = ", then ".join(applied)
+    return entry
+
+
+def readable(report: dict[str, Any]) -> str:
+    size, before = report["bytes"], report["source_bytes"]
+    lines = [
+        f"Size: {size / 1e6:,.1f} MB, {size / before:.0%} of {before / 1e6:,.1f} MB",
+        f"Layers on {report['device']}:",
+    ]
+    kinds = collections.Counter((x["weights_dtype"], x["kernel"], x["reason"]) for x in report["layers"])
+    for (dtype, kernel, reason), count in kinds.most_common():
+        lines.append(f"  {count} x {dtype}" + (f" on {kernel}" if kernel else "") + (f" ({reason})" if reason else ""))
+    for how, count in collections.Counter(x["lora"] for x in report["layers"] if "lora" in x).items():
+        lines.append(f"LoRA: {count} layers, {how}")
+    lines.append(f"Blocks compiled: {report['blocks_compiled']} ({report['graphs_compiled']} graphs in this process)")
+    for reason, count in collections.Counter(block["reason"] for block in report["blocks_eager"]).items():
+        lines.append(f"Blocks not compiled: {count} ({reason})")
+    lines += [f"Recompiled at {entry['block']}: {entry['guard']}" for entry in report["recompiles"][-3:]]
+    return "\n".join(lines + [f"Note: {note}" for note in report["notes"]])

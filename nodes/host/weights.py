@@ -1,0 +1,112 @@
+"""A packed weight as the host sees it: one tensor of the float shape over one byte buffer.
+
+The host backs up, moves, pins and counts only `weight`, so scales kept anywhere else would be lost or go stale.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Any, NoReturn
+
+import torch
+from comfy_kitchen.tensor import BaseLayoutParams, QuantizedLayout, QuantizedTensor, register_layout_class
+
+from ...errors import QuenchError
+from ...kernels import ops
+from ...kernels.spec import Spec, dump_specs, load_specs
+from ...quant.fit import refit
+from ...quant.packed import PackedWeight
+
+LAYOUT = "QuenchPacked"
+CANNOT_SAVE = (
+    "This MODEL is quantized by Quench, and ComfyUI's checkpoint format cannot hold its weights. "
+    "Connect the save node ahead of Quench Quantize."
+)
+
+Places = tuple[tuple[int, int, tuple[int, ...], torch.dtype], ...]  # each plane's start, stop, shape and dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedParams(BaseLayoutParams):
+    specs: str = ""
+    places: Places = ()
+
+    def _tensor_fields(self) -> list[str]:
+        return []
+
+
+class PackedLayout(QuantizedLayout):
+    Params = PackedParams
+
+    @classmethod
+    def quantize(
+        cls, tensor: torch.Tensor, previous: PackedWeight, stochastic_rounding: int | None = 0, **_: Any
+    ) -> tuple[torch.Tensor, PackedParams]:
+        result = wrap(refit(tensor, previous, stochastic_rounding or 0, "A patched layer"), tensor.dtype)
+        return result._qdata, result._params
+
+    @classmethod
+    def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, Any]:
+        return {"previous": unwrap(qtensor)}
+
+    @classmethod
+    def dequantize(cls, qdata: torch.Tensor, params: PackedParams) -> torch.Tensor:
+        return ops.decode(cut(qdata, params.places), None, params.specs, params.orig_dtype, "")
+
+    @classmethod
+    def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[torch.Tensor, ...]:
+        return (qtensor._qdata,)
+
+    @classmethod
+    def state_dict_tensors(cls, qdata: torch.Tensor, params: PackedParams) -> dict[str, torch.Tensor]:
+        raise QuenchError(CANNOT_SAVE)
+
+
+register_layout_class(LAYOUT, PackedLayout)
+
+
+class Exported(QuantizedTensor):
+    """A packed weight in a state dict. It computes like a float weight, which control LoRAs and merges rely on.
+
+    safetensors would copy a float weight's worth of bytes from its address and write garbage, so it has none.
+    """
+
+    def data_ptr(self) -> NoReturn:
+        raise QuenchError(CANNOT_SAVE)
+
+    def _copy_with(self, *args: Any, **kwargs: Any) -> Exported:
+        copy = super()._copy_with(*args, **kwargs)
+        return Exported(copy._qdata, LAYOUT, copy._params)
+
+
+def wrap(packed: PackedWeight, dtype: torch.dtype, device: torch.device | None = None) -> QuantizedTensor:
+    places = _places(packed.specs)
+    buffer = torch.zeros(places[-1][1], dtype=torch.uint8, device=device or packed.planes[0].device)
+    for target, plane in zip(cut(buffer, places), packed.planes, strict=True):
+        target.copy_(plane)
+    return QuantizedTensor(buffer, LAYOUT, PackedParams(None, dtype, packed.shape, dump_specs(packed.specs), places))
+
+
+def unwrap(weight: QuantizedTensor) -> PackedWeight:
+    """Views of the buffer: nothing is copied."""
+    return PackedWeight.from_planes(load_specs(weight._params.specs), cut(weight._qdata, weight._params.places))
+
+
+def is_packed(weight: object) -> bool:
+    return isinstance(weight, QuantizedTensor) and weight._layout_cls == LAYOUT
+
+
+def cut(buffer: torch.Tensor, places: Places) -> list[torch.Tensor]:
+    return [buffer[start:stop].view(dtype).view(shape) for start, stop, shape, dtype in places]
+
+
+@functools.cache
+def _places(specs: tuple[Spec, ...]) -> Places:
+    places, start = [], 0
+    for shape, dtype in (plane for spec in specs for plane in spec.planes.values()):
+        stop = start + math.prod(shape) * dtype.itemsize
+        places.append((start, stop, shape, dtype))
+        start = -(-stop // 16) * 16
+    return tuple(places)

@@ -1,0 +1,92 @@
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..errors import QuenchError
+from ..kernels.dispatch import MATMULS
+from ..quant.formats import ALIASES, WEIGHT_TYPES, weight_type
+from ..quant.options import LORA_MODES, QuantOptions
+from .host.version import require_versions
+from .schema import choice, option, schema
+
+
+def quantize_inputs() -> list[Any]:
+    return [
+        choice(
+            "weights_dtype",
+            (*WEIGHT_TYPES, *ALIASES),
+            "How weights are stored. int8 halves the memory with almost no change to the picture; uint4 about "
+            "halves it again. Below 4 bits the picture suffers.",
+            advanced=False,
+        ),
+        choice(
+            "matmul",
+            MATMULS,
+            "int8 and fp8 also round the activations, which is faster. auto uses them where this device gains from "
+            "it. off keeps activations in float, which is closest to the original.",
+            advanced=False,
+        ),
+        option(
+            io.Int,
+            "group_size",
+            0,
+            "Weights that share a scale. 0 chooses by type; -1 is one scale per row. Smaller groups are more "
+            "accurate and take more memory.",
+            min=-1,
+            max=65536,
+        ),
+        option(
+            io.Int, "svd_rank", 0, "Keep a low-rank term in float beside the codes. Try 32 at 4 bits.", min=0, max=1024
+        ),
+        option(io.Boolean, "hadamard", False, "Rotate weights and activations before rounding, which tames outliers."),
+        option(io.Boolean, "quant_conv", True, "Quantize convolutions as well as linear layers."),
+        option(
+            io.String,
+            "skip",
+            "",
+            "Layers to leave in float: names or globs, separated by commas or lines. Example: double_blocks.0, *_mlp",
+            multiline=True,
+        ),
+        option(
+            io.String,
+            "overrides",
+            "",
+            "Another type for some layers, one `pattern: type` per line; the first match wins. Example: img_attn: int8",
+            multiline=True,
+        ),
+        choice(
+            "lora",
+            LORA_MODES,
+            "merge rounds LoRAs into the weights: no cost per step, but noisy below 8 bits. side_branch runs them "
+            "beside the weights, exactly. auto merges at 8 bits when the layer is resident, and otherwise does not.",
+        ),
+    ]
+
+
+class QuenchQuantize(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            "QuenchQuantize",
+            "Quench Quantize",
+            "Makes a MODEL smaller and faster. LoRAs, ControlNets and offload keep working.",
+            ["SDNQ", "int8", "fp8", "int4", "quantize", "low vram"],
+            inputs=[io.Model.Input("model", tooltip="Any MODEL. It is left unchanged."), *quantize_inputs()],
+        )
+
+    @classmethod
+    def validate_inputs(cls, weights_dtype: str | None = None) -> bool | str:
+        """The host's own message for a wrong value leaves out a list of choices this long."""
+        try:
+            return bool(weight_type("int8" if weights_dtype is None else weights_dtype))
+        except QuenchError as error:
+            return str(error)
+
+    @classmethod
+    def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
+        require_versions()
+        from .host.quantize import quantize_model
+
+        return io.NodeOutput(quantize_model(model, QuantOptions.parse(**options)))

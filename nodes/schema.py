@@ -1,0 +1,26 @@
+"""What all node schemas share. On a ComfyUI that is too old, nodes still register, and say so when they run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from .host.version import too_old
+
+
+def schema(node_id: str, name: str, description: str, aliases: list[str], **fields: Any) -> io.Schema:
+    fields.setdefault("outputs", [io.Model.Output()])
+    newer = {} if too_old() else {"search_aliases": aliases}
+    return io.Schema(node_id=node_id, display_name=name, category="Quench", description=description, **fields, **newer)
+
+
+def option(kind: Any, name: str, default: Any, tooltip: str, advanced: bool = True, **fields: Any) -> Any:
+    """An input that API prompts may leave out."""
+    newer = {} if too_old() else {"advanced": advanced}
+    return kind.Input(name, default=default, tooltip=tooltip, optional=True, **fields, **newer)
+
+
+def choice(name: str, values: tuple[str, ...], tooltip: str, advanced: bool = True) -> Any:
+    """The first value is the default."""
+    return option(io.Combo, name, values[0], tooltip, advanced, options=list(values))
