@@ -3,9 +3,13 @@
  * A task owns some rows and columns of the result. It cuts the depth into pieces, none of which crosses a tap. It
  * unpacks a block of pieces of its weights into panels that stay in the second cache level, and passes its rows over
  * them in strips. A piece's integer sums are exact and cannot overflow; they are scaled and then added up in fp32.
+ *
+ * Without VNNI, multiplying is the bottleneck, and Winograd's inner product halves it:
+ *     x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1
+ * where the last two terms, the excess, belong to a row or a column alone. In int16 that is exact.
  */
-#define STRIP 6                       /* rows in a tile */
-#define VECTORS (LANES == 16 ? 4 : 2) /* across a tile: with the strip, three quarters of the registers */
+#define STRIP (VNNI ? 6 : 4)          /* rows in a tile */
+#define VECTORS (LANES == 16 ? 4 : 2) /* across a tile: as many as the registers hold */
 #define PANEL (VECTORS * LANES)
 #define ITEM (VNNI ? 1 : 2) /* bytes that a code takes as an operand */
 #define DEPTH (VNNI ? 3072 : 2048) /* bytes of each row in a block */
@@ -77,11 +81,42 @@ INLINE int32_t sum_codes(const char *row, i64 bytes) {
     return int_sum_of(even + odd);
 }
 
+/* The sum of x0 x1 over a buffered row, where x0 and x1 lie in neighbouring words. */
+INLINE int32_t sum_pairs(const char *row, i64 bytes) {
+    typedef uint64_t Pairs __attribute__((vector_size(4 * LANES)));
+    vi sum = {0};
+    i64 i = 0;
+    for (; i + 4 * LANES <= bytes; i += 4 * LANES) sum = dot(sum, (vi)load(row + i), (vi)((Pairs)load(row + i) >> 32));
+    if (i < bytes) {
+        vi rest = (vi)load(row + i) & (lane_numbers() < (int)(bytes - i) / 4);
+        sum = dot(sum, rest, (vi)((Pairs)rest >> 32));
+    }
+    return int_sum_of(sum);
+}
+
+/* Adds the products of four words of depth to a tile. */
+INLINE void multiply_words(vi sum[STRIP][VECTORS], const char *strip, const char *panel) {
+    UNROLLED for (int word = 0; word < 4; word += ITEM) {
+        vi w[ITEM][VECTORS], x[ITEM];
+        UNROLLED for (int i = 0; i < ITEM; i++) UNROLLED for (int v = 0; v < VECTORS; v++)
+            w[i][v] = (vi)load(panel + 4 * ((word + i) * PANEL + v * LANES));
+        UNROLLED for (int m = 0; m < STRIP; m++) {
+            UNROLLED for (int i = 0; i < ITEM; i++) x[i] = splat_int(*(const int32_t *)(strip + m * PITCH + 4 * (word + i)));
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+#if VNNI
+                sum[m][v] = dot(sum[m][v], w[0][v], x[0]);
+#else
+                sum[m][v] = crossed_dot(sum[m][v], x[0], x[1], w[0][v], w[1][v]);
+#endif
+        }
+    }
+}
+
 typedef struct {
     const char *strip, *panel;
     i64 bytes;
     const float *row_scale, *scale, *zero; /* zero may be NULL */
-    const int32_t *row_sums;
+    const int32_t *row_sums, *row_excess, *excess;
     const int8_t *const *upcoming; /* the next strip's codes, to be fetched meanwhile */
     const float *from;             /* what the tile is added to */
     float *to;
@@ -91,22 +126,14 @@ typedef struct {
 static __attribute__((noinline)) void multiply_tile(const Tile *tile) {
     vi sum[STRIP][VECTORS];
     UNROLLED for (int m = 0; m < STRIP; m++) UNROLLED for (int v = 0; v < VECTORS; v++) {
-        sum[m][v] = splat_int(VNNI ? -128 * tile->row_sums[m] : 0);
+        sum[m][v] = splat_int(-tile->row_excess[m]) - (VNNI ? (vi){0} : (vi)load(tile->excess + v * LANES));
         __builtin_prefetch(tile->from + m * tile->from_stride + v * LANES, 0, 2);
     }
     const char *strip = tile->strip, *panel = tile->panel, *end = strip + tile->bytes;
     for (i64 line = 0; strip < end; line += 64) {
         UNROLLED for (int m = 0; m < STRIP; m++) __builtin_prefetch(tile->upcoming[m] + line, 0, 2);
-        for (const char *stop = MIN(end, strip + 64 * ITEM); strip < stop; strip += 16, panel += 16 * PANEL) {
-            UNROLLED for (int step = 0; step < 4; step++) {
-                vi weights[VECTORS];
-                UNROLLED for (int v = 0; v < VECTORS; v++) weights[v] = (vi)load(panel + 4 * (step * PANEL + v * LANES));
-                UNROLLED for (int m = 0; m < STRIP; m++) {
-                    vi x = splat_int(*(const int32_t *)(strip + m * PITCH + 4 * step));
-                    UNROLLED for (int v = 0; v < VECTORS; v++) sum[m][v] = dot(sum[m][v], weights[v], x);
-                }
-            }
-        }
+        for (const char *stop = MIN(end, strip + 64 * ITEM); strip < stop; strip += 16, panel += 16 * PANEL)
+            multiply_words(sum, strip, panel);
     }
     const Tile t = *tile;
     UNROLLED for (int m = 0; m < STRIP; m++) UNROLLED for (int v = 0; v < VECTORS; v++) {
@@ -122,6 +149,7 @@ typedef struct {
     char *panels;                                 /* [width / PANEL][DEPTH / 4][PANEL] words */
     char *rows;                                   /* [8][PITCH]: a strip, or weights on their way into a panel */
     float *sums, *scale, *zero, *bias, *up, *left; /* all but `left` have rows of `width` */
+    int32_t *excess;                              /* [PIECES][width] */
     i64 top, bottom, first, columns;
     Piece pieces[PIECES];
     int count;
@@ -136,6 +164,7 @@ static i64 lay_out(const Gemm *job, Desk *desk, uintptr_t base) {
     TAKE(rows, 8 * PITCH);
     TAKE(scale, job->taps * line);
     TAKE(zero, job->taps * line);
+    TAKE(excess, job->pieces_per_block * line);
     TAKE(bias, line);
     TAKE(up, rank * line);
     TAKE(left, 8 * rank * sizeof(float));
@@ -187,7 +216,9 @@ static void fill_panels(const Gemm *job, const Desk *desk) {
                 i64 row = desk->first + i, start = piece->tap * w->span + piece->start;
                 prefetch_run(w, row + 2, start, piece->count);
                 const int8_t *codes = int8_run(w, row, start, piece->count, desk->scale[piece->tap * job->width + i], buffer);
-                buffer_codes(desk->rows + (i - n) * PITCH + piece->offset, codes, piece->count, piece->bytes, 1);
+                char *buffered = desk->rows + (i - n) * PITCH + piece->offset;
+                buffer_codes(buffered, codes, piece->count, piece->bytes, 1);
+                if (!VNNI) desk->excess[(piece - desk->pieces) * job->width + i] = sum_pairs(buffered, piece->bytes);
             }
         /* Columns past the last get whatever the buffer held. Their sums are never written out. */
         char *panel = desk->panels + n / PANEL * PANEL * DEPTH + n % PANEL * 4;
@@ -218,7 +249,7 @@ static void find_sources(const Gemm *job, const Desk *desk, i64 top, Source *sou
 }
 
 static void multiply_strip(const Gemm *job, const Desk *desk, const Source *now, const Source *next, float *sums, int fresh) {
-    int32_t row_sums[PIECES][STRIP];
+    int32_t row_sums[PIECES][STRIP], row_excess[PIECES][STRIP];
     int zeros = job->w->direct && job->w->zero;
     for (int p = 0; p < desk->count; p++)
         for (int m = 0; m < STRIP; m++) {
@@ -226,6 +257,7 @@ static void multiply_strip(const Gemm *job, const Desk *desk, const Source *now,
             char *row = desk->rows + m * PITCH + piece->offset;
             buffer_codes(row, now[p].codes[m], piece->count, piece->bytes, 0);
             if (VNNI || zeros) row_sums[p][m] = sum_codes(row, piece->bytes);
+            row_excess[p][m] = VNNI ? 128 * row_sums[p][m] : sum_pairs(row, piece->bytes);
         }
     for (i64 n = 0; n < desk->columns; n += PANEL)
         for (int p = 0; p < desk->count; p++) {
@@ -240,6 +272,8 @@ static void multiply_strip(const Gemm *job, const Desk *desk, const Source *now,
                 .scale = desk->scale + column,
                 .zero = zeros ? desk->zero + column : NULL,
                 .row_sums = row_sums[p],
+                .row_excess = row_excess[p],
+                .excess = desk->excess + p * job->width + n,
                 .upcoming = next[p].codes,
                 .from = (from_bias ? desk->bias : sums) + n,
                 .to = sums + n,

@@ -71,6 +71,14 @@ INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
 INLINE vf to_float(vi v) { return __builtin_convertvector(v, vf); }
 INLINE vi choose(vi mask, vi yes, vi no) { return (mask & yes) | (~mask & no); }
 
+/* Keeps a compiler from loading the value again for each use. */
+INLINE vf in_register(vf v) {
+#if BITS
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
 #define BY_LANE(type, value) \
     type made; \
     for (int i = 0; i < LANES; i++) made[i] = (value); \
@@ -144,6 +152,20 @@ INLINE vi dot(vi sum, vi w, vi x) {
     sum += ((vi)((vu)w << 16) >> 16) * ((vi)((vu)x << 16) >> 16) + (w >> 16) * (x >> 16);
 #endif
     return sum;
+}
+
+/* dot(sum, x0 + w1, x1 + w0) in int16. In one piece, so that it takes only the two registers that are free. */
+INLINE vi crossed_dot(vi sum, vi x0, vi x1, vi w0, vi w1) {
+#if BITS
+    vi a, b;
+    __asm__("vpaddw %3, %6, %1\n\tvpaddw %4, %5, %2\n\tvpmaddwd %1, %2, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sum), "=&v"(a), "=&v"(b)
+            : "v"(x0), "v"(x1), "v"(w0), "v"(w1));
+    return sum;
+#else
+    typedef int16_t Halves __attribute__((vector_size(4 * LANES)));
+    return dot(sum, (vi)((Halves)x0 + (Halves)w1), (vi)((Halves)x1 + (Halves)w0));
+#endif
 }
 
 /* As integers, magnitudes keep their order and a NaN is the largest, so that a maximum cannot lose it. */

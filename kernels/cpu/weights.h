@@ -114,11 +114,11 @@ INLINE vf fp8_values(const Weight *w, const uint8_t *codes) {
 
 INLINE vf table_values(const float *values, const uint8_t *codes, int mask) { BY_LANE(vf, values[codes[i] & mask]); }
 
-INLINE vf weights_of(const Weight *w, int kind, const uint8_t *codes, vf scale, vf zero) {
+INLINE vf weights_of(const Weight *w, int kind, const uint8_t *codes, vf scale, vf zero, int exact) {
     switch (kind) {
     case INT8: return to_float(load_int8(codes)) * scale;
     case OFFSET: return to_float(load_uint8(codes) - (1 << (w->bits - 1))) * scale;
-    case UNSIGNED: return to_float(load_uint8(codes)) * scale + zero;
+    case UNSIGNED: return exact ? to_float(load_uint8(codes)) * scale + zero : fmadd(to_float(load_uint8(codes)), scale, zero);
     case FP8: return fp8_values(w, codes) * scale;
     default: return table_values(w->values, codes, (1 << w->bits) - 1) * scale + zero;
     }
@@ -135,7 +135,7 @@ INLINE vf weights_of(const Weight *w, int kind, const uint8_t *codes, vf scale, 
 INLINE void scale_codes(int kind, Weight w, const Groups *groups, const uint8_t *codes, i64 count, float *out) {
     EACH_GROUP(*groups, w.group, count) {
         vf scale = splat(groups->scale[g]), zero = splat(w.zero ? groups->zero[g] : 0);
-        for (i64 i = from; i < to; i += LANES) store(out + i, weights_of(&w, kind, codes + i, scale, zero));
+        for (i64 i = from; i < to; i += LANES) store(out + i, weights_of(&w, kind, codes + i, scale, zero, 1));
     }
 }
 
