@@ -1,0 +1,96 @@
+"""torch's own int8 and fp8 matmuls, with the padding and layouts that they need on a GPU.
+
+`_scaled_mm` wants a row-major left side, a column-major right side, K and N in multiples of 16, and bf16 output with
+row scales. `_int_mm` wants more than 16 rows and multiples of 8; cuBLAS refuses some layouts unless M is one of 32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from ..reference import LowRank, Rows, RowScaled
+
+Tensor = torch.Tensor
+Finish = Callable[[Tensor, Rows, RowScaled, Tensor | None, Tensor], None]
+
+CHUNK = 1 << 26  # sums held at a time: in 32 bits, those of a video would be gigabytes
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous at a multiple of 16 bytes, which wide loads need."""
+    if tensor.is_contiguous() and tensor.storage_offset() * tensor.element_size() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def padded(codes: Tensor, rows: int, columns: int) -> Tensor:
+    """Add zeros up to these multiples. The zero byte means zero in every type, and fp8 itself cannot be padded."""
+    extra = (0, -codes.shape[1] % columns, 0, -codes.shape[0] % rows)
+    return F.pad(codes.view(torch.uint8), extra).view(codes.dtype) if any(extra) else aligned(codes)
+
+
+def add_low_rank(out: Tensor, low_rank: LowRank | None) -> Tensor:
+    return out if low_rank is None else out.addmm_(low_rank.left, low_rank.up.t())
+
+
+def finish(sums: Tensor, rows: Rows, weight: RowScaled, bias: Tensor | None, out: Tensor) -> None:
+    """Scale raw sums into `out` in as few passes as plain torch allows."""
+    tile = sums * weight.scale
+    if weight.zero is not None:
+        tile.mul_(rows.scale[:, None]).addr_(rows.total, weight.zero)
+        out.copy_(tile if bias is None else tile.add_(bias))
+    elif bias is None:
+        torch.mul(tile, rows.scale[:, None], out=out)
+    else:
+        torch.addcmul(bias, tile, rows.scale[:, None], out=out)
+
+
+def unscaled_mm(
+    rows: Rows,
+    weight: RowScaled,
+    bias: Tensor | None,
+    low_rank: LowRank | None,
+    dtype: torch.dtype,
+    *,
+    finish: Finish,
+    contiguous: bool = False,
+) -> Tensor:
+    """`_int_mm`, or `_scaled_mm` with tensor-wise scales of one, and then the row scales in a pass of their own."""
+    count, outputs = len(rows.codes), len(weight.codes)
+    out = rows.scale.new_empty((count, outputs), dtype=dtype)
+    right = padded(weight.codes, 16, 16).t()
+    right = right.contiguous() if contiguous else right
+    step = max(32, CHUNK // outputs // 32 * 32)
+    for start in range(0, count, step):
+        part = Rows(*(plane[start : start + step] for plane in rows))
+        if right.dtype == torch.int8:
+            sums = torch._int_mm(padded(part.codes, 32, 16), right)
+        else:
+            one = rows.scale.new_ones(())
+            sums = torch._scaled_mm(padded(part.codes, 1, 16), right, one, one, out_dtype=torch.float32)
+        finish(sums[: len(part.codes), :outputs], part, weight, bias, out[start : start + step])
+        del sums  # before the next chunk is allocated
+    return add_low_rank(out, low_rank)
+
+
+def rowwise_mm(
+    rows: Rows, weight: RowScaled, bias: Tensor | None, low_rank: LowRank | None, dtype: torch.dtype
+) -> Tensor:
+    """`_scaled_mm` with row scales and bias fused. A weight in fp8 never has a zero point."""
+    outputs = len(weight.codes)
+
+    def widened(vector: Tensor) -> Tensor:
+        return F.pad(vector, (0, -outputs % 16)) if outputs % 16 else aligned(vector)
+
+    out = torch._scaled_mm(
+        padded(rows.codes, 1, 16),
+        padded(weight.codes, 16, 16).t(),
+        aligned(rows.scale).view(-1, 1),
+        widened(weight.scale).view(1, -1),
+        bias=None if bias is None else widened(bias),
+        out_dtype=dtype,
+    )
+    return add_low_rank(out[:, :outputs].contiguous(), low_rank)
