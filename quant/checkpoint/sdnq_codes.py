@@ -53,7 +53,7 @@ _BLOCKS = _blocks()
 class CodeType:
     name: str
     bits: int
-    signed: bool
+    signed: bool  # or else it has zero points
     integer: bool
     encoding: str | None  # Quench's name for the same codes
     storage: torch.dtype
@@ -116,7 +116,7 @@ def code_type(name: str, subnormals: bool = True) -> CodeType:
         name += "_sdnq" if name in FP8_NAMES else ""
     if name in _UNPACKED:
         dtype = getattr(torch, name)
-        return CodeType(name, 8 * dtype.itemsize, dtype.is_signed, not dtype.is_floating_point, None, dtype)
+        return CodeType(name, 8 * dtype.itemsize, name != "uint32", not dtype.is_floating_point, None, dtype)
     if len(name) > 32 or name.startswith("codebook") or name.endswith("_nosub") or re.search(r"int0|[^ -~]", name):
         raise KeyError(name)
     kind = encoding(name)

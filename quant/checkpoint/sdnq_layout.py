@@ -146,11 +146,11 @@ class Evidence:
         return layout.groups in settings.group_counts(layout.kind, layout.channels, "svd_up" in self.parts)
 
 
-def known_layer(config: Mapping[str, Any], key: str, flat: Layout) -> Hint | None:
-    """What a matrix that may be a flattened convolution is, where config.json names an architecture we know."""
+def known_layer(config: Mapping[str, Any], key: str, matrix: Shape) -> Hint | None:
+    """What a weight of [outputs, the rest] is, where config.json names an architecture we know."""
     if config.get("_class_name") not in _CONV_CLASSES:
         return None
-    parts, (rows, columns) = key.split("."), flat.shape
+    parts, (rows, columns) = key.split("."), matrix
     name = parts[-2] if len(parts) > 1 else ""
     side = _KERNELS.get(name)
     if name in ("conv_in", "conv_out"):
@@ -158,7 +158,7 @@ def known_layer(config: Mapping[str, Any], key: str, flat: Layout) -> Hint | Non
     elif name in ("proj_in", "proj_out") and not config.get("use_linear_projection"):
         side = 1
     elif side is None and not re.search("conv|controlnet", key):
-        return Hint("linear", flat.shape)
+        return Hint("linear", matrix)
     if type(side) is not int or side < 1 or columns % side**2:
         return None
     return Hint("conv", (rows, columns // side**2, side, side))

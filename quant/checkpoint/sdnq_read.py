@@ -107,9 +107,12 @@ class _Search:
         plausible = [match for match in matches if match[0].fits_settings(match[1])]
         first = views[0]
         if first.code_shape is None and (first.scale_shape is None or self.mine.group_size == -2):
-            # A convolution could give the same tensors as the linear layer that was found.
+            # A convolution could give the same tensors as a linear layer that was found.
             may_be_conv = self.settings.convs and not (first.scale_shape and len(first.scale_shape) == 2)
-            if not plausible or (may_be_conv and not self._known_linear(plausible[0][1])):
+            rows = self.parts["bias"].numel if "bias" in self.parts else 0
+            if may_be_conv and rows and (known := known_layer(self.config, self.key, (rows, first.count // rows))):
+                return self.run(known)
+            if may_be_conv or not plausible:
                 return (first.count,), _HIDDEN
         # Only the group size shows a wrong width of packed codes. Other codes show their shape, whatever the config.
         matches = plausible or (matches if first.code_shape else [])
@@ -119,17 +122,13 @@ class _Search:
 
     def _choose(self, matches: list[Match]) -> tuple[Layer | tuple[int, ...], str | None]:
         flat = next((layout for _, layout in matches if layout.flattened), None)
-        if flat and (known := known_layer(self.config, self.key, flat)):
+        if flat and (known := known_layer(self.config, self.key, flat.shape)):
             return self.run(known)
         outcomes = {(way.shape, way.codes, way.axis, way.kind == "conv_transpose"): way for _, way in matches}
         if len(outcomes) > 1:
             choices = " or ".join(f"a {way.kind} weight of shape {way.shape}" for way in outcomes.values())
             return matches[0][1].shape, f"it may be {choices}"
         return self._layer(*matches[0]), _FLATTENED if flat else None
-
-    def _known_linear(self, layout: Layout) -> bool:
-        known = known_layer(self.config, self.key, layout)
-        return known is not None and known.kind == "linear"
 
     def _layer(self, view: Evidence, layout: Layout) -> Layer:
         orders = view.factor_orders(layout.shape)
