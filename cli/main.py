@@ -14,6 +14,9 @@ COMMANDS = {
     "bench": "check the kernels on this device, then time them against float layers",
     "demo": "sample a small real model in float and with Quench, and compare",
     "doctor": "show what this machine can do, and why not the rest",
+    "inspect": "show a checkpoint's types, bits per weight and size",
+    "convert": "quantize a checkpoint, one tensor at a time",
+    "dequantize": "write a checkpoint's weights in fp32",
 }
 
 

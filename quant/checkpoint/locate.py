@@ -51,11 +51,13 @@ def list_components(path: str | os.PathLike[str]) -> tuple[str, ...]:
     root = absolute(path)
     if not os.path.isdir(root):
         return ()
-    names = _listing(root)
+    names = list_folder(root)
     if "model_index.json" not in names and not any(name in names for name in DEFAULT_COMPONENTS):
         return ()
     folders = [name for name in names if os.path.isdir(root / name)]
-    return tuple(name for name in folders if any(f == "config.json" or holds_weights(f) for f in _listing(root / name)))
+    return tuple(
+        name for name in folders if any(f == "config.json" or holds_weights(f) for f in list_folder(root / name))
+    )
 
 
 def locate(path: str | os.PathLike[str], component: str | None, variant: str | None) -> Located:
@@ -88,7 +90,7 @@ def locate(path: str | os.PathLike[str], component: str | None, variant: str | N
     return Located(where, first.parent, tuple(files), tensors, metadata, component, components)
 
 
-def _listing(folder: Path) -> list[str]:
+def list_folder(folder: Path) -> list[str]:
     try:
         return sorted(name for name in os.listdir(folder) if not name.startswith("."))  # macOS leaves `._name` twins
     except OSError as error:
@@ -106,7 +108,7 @@ def _set_name(name: str) -> str | None:
 
 def _choose(folder: Path, variant: str | None) -> Path:
     """One file of the folder's weights."""
-    names = _listing(folder)
+    names = list_folder(folder)
     sets = {stem: name for name in names if (stem := _set_name(name))}
     sets |= {stem: f"{stem}.safetensors" for stem in sets if f"{stem}.safetensors" in names}
     if not sets:
@@ -124,7 +126,7 @@ def _choose(folder: Path, variant: str | None) -> Path:
 def _index_for(file: Path) -> Path | None:
     if file.suffix == ".json":
         return file
-    names = _listing(file.parent) if _SHARD.fullmatch(file.name) else []
+    names = list_folder(file.parent) if _SHARD.fullmatch(file.name) else []
     return next((file.parent / n for n in names if _INDEX.fullmatch(n) and _set_name(n) == _set_name(file.name)), None)
 
 

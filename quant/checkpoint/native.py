@@ -131,11 +131,13 @@ def read_native(found: Located, hints: Mapping[str, Hint]) -> Contents:
 
 
 def _as_hinted(item: Item, hint: Hint | None) -> Item:
-    """`quench convert` has no architecture, and may have packed a transposed convolution as a plain one."""
+    """`quench convert` has no architecture, and may have taken a layer for one of another kind."""
     entry, read = item
     if hint is None or hint.kind.replace("embedding", "linear") == entry.specs[0].kind:
         return item
-    return Item(dataclasses.replace(entry, specs=()), lambda: read().decode(entry.dtype))  # type: ignore[union-attr]
+    shape = hint.shape if math.prod(hint.shape) == math.prod(entry.shape) else entry.shape
+    dense = dataclasses.replace(entry, shape=shape, specs=())
+    return Item(dense, lambda: read().decode(entry.dtype).view(shape))  # type: ignore[union-attr]
 
 
 def _read(specs: tuple[Spec, ...], planes: list[Stored], what: str) -> PackedWeight:

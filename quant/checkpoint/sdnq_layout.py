@@ -88,8 +88,7 @@ class Evidence:
         groups = self.scales // (taps * (second if kind == "conv_transpose" else first))
         grouped = groups > 1 and shape[kind != "conv_transpose"] % groups == 0
         flattened = kind == "conv" and not kernel
-        as_matrix = settings.matmul_active(kind, shape) and settings.direct and not settings.type.minifloat
-        as_matrix &= not settings.type.flat
+        as_matrix = settings.transposes(kind, shape)
         if flattened and not as_matrix:
             return
         if settings.group_size == -2:
@@ -131,10 +130,7 @@ class Evidence:
     def fits_bias(self, layout: Layout) -> bool:
         if "bias" not in self.parts:
             return True
-        size = self.parts["bias"].numel
-        if layout.kind == "conv_transpose":  # with `groups`, dim 1 is only a share of the outputs
-            return size > 0 and size % layout.shape[1] == 0 and layout.shape[0] % (size // layout.shape[1]) == 0
-        return size == layout.shape[0] and layout.kind != "embedding"
+        return self.parts["bias"].numel == layout.shape[layout.kind == "conv_transpose"] and layout.kind != "embedding"
 
     def fits_settings(self, layout: Layout) -> bool:
         settings = self.settings

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import QuenchError
-from ...kernels.encodings import value_range
 from .locate import Located
 from .sdnq_codes import CodeType, code_type
 
@@ -77,20 +76,19 @@ class LayerSettings:
         unit = 8 if self.version < VERSIONED and self.type.integer else 16
         return wanted and all(size >= 32 and size % unit == 0 for size in shape[:2])
 
-    @property
-    def direct(self) -> bool:
-        """Whether sdnq's matmul takes the codes as they are."""
+    def transposes(self, kind: str, shape: tuple[int, ...]) -> bool:
+        """Whether ungrouped codes are stored as [the rest, outputs], for sdnq's matmul to take as they are."""
+        return self.matmul_active(kind, shape) and self._direct()
+
+    def _direct(self) -> bool:
         kind = self.type
         default = "int8" if kind.integer else "float8_e4m3fn" if kind.bits < 16 else "float16"
         target = self.matmul_type or code_type(default)
         if self.codebook or self.scale_type or self.zero_type or kind.bits > target.bits:
             return False
-        if kind.integer != target.integer or not (kind.signed or (kind.integer and self.version >= SUBNORMALS)):
+        if kind.flat or kind.minifloat or kind.integer != target.integer:
             return False
-        if kind.minifloat:
-            top = value_range(target.encoding)[1] if target.encoding else 65504
-            return kind.bits < target.bits and value_range(kind.name)[1] <= top
-        return True
+        return kind.signed or self.version >= SUBNORMALS
 
     def group_counts(self, kind: str, channels: int, svd: bool) -> set[int]:
         """The numbers of groups that these settings can give. Matmul may have been switched after quantizing."""
@@ -184,7 +182,7 @@ class Settings:
             if not minimum:
                 return self._type(name)
             bits = int(minimum[2])
-            if kind.bits < bits:
+            if kind.bits < bits or (name in ("8bit", "8bits") and kind.bits > 8 and self.version <= (0, 1, 4)):
                 return self._type(f"{'uint' if bits <= 4 or minimum[1] == 'uint' else 'int'}{bits}")
         return kind
 

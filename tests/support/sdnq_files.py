@@ -101,5 +101,8 @@ def _decode(layer):
 
 
 if __name__ == "__main__":
+    import sdnq.quantizer
+
+    sdnq.quantizer.check_torch_compile = lambda: True  # some releases refuse the matmul layout without a compiler
     for number, case in enumerate(json.load(sys.stdin)):
         write_case(Path(sys.argv[1]) / str(number), case)

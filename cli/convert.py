@@ -1,0 +1,57 @@
+"""`quench convert`: quantize a checkpoint a tensor at a time."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import textwrap
+
+from ..quant.checkpoint import open_checkpoint
+from ..quant.checkpoint.convert import convert_to_file, convert_to_folder
+from ..quant.checkpoint.locate import absolute
+from ..quant.options import QuantOptions
+from .checkpoints import add_source, open_source, size_text, warn, writing
+from .inspect import type_table
+
+_OPTIONS = ("weights_dtype", "group_size", "svd_rank", "hadamard", "quant_conv", "skip", "overrides", "matmul")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source(parser, "SRC")
+    add = parser.add_argument
+    add("target", metavar="DST", help="a new .safetensors file (Quench's format), or from a folder a new folder (SDNQ)")
+    add("--weights-dtype", help="int8 (default) to int2, uint8 to uint1, float8_e4m3fn or float8_e5m2")
+    add("--group-size", type=int, help="weights for each scale: 0 automatic (default), -1 per row")
+    add("--svd-rank", type=int, help="rank of the low-rank term (default: 0, off)")
+    add("--hadamard", action=argparse.BooleanOptionalAction, help="rotate before rounding (default: off)")
+    add("--quant-conv", action=argparse.BooleanOptionalAction, help="quantize convolutions (default: on)")
+    add("--skip", action="append", metavar="PATTERNS", help="layers to leave in float: names or globs, with commas")
+    add("--overrides", action="append", metavar="'PATTERN: TYPE'", help="other types for some layers, with commas")
+    add("--matmul", help="auto (default), int8, fp8 or off")
+
+
+def run(args: argparse.Namespace) -> int:
+    given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+    given = {name: "\n".join(value) if isinstance(value, list) else value for name, value in given.items()}
+    options = QuantOptions.parse(**given) if given else None
+    source, start, target = open_source(args), absolute(args.source), absolute(args.target)
+    named_as_file = target.suffix.lower() == ".safetensors"
+    to_folder = (start.is_dir() or start.suffix == ".json") and not named_as_file
+    with writing() as progress:
+        plan = (convert_to_folder if to_folder else convert_to_file)(source, target, options, progress)
+    warn(plan.notes)
+    if not (to_folder or named_as_file):
+        warn([f"ComfyUI will list {target.name} only if its name ends in .safetensors."])
+    by_reason = collections.defaultdict(list)
+    for name, reason in plan.skipped.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        print(f"Not quantized ({reason}):")
+        print(textwrap.fill(", ".join(names), 120, initial_indent="  ", subsequent_indent="  ", break_long_words=False))
+    written = open_checkpoint(target / (source.component or "") if to_folder else target).entries.values()
+    before, after = (sum(entry.stored_bytes for entry in entries) for entries in (source.entries.values(), written))
+    print(f"\n{type_table(written)}\n")
+    print(
+        f"Wrote {target} in {'the SDNQ' if to_folder else 'Quench'} format: {size_text(before)} to {size_text(after)}."
+    )
+    return 0
