@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from support.host import require_host
+from support.server import running
+
+
+@pytest.fixture(autouse=True)
+def _as_the_host_runs_nodes():
+    import comfy.model_management
+
+    with torch.inference_mode():
+        yield
+        comfy.model_management.interrupt_current_processing(False)
+        comfy.model_management.unload_all_models()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One server with the host's default settings, and the small Flux and its LoRA as tiny_flux.safetensors."""
+    from support.models import write_files
+
+    base = tmp_path_factory.mktemp("server")
+    write_files("flux", base / "models")
+    with running(require_host(), base) as started:
+        yield started
