@@ -30,9 +30,13 @@ def row(work, expected, dtype, matmul, title="", ours=None, theirs=None):
         quantized(work, dtype, "int8" if matmul else "off", **ours or {}),
         peers.sdnq_module(work, dtype, matmul=matmul, quantized_matmul_dtype="int8", **theirs or {}),
     )
-    own, other = (relative_error(module(*work.inputs), expected) for module in modules)
-    setting = ", ".join(filter(None, (dtype, title)))
-    return [setting, "int8" if matmul else "float", f"{own:.3%}", f"{other:.3%}", f"{own / other:.2f}"]
+    own = relative_error(modules[0](*work.inputs), expected)
+    cells = [", ".join(filter(None, (dtype, title))), "int8" if matmul else "float", f"{own:.2%}"]
+    try:
+        other = relative_error(modules[1](*work.inputs), expected)
+    except Exception as error:  # sdnq cannot run every convolution that it quantizes
+        return [*cells, f"raises {type(error).__name__}", ""]
+    return [*cells, f"{other:.2%}", f"{own / other:.2f}"]
 
 
 @torch.no_grad()
@@ -46,6 +50,8 @@ def main():
         expected = with_outliers(work).expected()
         rows = [row(work, expected, dtype, matmul) for dtype in types for matmul in (True, False)]
         rows += [row(work, expected, dtype, True, *extra) for extra in extras for dtype in ("int8", "uint4")]
+        if extras:  # at 2 bits the automatic groups differ: 32 here, 16 in sdnq
+            rows.append(row(work, expected, "uint2", True, "groups of 16", {"group_size": 16}, {"group_size": 16}))
         print(f"\n{work.title}\n\n{table(['Weights', 'Activations', 'Quench', 'sdnq', 'ratio'], rows)}", flush=True)
 
 

@@ -43,6 +43,8 @@ def import_sdnq(device):
     os.environ["SDNQ_DEVICE"] = str(device)
     import sdnq.kernel_wrappers
 
+    sdnq.common.logger.setLevel("ERROR")  # it repeats its advice for every layer
+
     return sdnq
 
 
