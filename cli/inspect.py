@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ..quant.checkpoint import FORMAT_VERSION, Checkpoint, Entry
 from ..quant.checkpoint.tensorfile import dtype_name
@@ -32,14 +32,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def type_table(entries: Iterable[Entry]) -> str:
+def type_table(entries: Collection[Entry]) -> str:
     """Bits per weight count everything on disk: scales, zero points and low-rank factors too."""
     by_type = collections.defaultdict(list)
     for entry in entries:
         by_type[_type(entry)].append(entry)
     groups = sorted(by_type.items(), key=lambda item: -sum(entry.stored_bytes for entry in item[1]))
     rows = [("type", "tensors", "weights", "bits per weight", "size")]
-    for name, group in [*groups, ("total", [entry for _, group in groups for entry in group])]:
+    for name, group in [*groups, ("total", entries)]:
         weights, size = sum(math.prod(entry.shape) for entry in group), sum(entry.stored_bytes for entry in group)
         rows.append((name, str(len(group)), f"{weights:,}", f"{8 * size / max(weights, 1):.2f}", size_text(size)))
     return _table(rows, str.rjust)

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ _FIELDS = {
     "dtype": str, "kind": str, "shape": list, "group": int, "hadamard": int, "rank": int,
     "scale_dtype": str, "factor_dtype": str,
 }  # fmt: skip
-_PLANE = re.compile(r".*\.\d+\.codes")
+_PLANE = re.compile(r".*weight\.\d+\.codes")
 
 Progress = Callable[[int, int], None]
 
@@ -66,8 +66,8 @@ def save_checkpoint(
         _entry(record, f"{target}: {key}")  # never write what could not be read back
     shapes = {name: shape for key, entry in entries.items() for name, shape in _shapes(key, entry).items()}
     size = total_bytes(shapes)
-    if len(shapes) != sum(len(_shapes(key, entry)) for key, entry in entries.items()) or shapes.keys() & records.keys():
-        raise QuenchError(f"{target} cannot be written: a tensor has the name of another one's plane. Rename it.")
+    if clash := next((key for key in entries if key not in records and _like_a_plane(key, records)), None):
+        raise QuenchError(f"{target} cannot be written: {clash} is named like a packed weight's plane. Rename it.")
     header = {"format": "pt"} | {k: v for k, v in (metadata or {}).items() if not k.startswith(_PREFIX)}
     if not all(isinstance(value, str) for value in header.values()):
         raise QuenchError(f"{target} cannot be written: metadata values must be text.")
@@ -124,10 +124,14 @@ def read_native(found: Located, hints: Mapping[str, Hint]) -> Contents:
         read = functools.partial(_read, entry.specs, planes, what)
         items[key] = _as_hinted(Item(entry, read), hints.get(key))
     for name in rest:
-        if name in items or name.rsplit(".", 2)[0] in items or _PLANE.fullmatch(name):
+        if name in items or _like_a_plane(name, items):
             raise QuenchError(f"{path} holds the leftover tensor {name}, which its header does not explain. {AGAIN}")
     metadata = {name: value for name, value in found.metadata.items() if not name.startswith(_PREFIX)}
     return Contents("quench", plain_items(rest) | items, config, metadata, settings)
+
+
+def _like_a_plane(name: str, packed: Container[str]) -> bool:
+    return name.rsplit(".", 2)[0] in packed or bool(_PLANE.fullmatch(name))
 
 
 def _as_hinted(item: Item, hint: Hint | None) -> Item:

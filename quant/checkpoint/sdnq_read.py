@@ -38,7 +38,9 @@ def read_sdnq(found: Located, config: dict[str, Any], settings: Settings, hints:
     refuse_codes(rest)
     for name, tensor in rest.items():
         stem, dot, suffix = name.rpartition(".")
-        weightless = suffix == "scale" and tensor.shape[1:] and f"{stem}.bias" in rest and f"{stem}.weight" not in rest
+        weightless = (
+            suffix == "scale" and 1 in tensor.shape[:3] and tensor.shape[1:] and f"{stem}{dot}weight" not in rest
+        )
         if suffix in _EXTRAS or weightless:
             cause = f"without a quantized {stem}{dot}weight and its scale"
             raise QuenchError(f"{tensor.path} holds the leftover tensor {name}, {cause}. {AGAIN}")

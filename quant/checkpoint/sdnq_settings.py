@@ -18,6 +18,7 @@ LATEST = (0, 3, 0)
 # The first release with each behaviour.
 VERSIONED = (0, 1, 0)
 NARROW_CONVS = (0, 1, 3)
+EIGHT_AS_MINIMUM = (0, 1, 6)  # before it, the key `8bit` also narrowed wider types
 STRIDED_GROUPS = (0, 1, 9)
 SEED_OF_FOUR = (0, 2, 0)
 SUBNORMALS = (0, 2, 2)
@@ -182,7 +183,7 @@ class Settings:
             if not minimum:
                 return self._type(name)
             bits = int(minimum[2])
-            if kind.bits < bits or (name in ("8bit", "8bits") and kind.bits > 8 and self.version <= (0, 1, 4)):
+            if kind.bits < bits or (name in ("8bit", "8bits") and kind.bits > 8 and self.version < EIGHT_AS_MINIMUM):
                 return self._type(f"{'uint' if bits <= 4 or minimum[1] == 'uint' else 'int'}{bits}")
         return kind
 

@@ -29,7 +29,10 @@ FLOATS = [
     for dtype in ("fp4", "fp5", "float6_e3m3fnu", "float8_e3m4fn")
     for mode in ({}, MATMUL)
 ]
-DYNAMIC = [{"weights_dtype": "uint4", "use_dynamic_quantization": True, "dynamic_loss_threshold": 1e-3} | MATMUL]
+DYNAMIC = [
+    {"weights_dtype": "uint4", "use_dynamic_quantization": True, "dynamic_loss_threshold": 1e-3} | mode
+    for mode in ({}, {"use_svd": True, "svd_rank": 8} | MATMUL)
+]
 ROTATED = [
     {"weights_dtype": dtype, "use_hadamard": True} | mode
     for dtype in ("int8", "uint4")

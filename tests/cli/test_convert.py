@@ -66,7 +66,9 @@ def test_sdnq_loads_the_folder(tmp_path, make, flags, bound):
     layers = {f"{name}.weight": layer for name, layer in theirs.named_modules() if hasattr(layer, "sdnq_dequantizer")}
     assert layers.keys() == set(packed)
     if "fp8" not in flags:  # which needs a GPU in sdnq
-        assert error(output_of(theirs), output_of(model)) < 2 * bound
+        plain = make()
+        plain.load_state_dict({key: ours.read_dense(key) for key in ours.entries})
+        assert error(output_of(theirs), output_of(plain)) < (0.02 if "int8" in flags.split() else 1e-4)
     decoded = sdnq.dequantizer.dequantize_sdnq_model(theirs).state_dict()
     for key in packed:
         assert error(ours.read_dense(key), decoded[key]) < 1e-5, key
