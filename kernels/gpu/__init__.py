@@ -14,7 +14,7 @@ def create_backend(device: torch.device) -> Backend:
     card = Card.of(device)
     if problem := triton_problem(device):
         warn_once(f"Quench goes on with PyTorch's own kernels, which are slower. {problem.message}")
-        return GpuBackend(device, card, problem.summary, problem.remedy)
+        return GpuBackend(device, card, problem)
     from .triton_backend import TritonBackend
 
     return TritonBackend(device, card)

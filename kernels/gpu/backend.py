@@ -13,7 +13,7 @@ from ..spec import Matrix
 from ..store import remembered
 from . import library, trials
 from .card import Card, selected
-from .probe import out_of_memory
+from .probe import Problem, brief, out_of_memory
 from .tuning import Tuner, Undecided, best_times, capturing
 
 Tensor = torch.Tensor
@@ -21,19 +21,21 @@ Candidates = dict[str, Callable[..., Tensor]]  # by "kernel" or "kernel:variant"
 
 LONGEST_INT8_ROW = 2**31 // (127 * 128)  # beyond it the int32 sum can overflow
 AUTO_SHAPE = (4096, 3072, 3072)  # M, K, N
+AUTO_IMAGE = (2, 640, 64, 64)
 AUTO_GAIN = 1.1  # rounding activations adds error, so a tie goes to float
 
 
 class GpuBackend(Backend):
-    def __init__(self, device: torch.device, card: Card, reason: str | None = None, remedy: str = "") -> None:
-        super().__init__(device, reason)
-        self.card, self.remedy = card, remedy
+    def __init__(self, device: torch.device, card: Card, problem: Problem | None = None) -> None:
+        super().__init__(device, problem.summary if problem else None)
+        self.card, self.problem = card, problem
+        self.triton_problem = problem.message if problem else None  # torch.compile needs Triton too
         self.fp8_dtype = card.fp8 or Backend.fp8_dtype
         self.triton_mm, self.tensorwise, self.contiguous = chosen = [switches.switch(name) for name in switches.ALL]
         self.machine = f"{card.name} {card.arch} torch {torch.__version__} {self._toolchain()} {chosen}"
         self.tuner = Tuner(device, self.machine)
         self._candidates: dict[tuple[object, ...], Candidates] = {}
-        self._gains: dict[str, float | None] = {}
+        self._verdicts: dict[str, str | None] = {}
 
     def _toolchain(self) -> str:
         return "no Triton"
@@ -47,62 +49,80 @@ class GpuBackend(Backend):
         return None
 
     def why_not_auto(self, activations: str) -> str | None:
-        if refusal := self.refusal(activations):
-            return refusal
-        if self.card.needs_triton_mm and not self.triton_mm:
-            return (
-                f"int8 kernels are reported to hang some cards of this kind ({self.card.arch}). "
-                f"Set matmul to int8, or {switches.TRITON_MM}=1, to try them"
-            )
-        dtype = torch.int8 if activations == "int8" else self.fp8_dtype
-        if not self.matmul_candidates(dtype, self._half, AUTO_SHAPE[1]):
-            return self._no_matmul(dtype)
-        gain = self._gain(activations, dtype)
-        if gain is None:  # it could not be measured now, so go by the hardware
-            return self.reason or (None if self.card.matrix_cores else f"{self.card.arch} has no fast matmul in Triton")
-        if gain >= AUTO_GAIN:
-            return None
-        because = f" ({self.reason})" if self.reason else ""
-        return f"{activations} matmuls ran at {gain:.2f}x the speed of float ones on this card{because}"
+        """Also answers for `int8_conv`, as a card that gains on matmuls can still lose to its float convolution."""
+        if activations not in self._verdicts:
+            self._verdicts[activations] = self._obstacle(activations) or self._too_slow(activations)
+        return self._verdicts[activations]
 
     @property
     def _half(self) -> torch.dtype:
         return torch.bfloat16 if self.card.matrix_cores else torch.float16
 
-    def _gain(self, activations: str, dtype: torch.dtype) -> float | None:
-        if activations not in self._gains:
-            try:
-                self._gains[activations] = remembered(
-                    f"gpu auto {self.machine} {activations}",
-                    lambda: self._measure_gain(dtype),
-                    lambda gain: isinstance(gain, float),
-                )
-            except Exception as error:
-                if not isinstance(error, Undecided) and not out_of_memory(error):
-                    raise
-                self._gains[activations] = None
-        return self._gains[activations]
+    def _codes(self, activations: str) -> torch.dtype:
+        return self.fp8_dtype if activations == "fp8" else torch.int8
 
-    def _measure_gain(self, dtype: torch.dtype) -> float:
+    def _obstacle(self, activations: str) -> str | None:
+        if activations == "int8_conv":
+            return self._why_no_conv()
+        if not self.matmul_candidates(self._codes(activations), self._half, AUTO_SHAPE[1]):
+            return self.refusal(activations) or self._no_matmul(self._codes(activations))
+        if self.card.needs_triton_mm and not self.triton_mm:
+            return (
+                f"int8 kernels are reported to hang on RDNA2, so on {self.card.arch} they run only on request. "
+                f"Set matmul to int8, or {switches.TRITON_MM}=1, to try them"
+            )
+        return None
+
+    def _too_slow(self, activations: str) -> str | None:
+        try:
+            gain = remembered(
+                f"gpu auto {self.machine} {activations}",
+                lambda: self._measure_gain(activations),
+                lambda gain: isinstance(gain, float),
+            )
+        except Exception as error:
+            if not isinstance(error, Undecided) and not out_of_memory(error):
+                return f"{activations} could not be timed ({brief(error)})"
+            # There is no room to measure now, so this process goes by the hardware.
+            return self.reason or (None if self.card.matrix_cores else f"Triton has no fast matmul on {self.card.arch}")
+        if gain >= AUTO_GAIN:
+            return None
+        because = f" ({self.reason})" if self.reason else ""
+        return f"{activations} ran at {gain:.2f}x the speed of float on this card{because}"
+
+    def _measure_gain(self, activations: str) -> float:
         """How much faster a layer is with rounded activations, their rounding included."""
         with selected(self.device), torch.autocast(self.device.type, enabled=False):
             if capturing(self.device):
                 raise Undecided
-            count, columns, outputs = AUTO_SHAPE
-            random = trials.Random(self.device)
-            x, matrix = random.normal(count, columns, dtype=self._half), random.int8_matrix(outputs, columns)
-            calls = [
-                lambda: self.float_matmul(x, matrix, None, None),
-                lambda: self.matmul(self.quantize_rows(x, dtype, 0), matrix, None, None, x.dtype),
-            ]
-            for call in calls:  # compile and tune
-                call()
+            calls = self._conv_rivals() if activations == "int8_conv" else self._linear_rivals(self._codes(activations))
+            _, ran = [call() for call in calls]  # compile and tune
+            if ran.reason != self.reason:  # the time of a fallback is no fact about the card
+                raise RuntimeError(ran.reason)
             plain, rounded = best_times(self.device, calls)
         return plain / rounded
 
+    def _linear_rivals(self, codes: torch.dtype) -> list[Callable[[], Ran]]:
+        random, (count, columns, outputs) = trials.Random(self.device), AUTO_SHAPE
+        x, matrix = random.normal(count, columns, dtype=self._half), random.direct_matrix(outputs, columns, codes)
+        return [
+            lambda: self.float_matmul(x, matrix, None, None),
+            lambda: self.matmul(self.quantize_rows(x, codes, 0), matrix, None, None, x.dtype),
+        ]
+
+    def _conv_rivals(self) -> list[Callable[[], Ran]]:
+        random, channels = trials.Random(self.device), AUTO_IMAGE[1]
+        x = random.normal(*AUTO_IMAGE, dtype=self._half)
+        matrix = random.direct_matrix(channels, 9 * channels, torch.int8)
+        geometry = Geometry((3, 3), (1, 1), (1, 1), (1, 1), 1)
+        return [
+            lambda: self._float_conv(x, matrix, None, geometry, None),
+            lambda: self.int8_conv(x, matrix, None, geometry),
+        ]
+
     def describe(self) -> list[tuple[str, str]]:
-        lines = [("architecture", self.card.arch), *super().describe()]
-        lines += [("remedy", self.remedy)] if self.remedy else []
+        lines = [("card", f"{self.card.name} ({self.card.arch})"), *super().describe()]
+        lines += [("remedy", self.problem.remedy)] if self.problem else []
         for activations, dtype in (("int8", torch.int8), ("fp8", self.fp8_dtype)):
             names = dict.fromkeys(name.split(":")[0] for name in self.matmul_candidates(dtype, self._half, 3072))
             found = ", ".join(names) or f"none: {self.refusal(activations) or self._no_matmul(dtype)}"

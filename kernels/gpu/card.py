@@ -27,6 +27,11 @@ class Card:
         return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
 
     @property
+    def tensor_memory(self) -> bool:
+        """Data-centre Blackwell, whose sums live outside the registers until the epilogue fetches them."""
+        return 100 <= self.sm < 120
+
+    @property
     def cdna(self) -> bool:
         return self.arch.startswith(("gfx908", "gfx90a", "gfx94", "gfx95"))
 

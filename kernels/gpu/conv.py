@@ -34,7 +34,7 @@ def conv_kernel(
     side = place % out_width * STRIDE[2] - PADDING[2]
     column = tl.arange(0, BLOCK_K)
 
-    result = tl.zeros((BLOCK_N, BLOCK_P), tl.float32)
+    result = tl.zeros((BLOCK_P, BLOCK_N), tl.float32)
     for tap in range(TAPS):
         d = front + tap // (KERNEL[1] * KERNEL[2]) * DILATION[0]
         h = top + tap // KERNEL[2] % KERNEL[1] * DILATION[1]
@@ -45,20 +45,20 @@ def conv_kernel(
         row = output % outputs * TAPS + tap
         x_at = x + source.to(tl.int64)[:, None] * channels + column[None, :]
         weight_at = weight + row.to(tl.int64)[:, None] * channels + column[None, :]
-        sums = tl.zeros((BLOCK_N, BLOCK_P), tl.int32)
+        sums = tl.zeros((BLOCK_P, BLOCK_N), tl.int32)
         for start in range(0, channels, BLOCK_K):
-            a = tl.load(weight_at + start, column[None, :] < channels - start, 0)
-            b = tl.load(x_at + start, column[None, :] < channels - start, 0)
+            a = tl.load(x_at + start, column[None, :] < channels - start, 0)
+            b = tl.load(weight_at + start, column[None, :] < channels - start, 0)
             sums = tl.dot(a, tl.trans(b), sums, out_dtype=tl.int32)  # see matmul_kernel on the transpose
-        scaled = sums.to(tl.float32) * tl.load(scales + row)[:, None]
-        result += scaled * tl.load(pixel_scales + source, inside, 0.0)[None, :]
+        scaled = sums.to(tl.float32) * tl.load(scales + row)[None, :]
+        result += scaled * tl.load(pixel_scales + source, inside, 0.0)[:, None]
         if zeros is not None:
-            result += tl.load(zeros + row)[:, None] * tl.load(totals + source, inside, 0.0)[None, :]
+            result += tl.load(zeros + row)[None, :] * tl.load(totals + source, inside, 0.0)[:, None]
 
     if bias is not None:
-        result += tl.load(bias + output % outputs).to(tl.float32)[:, None]
+        result += tl.load(bias + output % outputs).to(tl.float32)[None, :]
     at = output.to(tl.int64)[:, None] * out_pixels + (batch.to(tl.int64) * outputs * out_pixels + place)[None, :]
-    tl.store(out + at, result.to(out.dtype.element_ty), (output < outputs)[:, None] & live[None, :])
+    tl.store(out + at, tl.trans(result.to(out.dtype.element_ty)), (output < outputs)[:, None] & live[None, :])
 
 
 def int8_conv(
@@ -76,14 +76,14 @@ def int8_conv(
     def in_3d(values: tuple[int, ...], filler: int = 1) -> tuple[int, ...]:
         return (filler,) * (3 - len(values)) + values
 
-    block_n, block_p, block_k = 64, 64, 32 if channels <= 32 or channels % 16 else 64
-    if card.sm and channels % 16 == 0:
-        block_n = block_p = 128
+    # A thread holds two sums for each output, the tap's and the total, so tiles are smaller than a matmul's.
+    block_p, block_n, block_k = 128, 64, 32 if channels <= 32 or channels % 16 else 64
+    warps = 4 if card.sm and not card.tensor_memory and channels % 16 == 0 else 8
     conv_kernel[(-(-outputs // block_n) * -(-batches * out_pixels // block_p),)](
         *pixels, aligned(taps.codes), taps.scale, taps.zero, bias, out,
         batches, channels, outputs, *in_3d(tuple(size)), *in_3d(out_size)[1:], out_pixels,
         KERNEL=in_3d(geometry.kernel), STRIDE=in_3d(geometry.stride), PADDING=in_3d(geometry.padding, 0),
         DILATION=in_3d(geometry.dilation), UNIT=math.gcd(channels, 16),
-        BLOCK_N=block_n, BLOCK_P=block_p, BLOCK_K=block_k, num_warps=block_n // 16, num_stages=3 if card.sm else 2,
+        BLOCK_N=block_n, BLOCK_P=block_p, BLOCK_K=block_k, num_warps=warps, num_stages=3 if card.sm else 2,
     )  # fmt: skip
     return out

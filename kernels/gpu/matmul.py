@@ -33,17 +33,18 @@ def tiles_for(card: Card, codes: torch.dtype, columns: int, contiguous: bool) ->
     """A tile for most shapes, a small one that fills the card with few rows, and larger ones where they fit."""
     if card.needs_triton_mm:
         return [Tile(64, 64, 32, 4, 2)]
+    if columns % 16 or contiguous:  # these operands are rearranged byte by byte, in registers
+        return [Tile(64, 64, 64, 8, 2)]
     if not card.sm:
         return [Tile(128, 128, 128 if card.cdna else 64, 8, 2), Tile(64, 64, 64, 4, 2)]
-    if columns % 16 or contiguous:  # these loads cannot be asynchronous, and pass through registers
-        return [Tile(64, 64, 64, 4, 2)]
     small = Tile(64, 128, 64, 4, 4)
-    if card.sm == 90 and codes != torch.int8:  # its second accumulator (see the kernel) leaves no room for more
+    # Larger tiles would spill: in the epilogue with tensor memory, and by Hopper's second sum for fp8.
+    if card.tensor_memory or (card.sm == 90 and codes != torch.int8):
         return [Tile(128, 128, 128, 8, 3), small, Tile(128, 128, 128, 8, 4, True)]
-    if 90 <= card.sm < 120:
+    if card.sm == 90:
         return [Tile(128, 128, 128, 8, 3), small, Tile(128, 128, 128, 4, 3, True), Tile(128, 256, 128, 8, 3, True)]
     tiles = [Tile(128, 128, 64, 4, 4), small, Tile(128, 256, 64, 8, 3)]
-    return [*tiles, Tile(128, 128, 128, 8, 3, True)] if card.sm >= 120 else tiles
+    return [*tiles, Tile(128, 128, 64, 4, 4, True)] if card.sm >= 120 else tiles
 
 
 def low_rank_arguments(low_rank: LowRank | None, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int]:

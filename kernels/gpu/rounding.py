@@ -5,6 +5,7 @@ Codes are made with integer arithmetic and stored as bytes. So no fp8 type reach
 every card, whatever its conversion instructions do.
 """
 
+import functools
 import math
 
 import torch
@@ -17,6 +18,7 @@ WIDEST_ROTATION = 1024
 _TINY = tl.constexpr(2.0**-126)
 
 
+@functools.cache
 def target(dtype: torch.dtype) -> dict[str, float]:
     """How `round_codes` is told of int8 or an e4m3 type: LOWEST is the fp32 exponent field of its smallest normal."""
     lowest = 0 if dtype == torch.int8 else 127 + round(math.log2(torch.finfo(dtype).tiny))

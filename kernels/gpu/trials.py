@@ -50,9 +50,10 @@ class Random:
         zero = None if like.zero is None else self.scales(rows, like.groups, size=-size / 2).to(like.zero.dtype)
         return like._replace(codes=self.bytes(rows, like.codes.shape[1]), scale=scale, zero=zero)
 
-    def int8_matrix(self, rows: int, columns: int) -> Matrix:
-        scale = self.scales(rows, 1, size=columns**-0.5 / 127)
-        return Matrix(encoding("int8"), columns, self.bytes(rows, columns), scale, None)
+    def direct_matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Matrix:
+        codes = self.codes(rows, columns, dtype).view(torch.uint8)
+        scale = self.scales(rows, 1, size=columns**-0.5 / limit(dtype))
+        return Matrix(encoding(str(dtype).removeprefix("torch.")), columns, codes, scale, None)
 
     def low_rank(self, rows: int, outputs: int, dtype: torch.dtype) -> LowRank:
         return LowRank(self.normal(rows, 24, dtype=dtype) / 8, self.normal(outputs, 24, dtype=dtype))

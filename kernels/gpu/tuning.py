@@ -21,6 +21,7 @@ T = TypeVar("T")
 # Two row counts stand for all, and both are timed at once, so no later input tunes anything.
 BUCKET_ROWS = (512, 4096)
 _SHORT = 1024
+_STRIKES = 3  # one failure may be the input's fault, but a kernel that cannot build must not try at every call
 
 
 def bucket(rows: int) -> int:
@@ -76,6 +77,7 @@ class Tuner:
         self.machine = machine  # the card and the versions
         self._orders: dict[tuple[Any, ...], list[list[str]]] = {}  # for each bucket, the names, fastest first
         self._failures: dict[tuple[Any, ...], str] = {}
+        self._strikes: dict[tuple[Any, ...], int] = {}  # failures in a row
 
     def run(
         self,
@@ -93,12 +95,18 @@ class Tuner:
             orders = self._orders.get(key) or self._decide(key, candidates, trial)
             for name in orders[bucket(rows)]:
                 try:
-                    return name, candidates[name](*arguments)
+                    result = candidates[name](*arguments)
                 except Exception as error:  # cuBLAS, for one, refuses some row counts only
                     if out_of_memory(error) or capturing(self.device):
                         raise
                     self._failures[key] = f"{name} failed ({brief(error)})"
-                    orders[bucket(rows)] = [other for other in orders[bucket(rows)] if other != name]
+                    self._strikes[key, name] = self._strikes.get((key, name), 0) + 1
+                    if self._strikes[key, name] >= _STRIKES:
+                        orders[bucket(rows)] = [other for other in orders[bucket(rows)] if other != name]
+                else:
+                    if self._strikes:
+                        self._strikes.pop((key, name), None)
+                    return name, result
         warn_once(f"Quench: {key[0]} falls back to a slower kernel on {self.device}: {self.failure(key)}.")
         return None
 
@@ -129,8 +137,9 @@ class Tuner:
         try:
             orders = remembered(f"gpu {self.machine} {_source_digest()} {key} {usable}", measure, valid)
         except Exception as error:
-            if not isinstance(error, Undecided) and not out_of_memory(error):
-                raise
+            if not isinstance(error, Undecided) and not out_of_memory(error):  # the trial itself cannot run here
+                self._failures[key] = f"it could not be checked ({brief(error)})"
+                usable.clear()
             orders = [usable for _ in BUCKET_ROWS]
             if capturing(self.device):
                 return orders

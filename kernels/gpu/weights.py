@@ -200,10 +200,10 @@ def few_rows_kernel(
 
 
 def _blocks(matrix: Matrix) -> dict[str, Any]:
-    """32 weights for each thread: one 16-byte load of 4-bit codes."""
+    """32 weights for each thread: one 16-byte load of 4-bit codes. Fewer where each needs its own address."""
     block_k = max(32, min(power_of_two(matrix.columns), 512))
     layout = _layout(matrix.encoding, matrix.columns, matrix.groups, block_k)
-    return {**layout, "BLOCK_N": 2048 // block_k, "num_warps": 2}
+    return {**layout, "BLOCK_N": 2048 // block_k, "num_warps": 4 if matrix.columns % 16 else 2}
 
 
 def decode(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from comfyui_quench.kernels import ops
+from comfyui_quench.kernels import gpu, ops
 from comfyui_quench.kernels.encodings import FP8_NAMES, encoding, value_table
 from comfyui_quench.kernels.hadamard import rotate
 from comfyui_quench.kernels.packing import pack
@@ -32,6 +32,9 @@ REFERENCE = Backend(CPU)
 CODES = [torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz]
 # Columns and group: one scale a row at an odd length, groups that are no power of two, and groups across blocks.
 LAYOUTS = [(77, -1), (120, 24), (640, 32)]
+# All types are unpacked by the same code, so the fast tier multiplies by one of each kind.
+FAST = ("int8", "uint8", "uint4", "int7", "uint1", "float8_e4m3fn")
+TYPES = [pytest.param(name, marks=() if name in FAST else pytest.mark.slow) for name in WEIGHT_TYPES]
 
 
 def randn(*shape, dtype=torch.float32):
@@ -133,7 +136,7 @@ def float_result(x, matrix, bias, low_rank):
     return out if bias is None else out + bias.cpu()
 
 
-@pytest.mark.parametrize("name", WEIGHT_TYPES)
+@pytest.mark.parametrize("name", TYPES)
 @on_device
 def test_float_matmul(name):
     backend = make_backend()
@@ -162,7 +165,7 @@ def check_matmul(backend, count, matrix, codes, dtype, rank):
     return ran
 
 
-@pytest.mark.parametrize("name", WEIGHT_TYPES)
+@pytest.mark.parametrize("name", TYPES)
 @on_device
 def test_matmul(name):
     backend = make_backend()
@@ -213,11 +216,15 @@ def test_conv(name, group, shape, size, stride, padding, dilation):
     if name == "uint8":
         x, bias = x.contiguous(memory_format=torch.channels_last), None
     ran = backend.int8_conv(x, matrix, bias, geometry)
-    expected = REFERENCE.int8_conv(x.cpu(), moved(matrix, CPU), moved(bias, CPU), geometry).out
     assert ran.out.is_contiguous()
-    if backend._why_no_conv() is None:
-        assert ran[1:] == ("int8_conv_triton", None)
-        assert_close(ran.out, expected, 1e-3 if REAL else 2e-6)  # a card's division may turn a few ties
+    if backend._why_no_conv():
+        pytest.skip(ran.reason)
+    # A card's division may turn a tie, so the reference is given the backend's own rounding.
+    reference = Backend(CPU)
+    reference.quantize_rows = lambda x, *how: moved(backend.quantize_rows(x.to(DEVICE), *how), CPU)
+    reference.row_scaled = lambda matrix, codes: moved(backend.row_scaled(moved(matrix, DEVICE), codes), CPU)
+    assert ran[1:] == ("int8_conv_triton", None)
+    assert_close(ran.out, reference.int8_conv(x.cpu(), moved(matrix, CPU), moved(bias, CPU), geometry).out, 2e-6)
 
 
 @on_device
@@ -251,8 +258,9 @@ def test_the_linear_op_with_rotation_low_rank_and_the_real_tuner(count, activati
     x, bias = randn(count, 64), randn(24)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ops, "backend_for", lambda device: backend)
-        patch.setattr("comfyui_quench.kernels.gpu.tuning.BUCKET_ROWS", (32, 33))
-        patch.setattr("comfyui_quench.kernels.gpu.trials._ROWS", 33)
+        patch.setattr(gpu.tuning, "BUCKET_ROWS", (32, 33))
+        patch.setattr(gpu.tuning, "best_times", lambda device, calls: range(len(calls)))
+        patch.setattr(gpu.trials, "_ROWS", 33)
         out = ops.linear(x, [], weight.to(DEVICE).planes, bias, None, dump_specs(weight.specs), activations, "")
     assert_close(out, x.cpu() @ weight.decode().t() + bias.cpu(), bound)
     assert backend.tuner._orders and not backend.tuner._failures, backend.tuner._failures
@@ -268,6 +276,35 @@ def test_the_kernels_pass_their_own_trials(name):
     backend.decode(matrix, dtype)
     backend.row_scaled(matrix, torch.float8_e4m3fnuz)
     assert ran.reason == backend._why_no_conv() and not backend.tuner._failures, backend.tuner._failures
+
+
+@on_device
+def test_a_new_backend_passes_its_probe_and_times_what_auto_asks_for():
+    with pytest.MonkeyPatch.context() as patch:
+        if not REAL:
+            patch.setattr(gpu.Card, "of", lambda device: gpu.Card("simulated", "sm_86"))
+            patch.setattr(gpu.backend, "AUTO_SHAPE", (32, 32, 32))
+            patch.setattr(gpu.backend, "AUTO_IMAGE", (1, 16, 2, 2))
+            patch.setattr(gpu.backend, "best_times", lambda device, calls: (1.0, 2.0))
+            patch.setenv("SDNQ_USE_TRITON_MM", "1")
+            patch.setattr(gpu.trials, "_ROWS", 33)
+            patch.setattr(gpu.tuning, "BUCKET_ROWS", (32, 33))
+            patch.setattr(gpu.tuning, "best_times", lambda device, calls: range(len(calls)))
+        backend = gpu.create_backend(DEVICE)
+        assert backend.name == "triton" and backend.triton_problem is None, backend.triton_problem
+        for activations in ("int8", "int8_conv"):
+            verdict = backend.why_not_auto(activations)
+            assert "could not be timed" not in (verdict or "") if REAL else "0.50x" in verdict, verdict
+
+
+@pytest.mark.slow
+@on_device
+def test_a_row_that_starts_beyond_two_to_the_31_elements():
+    """The 4 GB between the rows are never touched."""
+    x = torch.empty(2**31 + 64, dtype=torch.float16, device=DEVICE).as_strided((3, 64), (2**30, 1))
+    x.copy_(randn(3, 64))
+    rows, expected = (make_backend().quantize_rows(one, torch.int8, 0) for one in (x, x.contiguous()))
+    assert all(map(torch.equal, rows, expected))
 
 
 @pytest.mark.gpu
