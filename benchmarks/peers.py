@@ -50,8 +50,7 @@ def import_sdnq(device):
 
 def sdnq_module(work, dtype, openvino=False, matmul=True, **options):
     sdnq = import_sdnq(work.inputs[0].device)
-    if openvino and sdnq.kernel_wrappers.openvino_int_mm is None:
-        raise ImportError("sdnq could not load OpenVINO")
+    kernel = importlib.import_module("sdnq.kernels.openvino_mm").openvino_int_mm if openvino else None
     module = sdnq.sdnq_post_load_quant(
         copy.deepcopy(work.module),
         weights_dtype=dtype,
@@ -62,8 +61,8 @@ def sdnq_module(work, dtype, openvino=False, matmul=True, **options):
         torch_dtype=work.dtype,
         **options,
     )
-    # sdnq reads its switch from the environment once, but looks at this variable in each call.
-    module.register_forward_pre_hook(lambda *_: setattr(sdnq.kernel_wrappers, "use_openvino_mm", openvino))
+    # sdnq reads its OpenVINO switch once, into this variable, which it looks at in each call.
+    module.register_forward_pre_hook(lambda *_: setattr(sdnq.kernel_wrappers, "openvino_int_mm", kernel))
     return module
 
 

@@ -58,7 +58,7 @@ class CpuBackend(Backend):
     def _time_int_mm(self) -> float:
         """Zero if it is missing or wrong. Without VNNI it is a plain loop, so a small trial comes first."""
         theirs, ours = (CpuBackend(self.device, self.kernels, use_int_mm=choice) for choice in (True, False))
-        for count, columns, width in ((48, 256, 128), _TRIAL):
+        for count, columns, width in ((64, 512, 256), _TRIAL):
             rows = self.quantize_rows(probes.floats(count, columns).sign_(), torch.int8, 0)  # large, to show saturation
             arguments = rows, probes.matrix("int8", width, columns), None, None, torch.float32
             first, second = (functools.partial(side.matmul, *arguments) for side in (theirs, ours))
@@ -67,7 +67,7 @@ class CpuBackend(Backend):
                     return 0.0
             except RuntimeError:
                 return 0.0
-            if (ratio := probes.speedup(first, second)) < 0.15:
+            if (ratio := probes.speedup(first, second)) < 0.1:
                 break
         return ratio
 

@@ -6,7 +6,7 @@
  *
  * Without VNNI, multiplying is the bottleneck, and Winograd's inner product halves it:
  *     x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1
- * where the last two terms, the excess, belong to a row or a column alone. In int16 that is exact.
+ * where the last two terms belong to a row or a column alone. In int16 that is exact.
  */
 #define STRIP (VNNI ? 6 : 4)          /* rows in a tile */
 #define VECTORS (LANES == 16 ? 4 : 2) /* across a tile: as many as the registers hold */
@@ -14,6 +14,7 @@
 #define ITEM (VNNI ? 1 : 2) /* bytes that a code takes as an operand */
 #define DEPTH (VNNI ? 3072 : 2048) /* bytes of each row in a block */
 #define PITCH (DEPTH + 64)  /* of buffered rows: no multiple of 1024, so that they fall into different cache sets */
+#define AHEAD (4 * ITEM)    /* rows that one tile fetches: the turns of its loop that use up a cache line of codes */
 #define PIECES 32           /* at most, in a block */
 #define WIDEST 256          /* columns in a task */
 #define TALLEST 2016        /* rows in a task, which bounds the scratch memory */
@@ -41,24 +42,24 @@ typedef struct {
 
 /* One piece of a strip. */
 typedef struct {
-    const int8_t *codes[STRIP]; /* zeros outside the image */
+    const int8_t *codes[2 * STRIP]; /* zeros outside the image; twice over, so that any AHEAD of them can be read */
     float scale[STRIP];
 } Source;
 
 static const int8_t ZEROS[DEPTH];
 
-/* Buffers codes as operands, padded with zeros to `bytes`. VNNI takes weights unsigned, so theirs are 128 higher. */
+/* Buffers codes as operands, padded with zeros to `bytes`. VNNI takes activations unsigned, 128 higher. */
 INLINE void buffer_codes(char *to, const int8_t *from, i64 count, i64 bytes, int weights) {
     i64 i = 0;
 #if VNNI
-    for (; i + 4 * LANES <= count; i += 4 * LANES) store(to + i, (vf)((vu)load(from + i) ^ (weights ? 0x80808080 : 0)));
+    for (; i + 4 * LANES <= count; i += 4 * LANES) store(to + i, (vf)((vu)load(from + i) ^ (weights ? 0 : 0x80808080)));
     for (; i + 8 <= count; i += 8) {
         uint64_t eight;
         memcpy(&eight, from + i, 8);
-        eight ^= weights ? 0x8080808080808080 : 0;
+        eight ^= weights ? 0 : 0x8080808080808080;
         memcpy(to + i, &eight, 8);
     }
-    for (; i < count; i++) to[i] = from[i] ^ (weights ? 0x80 : 0);
+    for (; i < count; i++) to[i] = from[i] ^ (weights ? 0 : 0x80);
 #else
 #if HAS_AVX2
     for (; i + 16 <= count; i += 16)
@@ -69,15 +70,20 @@ INLINE void buffer_codes(char *to, const int8_t *from, i64 count, i64 bytes, int
     if (count * ITEM < bytes) memset(to + count * ITEM, 0, bytes - count * ITEM);
 }
 
-INLINE int32_t sum_codes(const char *row, i64 bytes) {
+INLINE vi add_operands(vi sum, vi operands, int weights) {
     const vi ones = splat_int(VNNI ? 0x01010101 : 0x00010001);
+    return weights ? dot(sum, operands, ones) : dot(sum, ones, operands);
+}
+
+INLINE int32_t sum_operands(const char *row, i64 bytes, int weights) {
     vi even = {0}, odd = {0};
     i64 i = 0;
     for (; i + 8 * LANES <= bytes; i += 8 * LANES) {
-        even = dot(even, ones, (vi)load(row + i));
-        odd = dot(odd, ones, (vi)load(row + i + 4 * LANES));
+        even = add_operands(even, (vi)load(row + i), weights);
+        odd = add_operands(odd, (vi)load(row + i + 4 * LANES), weights);
     }
-    for (; i < bytes; i += 4 * LANES) even = dot(even, ones & (lane_numbers() < (int)(bytes - i) / 4), (vi)load(row + i));
+    for (; i < bytes; i += 4 * LANES)
+        even = add_operands(even, (vi)load(row + i) & (lane_numbers() < (int)(bytes - i) / 4), weights);
     return int_sum_of(even + odd);
 }
 
@@ -116,25 +122,31 @@ typedef struct {
     const char *strip, *panel;
     i64 bytes;
     const float *row_scale, *scale, *zero; /* zero may be NULL */
-    const int32_t *row_sums, *row_excess, *excess;
+    const int32_t *row_sums;
+    const int32_t *row_offset, *offset; /* where the sums start, to cancel what the products hold too much */
     const int8_t *const *upcoming; /* the next strip's codes, to be fetched meanwhile */
     const float *from;             /* what the tile is added to */
     float *to;
     i64 from_stride, to_stride;
 } Tile;
 
+#ifndef __clang__
+__attribute__((optimize("no-tree-coalesce-vars"))) /* else GCC copies sums from register to register in the loop */
+#endif
 static __attribute__((noinline)) void multiply_tile(const Tile *tile) {
     vi sum[STRIP][VECTORS];
     UNROLLED for (int m = 0; m < STRIP; m++) UNROLLED for (int v = 0; v < VECTORS; v++) {
-        sum[m][v] = splat_int(-tile->row_excess[m]) - (VNNI ? (vi){0} : (vi)load(tile->excess + v * LANES));
+        sum[m][v] = (vi)load(tile->offset + v * LANES) + (VNNI ? 0 : tile->row_offset[m]);
         __builtin_prefetch(tile->from + m * tile->from_stride + v * LANES, 0, 2);
     }
     const char *strip = tile->strip, *panel = tile->panel, *end = strip + tile->bytes;
-    for (i64 line = 0; strip < end; line += 64) {
-        UNROLLED for (int m = 0; m < STRIP; m++) __builtin_prefetch(tile->upcoming[m] + line, 0, 2);
-        for (const char *stop = MIN(end, strip + 64 * ITEM); strip < stop; strip += 16, panel += 16 * PANEL)
-            multiply_words(sum, strip, panel);
-    }
+    const int8_t *const *upcoming = tile->upcoming;
+    uint64_t turn = 0;
+    do { /* one flat loop with no branch, which compilers keep in registers: each turn fetches one line of one row */
+        __builtin_prefetch(upcoming[turn % AHEAD] + turn / AHEAD * 64, 0, 2);
+        multiply_words(sum, strip, panel);
+        strip += 16, panel += 16 * PANEL, turn++;
+    } while (strip < end);
     const Tile t = *tile;
     UNROLLED for (int m = 0; m < STRIP; m++) UNROLLED for (int v = 0; v < VECTORS; v++) {
         vf value = to_float(sum[m][v]) * load(t.scale + v * LANES);
@@ -149,7 +161,7 @@ typedef struct {
     char *panels;                                 /* [width / PANEL][DEPTH / 4][PANEL] words */
     char *rows;                                   /* [8][PITCH]: a strip, or weights on their way into a panel */
     float *sums, *scale, *zero, *bias, *up, *left; /* all but `left` have rows of `width` */
-    int32_t *excess;                              /* [PIECES][width] */
+    int32_t *offset;                              /* [PIECES][width] */
     i64 top, bottom, first, columns;
     Piece pieces[PIECES];
     int count;
@@ -164,7 +176,7 @@ static i64 lay_out(const Gemm *job, Desk *desk, uintptr_t base) {
     TAKE(rows, 8 * PITCH);
     TAKE(scale, job->taps * line);
     TAKE(zero, job->taps * line);
-    TAKE(excess, job->pieces_per_block * line);
+    TAKE(offset, job->pieces_per_block * line);
     TAKE(bias, line);
     TAKE(up, rank * line);
     TAKE(left, 8 * rank * sizeof(float));
@@ -218,7 +230,8 @@ static void fill_panels(const Gemm *job, const Desk *desk) {
                 const int8_t *codes = int8_run(w, row, start, piece->count, desk->scale[piece->tap * job->width + i], buffer);
                 char *buffered = desk->rows + (i - n) * PITCH + piece->offset;
                 buffer_codes(buffered, codes, piece->count, piece->bytes, 1);
-                if (!VNNI) desk->excess[(piece - desk->pieces) * job->width + i] = sum_pairs(buffered, piece->bytes);
+                desk->offset[(piece - desk->pieces) * job->width + i] =
+                    VNNI ? -128 * sum_operands(buffered, piece->bytes, 1) : -sum_pairs(buffered, piece->bytes);
             }
         /* Columns past the last get whatever the buffer held. Their sums are never written out. */
         char *panel = desk->panels + n / PANEL * PANEL * DEPTH + n % PANEL * 4;
@@ -242,22 +255,23 @@ static void find_sources(const Gemm *job, const Desk *desk, i64 top, Source *sou
                 inside &= (uint64_t)at < (uint64_t)window->input[d];
                 row = row * window->input[d] + at;
             }
-            sources[p].codes[m] = inside ? job->codes + row * job->w->span + desk->pieces[p].start : ZEROS;
+            sources[p].codes[m] = sources[p].codes[STRIP + m] =
+                inside ? job->codes + row * job->w->span + desk->pieces[p].start : ZEROS;
             sources[p].scale[m] = inside ? job->scale[row] : 0;
         }
     }
 }
 
 static void multiply_strip(const Gemm *job, const Desk *desk, const Source *now, const Source *next, float *sums, int fresh) {
-    int32_t row_sums[PIECES][STRIP], row_excess[PIECES][STRIP];
+    int32_t row_sums[PIECES][STRIP], row_offset[PIECES][STRIP];
     int zeros = job->w->direct && job->w->zero;
     for (int p = 0; p < desk->count; p++)
         for (int m = 0; m < STRIP; m++) {
             const Piece *piece = desk->pieces + p;
             char *row = desk->rows + m * PITCH + piece->offset;
             buffer_codes(row, now[p].codes[m], piece->count, piece->bytes, 0);
-            if (VNNI || zeros) row_sums[p][m] = sum_codes(row, piece->bytes);
-            row_excess[p][m] = VNNI ? 128 * row_sums[p][m] : sum_pairs(row, piece->bytes);
+            if (zeros) row_sums[p][m] = sum_operands(row, piece->bytes, 0) - (VNNI ? 128 * piece->count : 0);
+            if (!VNNI) row_offset[p][m] = -sum_pairs(row, piece->bytes);
         }
     for (i64 n = 0; n < desk->columns; n += PANEL)
         for (int p = 0; p < desk->count; p++) {
@@ -272,9 +286,9 @@ static void multiply_strip(const Gemm *job, const Desk *desk, const Source *now,
                 .scale = desk->scale + column,
                 .zero = zeros ? desk->zero + column : NULL,
                 .row_sums = row_sums[p],
-                .row_excess = row_excess[p],
-                .excess = desk->excess + p * job->width + n,
-                .upcoming = next[p].codes,
+                .row_offset = row_offset[p],
+                .offset = desk->offset + p * job->width + n,
+                .upcoming = next[p].codes + n / PANEL * AHEAD % STRIP,
                 .from = (from_bias ? desk->bias : sums) + n,
                 .to = sums + n,
                 .from_stride = from_bias ? 0 : job->width,

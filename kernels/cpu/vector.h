@@ -135,19 +135,19 @@ INLINE void store_half(void *to, vf v) {
 }
 #endif
 
-/* Adds each lane's products to `sum`, exactly. With VNNI `w` holds unsigned bytes and `x` signed ones; without it both
+/* Adds each lane's products to `sum`, exactly. With VNNI `w` holds signed bytes and `x` unsigned ones; without it both
  * hold int16, because vpmaddubsw saturates. Assembly, since compilers shuffle and spill the sums around the intrinsics.
  */
 INLINE vi dot(vi sum, vi w, vi x) {
 #if BITS == 512 && VNNI
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    __asm__ volatile("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(w), "v"(x));
 #elif BITS && VNNI
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+    __asm__ volatile("%{vex%} vpdpbusd %1, %2, %0" : "+x"(sum) : "x"(w), "x"(x));
 #elif BITS
     vi product;
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "v"(x));
+    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(w), "v"(x));
 #elif VNNI
-    UNROLLED for (int at = 0; at < 32; at += 8) sum += (w >> at & 255) * ((vi)((vu)x << (24 - at)) >> 24);
+    UNROLLED for (int at = 0; at < 32; at += 8) sum += (x >> at & 255) * ((vi)((vu)w << (24 - at)) >> 24);
 #else
     sum += ((vi)((vu)w << 16) >> 16) * ((vi)((vu)x << 16) >> 16) + (w >> 16) * (x >> 16);
 #endif
@@ -158,7 +158,7 @@ INLINE vi dot(vi sum, vi w, vi x) {
 INLINE vi crossed_dot(vi sum, vi x0, vi x1, vi w0, vi w1) {
 #if BITS
     vi a, b;
-    __asm__("vpaddw %3, %6, %1\n\tvpaddw %4, %5, %2\n\tvpmaddwd %1, %2, %1\n\tvpaddd %1, %0, %0"
+    __asm__ volatile("vpaddw %3, %6, %1\n\tvpaddw %4, %5, %2\n\tvpmaddwd %1, %2, %1\n\tvpaddd %1, %0, %0"
             : "+v"(sum), "=&v"(a), "=&v"(b)
             : "v"(x0), "v"(x1), "v"(w0), "v"(w1));
     return sum;

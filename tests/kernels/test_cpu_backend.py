@@ -118,7 +118,7 @@ def test_kernels_that_were_built_wrongly_are_refused(cache, tmp_path, monkeypatc
     compiler()
     folder = shutil.copytree(build.SOURCE.parent, tmp_path / "source")
     text = (folder / "gemm.h").read_text()
-    (folder / "gemm.h").write_text(text.replace("-tile->row_excess[m]", "0"))
+    (folder / "gemm.h").write_text(text.replace("(vi)load(tile->offset + v * LANES)", "splat_int(0)"))
     monkeypatch.setattr(build, "SOURCE", folder / "kernels.c")
     monkeypatch.setenv("CC", shlex.join(compiler()))
     backend = create_backend(CPU)
