@@ -4,11 +4,26 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
+from .clip import QuenchLoadCLIP, QuenchQuantizeCLIP
 from .compile import QuenchCompile
+from .load import QuenchLoadModel
 from .quantize import QuenchQuantize
 from .report import QuenchReport
+from .save import QuenchSaveModel
+from .vae import QuenchCompileVAE, QuenchLoadVAE, QuenchQuantizeVAE
 
-NODES: list[type[io.ComfyNode]] = [QuenchQuantize, QuenchCompile, QuenchReport]
+NODES: list[type[io.ComfyNode]] = [
+    QuenchQuantize,
+    QuenchCompile,
+    QuenchReport,
+    QuenchLoadModel,
+    QuenchSaveModel,
+    QuenchLoadCLIP,
+    QuenchQuantizeCLIP,
+    QuenchLoadVAE,
+    QuenchQuantizeVAE,
+    QuenchCompileVAE,
+]
 
 
 class Quench(ComfyExtension):

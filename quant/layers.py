@@ -17,6 +17,7 @@ from torch import nn
 from ..kernels import ops
 from ..kernels.branch import unpack_branch
 from ..kernels.spec import Spec
+from .embedding import look_up
 from .sharing import SharedInput
 
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -147,12 +148,23 @@ class _ConvTranspose:
         return _run(self, _conv_transpose, input, output_size)
 
 
-_FORWARDS = {"linear": _Linear, "conv": _Conv, "conv_transpose": _ConvTranspose}
+class _Embedding:
+    def forward(self: Any, input: torch.Tensor, out_dtype: torch.dtype | None = None) -> torch.Tensor:
+        operands, token = self.quench_fetch(input.device, self.weight.dtype)
+        try:
+            rows = look_up(input, operands.specs, operands.planes, operands.branch, operands.dense)
+            return rows.to(out_dtype or self.weight.dtype)
+        finally:
+            self.quench_release(token)
+
+
+_FORWARDS = {"linear": _Linear, "conv": _Conv, "conv_transpose": _ConvTranspose, "embedding": _Embedding}
 
 
 def quantized_class(original: type, storage: type[Storage], kind: str) -> type:
     """The class that a layer of class `original` takes when its weight is packed."""
-    return _derive(getattr(original, "quench_original", original), storage, kind)
+    kind = "embedding" if issubclass(original, nn.Embedding) else kind  # a table is stored like a linear weight
+    return _derive(getattr(original, "quench_original", original), storage, kind)  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import comfy.lora
@@ -35,15 +36,20 @@ def quantize_model(source: Any, options: QuantOptions) -> Any:
     return out
 
 
-def quantize_patcher(source: Any, options: QuantOptions, root: str, dtype: torch.dtype) -> Any:
-    """A new patcher in which the layers under `root` are packed. `dtype` is what the model computes in."""
+def quantize_patcher(
+    source: Any, options: QuantOptions, root: str, dtype: torch.dtype, tables: Collection[str] = ()
+) -> Any:
+    """A new patcher in which the layers under `root` are packed. `dtype` is what the model computes in.
+
+    `tables` names the embeddings that count as layers.
+    """
     for weights_dtype in {options.weights_dtype, *(override for _, override in options.overrides)}:
         choose_activations(source.load_device, options.matmul, weights_dtype)  # refuse now, not in the sampler
     base, out = _float_fork(source)
     record = Record(options, base.model_size(), root, source=weakref.ref(base) if base is source else None)
     if earlier := record_of(source):
         record.source_bytes, record.source = earlier.source_bytes, earlier.source
-    layers = _candidates(out, record)
+    layers = _candidates(out, record, tables)
     selection = select(layers, options)
     record.skipped |= selection.skipped
     record.notes += selection.notes
@@ -92,10 +98,10 @@ def _float_fork(source: Any) -> tuple[Any, Any]:
     return base, out
 
 
-def _candidates(patcher: Any, record: Record) -> dict[str, LayerInfo]:
+def _candidates(patcher: Any, record: Record, tables: Collection[str]) -> dict[str, LayerInfo]:
     layers, again = {}, 0
     for name, module in patcher.model.get_submodule(record.root).named_modules():
-        if (kind := host_layer_kind(module)) is None:
+        if (kind := "linear" if name in tables else host_layer_kind(module)) is None:
             continue
         weight, key = module._parameters.get("weight"), f"{record.root}.{name}.weight".lstrip(".")
         if not _readable(weight) or getattr(module, "scale_weight", None) is not None:

@@ -22,7 +22,7 @@ from ...quant.packed import PackedWeight
 LAYOUT = "QuenchPacked"
 CANNOT_SAVE = (
     "This MODEL is quantized by Quench, and ComfyUI's checkpoint format cannot hold its weights. "
-    "Connect the save node ahead of Quench Quantize."
+    "Use Quench Save Model, or connect this save node ahead of the Quench node."
 )
 
 Places = tuple[tuple[int, int, tuple[int, ...], torch.dtype], ...]  # each plane's start, stop, shape and dtype

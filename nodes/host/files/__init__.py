@@ -1,0 +1,1 @@
+"""Models, text encoders and VAEs from files, and MODELs to files."""

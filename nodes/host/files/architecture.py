@@ -1,0 +1,109 @@
+"""Which of ComfyUI's models a file holds, as data: enough to build it again without detection."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import comfy.latent_formats
+import comfy.model_base
+import comfy.model_management as management
+import comfy.supported_models
+import torch
+
+from ....errors import QuenchError
+from ....quant.checkpoint.tensorfile import dtype_name
+
+_DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    cls: Any  # one of comfy.supported_models.models
+    settings: Mapping[str, Any]  # its unet_config
+    model_type: str | None = None  # this and the rest: None or empty for the host's own choice
+    latent_format: str | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: Any) -> Architecture:
+        config = model.model_config
+        if type(config) not in comfy.supported_models.models:
+            raise QuenchError(
+                f"This MODEL is a {type(config).__name__}, which is not in ComfyUI's list of models, so it could not "
+                "be loaded again. Save it with the pack that loaded it."
+            )
+        settings = {name: value for name, value in config.unet_config.items() if name != "dtype"}
+        latent_format = type(model.latent_format).__name__
+        return cls(type(config), settings, model.model_type.name, latent_format, config.sampling_settings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "class": self.cls.__name__,
+            "unet_config": _encoded(dict(self.settings)),
+            "model_type": self.model_type,
+            "latent_format": self.latent_format,
+            "sampling_settings": _encoded(dict(self.sampling)),
+        }
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any], what: object) -> Architecture:
+        """Names are only looked up in the host's own lists."""
+        lists = {
+            "class": {model.__name__: model for model in comfy.supported_models.models},
+            "model_type": comfy.model_base.ModelType.__members__,
+            "latent_format": _latent_formats(),
+        }
+        for name, known in lists.items():
+            if saved[name] not in known:
+                raise QuenchError(f"{what} needs the {name} {saved[name]!r:.80}, which ComfyUI lacks. Update ComfyUI.")
+        settings, sampling = _decoded(saved["unet_config"]), _decoded(saved["sampling_settings"])
+        return cls(lists["class"][saved["class"]], settings, saved["model_type"], saved["latent_format"], sampling)
+
+    def build(self, tensors: Mapping[str, torch.Tensor], weight_dtype: torch.dtype | None, parameters: int) -> Any:
+        """The host's model, in the dtypes that its own loader would choose. Call it in a Rehearsal."""
+        config, device = self.cls(dict(self.settings)), management.get_torch_device()
+        config.unet_config.update(self.settings)  # the class has put in the head counts of its published size
+        config.sampling_settings.update(self.sampling)
+        if self.latent_format:
+            config.latent_format = _latent_formats()[self.latent_format]()
+        supported = list(config.supported_inference_dtypes)
+        dtype = management.unet_dtype(model_params=parameters, supported_dtypes=supported, weight_dtype=weight_dtype)
+        config.set_inference_dtype(dtype, management.unet_manual_cast(dtype, device, supported), device=device)
+        model = config.get_model(dict(tensors), "")
+        if self.model_type not in (None, model.model_type.name):
+            model.model_type = comfy.model_base.ModelType[self.model_type]
+            model.model_sampling = comfy.model_base.model_sampling(config, model.model_type)
+        return model
+
+
+def matching_class(settings: Mapping[str, Any], tensors: Mapping[str, torch.Tensor] | None = None) -> Any:
+    return next((cls for cls in comfy.supported_models.models if cls.matches(settings, tensors)), None)
+
+
+def _latent_formats() -> dict[str, type]:
+    found = vars(comfy.latent_formats).items()
+    return {
+        name: cls for name, cls in found if isinstance(cls, type) and issubclass(cls, comfy.latent_formats.LatentFormat)
+    }
+
+
+def _encoded(value: Any) -> Any:
+    """JSON has no tuples and no dtypes, and models tell tuples from lists."""
+    if isinstance(value, dict):
+        return {name: _encoded(item) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        items = [_encoded(item) for item in value]
+        return {"$tuple": items} if isinstance(value, tuple) else items
+    return {"$dtype": dtype_name(value)} if isinstance(value, torch.dtype) and value in _DTYPES.values() else value
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decoded(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "$tuple" in value:
+        return tuple(_decoded(value["$tuple"]))
+    return _DTYPES[value["$dtype"]] if "$dtype" in value else {name: _decoded(item) for name, item in value.items()}

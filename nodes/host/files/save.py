@@ -1,0 +1,157 @@
+"""Save a MODEL, with its LoRAs, so that it samples the same when it is loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import comfy.lora
+import comfy.model_management as management
+import comfy.utils
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+
+from ....errors import QuenchError
+from ....quant.checkpoint import AlreadyExists, Entry, save_checkpoint
+from ....quant.packed import PackedWeight
+from .. import lora
+from ..fork import fork
+from ..plan import Plan, plan_of
+from ..record import KEY, record_of
+from ..weights import is_packed, unwrap
+from .architecture import Architecture
+from .load import ROOT
+from .loras import export_loras
+from .paths import output_names
+from .rehearsal import Rehearsal, Slot, slots_of
+
+_HOST_SCALES = ("input_scale", "pre_quant_scale")  # of the host's quantized Linear
+
+
+def save_model(source: Any, prefix: str) -> tuple[Path, list[str]]:
+    """The file, and what it could not hold."""
+    if refused := list(_changes_weights(source)):
+        raise QuenchError(
+            f"A file cannot hold {', '.join(refused)}, and would load as another model. Move that node after Quench "
+            "Save Model, or apply the LoRA with Load LoRA."
+        )
+    architecture, record, left_out = Architecture.of(source.model), record_of(source), list(_left_out(source))
+    patcher = _weights_only(source)
+    slots = _checked_slots(patcher, architecture)
+    records, factors = export_loras(_set_loras_aside(patcher, slots))
+    entries = {key: _entry(key, slot, patcher) for key, slot in slots.items()}
+    if foreign := sum(_in_host_format(slot.tensor) for slot in slots.values()):
+        left_out.append(f"ComfyUI's own quantization of {foreign} layers, which are stored as floats")
+    settings = {"architecture": architecture.to_json(), "loras": records, "left_out": left_out}
+    settings |= {"matmul": record.options.matmul, "lora": record.options.lora} if record else {}
+    bar = comfy.utils.ProgressBar(1)
+
+    def produce(key: str) -> torch.Tensor | PackedWeight:
+        management.throw_exception_if_processing_interrupted()
+        return _value(key, slots[key], patcher, entries[key])
+
+    for path in output_names(prefix):
+        with contextlib.suppress(AlreadyExists):  # another program took the number meanwhile
+            save_checkpoint(path, entries | factors, settings, produce=produce, progress=bar.update_absolute)
+            for name in left_out:
+                logging.warning("Quench: %s was saved without %s.", path.name, name)
+            return path, left_out
+    raise QuenchError(f"No number is free for {prefix!r}. Choose another filename_prefix.")
+
+
+def _changes_weights(patcher: Any) -> Iterator[str]:
+    yield from ("a bypass LoRA" if key == "bypass_lora" else f"the injection {key!r}" for key in patcher.injections)
+    yield from (f"the object patch {key!r}" for key in patcher.object_patches if key.split(".")[0] == ROOT)
+    yield from (f"the weight wrapper on {key}" for key in list(patcher.weight_wrapper_patches)[:1])
+
+
+def _left_out(patcher: Any) -> Iterator[str]:
+    """Settings of the workflow, which the same nodes can apply to the loaded model."""
+    yield from (f"the object patch {key!r}" for key in patcher.object_patches)
+    yield from (f"the patch on {key}" for key in patcher.patches if not key.startswith(f"{ROOT}."))
+    if any(patcher.hook_patches.values()) or patcher.forced_hooks:
+        yield "its hooks"
+    options = patcher.model_options | patcher.model_options.get("transformer_options", {})
+    for key, value in options.items():
+        if key in ("patches", "patches_replace"):
+            yield from (f"the {name} patch" for name in value)
+        elif key not in ("transformer_options", "torch_compile_kwargs"):
+            yield f"the model option {key!r}"
+    for kind, keyed in (patcher.wrappers | patcher.callbacks).items():
+        yield from (f"the {kind} patch {key!r}" for key, functions in keyed.items() if key != KEY and functions)
+    yield from (f"the additional model {key!r}" for key in patcher.additional_models)
+    plan, plain = vars(plan_of(patcher)), vars(Plan())
+    for name in plan.keys() - {"record", "eager", "notes", "_layouts"}:
+        if plan[name] is not plain[name] and plan[name] != plain[name]:
+            yield f"Quench's {name} setting"
+    if patcher.model.model_config.optimizations.get("fp8"):
+        yield "the loader's fast fp8 setting"
+
+
+def _weights_only(source: Any) -> Any:
+    """A tree of our own, without the patches that another MODEL may have in the shared one right now."""
+    bare = source.clone()
+    bare.object_patches, bare.wrappers, bare.additional_models = {}, {}, {}
+    bare.callbacks, bare.model_options = {}, {"transformer_options": {}}
+    return fork(bare)
+
+
+def _checked_slots(patcher: Any, architecture: Architecture) -> dict[str, Slot]:
+    """Build the model as the loader will, so that no file is written that it would refuse."""
+    slots = slots_of(patcher.model.diffusion_model)
+    slots = {key: slot for key, slot in slots.items() if slot.name not in _HOST_SCALES}
+    with Rehearsal("This MODEL", len(slots)).running("It could not be loaded again, so it is not saved."):
+        needed = slots_of(
+            Architecture.from_json(architecture.to_json(), "This MODEL").build({}, None, 0).diffusion_model
+        )
+    shapes = {
+        key: tuple(comfy.lora.calculate_shape(patcher.patches.get(f"{ROOT}.{key}", []), slot.tensor, key))
+        for key, slot in slots.items()
+    }
+    odd = [key for key in shapes | needed if key not in needed or shapes.get(key) != needed[key].shape]
+    odd += [key for key, _ in patcher.model.named_parameters() if not key.startswith(f"{ROOT}.")]
+    odd += [key for key, slot in slots.items() if type(slot.tensor.data) not in (torch.Tensor, QuantizedTensor)]
+    if odd:
+        raise QuenchError(
+            f"This MODEL could not be loaded again, so it is not saved: {odd[0]} is not as a plain "
+            f"{architecture.cls.__name__} has it. If a LoRA or another node changed it, move that after Quench Save Model."
+        )
+    return slots
+
+
+def _set_loras_aside(patcher: Any, slots: dict[str, Slot]) -> dict[str, list[lora.Patch]]:
+    """Take the plain LoRAs of packed layers out of the patcher. What stays is merged, as the sampler would merge it."""
+    aside = {}
+    for key, slot in slots.items():
+        if is_packed(slot.tensor) and (patches := patcher.patches.pop(f"{ROOT}.{key}", None)):
+            parts = lora.split(patches, slot.shape, side_branch=True)
+            if parts.merged:
+                side_branch = lora.wants_side_branch(slot.module.quench_specs, record_of(patcher).options.lora, True)
+                parts = lora.split(patches, slot.shape, side_branch)
+                patcher.patches[f"{ROOT}.{key}"] = parts.merged
+            aside[key] = parts.side
+    return aside
+
+
+def _in_host_format(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, QuantizedTensor) and not is_packed(tensor)
+
+
+def _entry(key: str, slot: Slot, patcher: Any) -> Entry:
+    if not is_packed(slot.tensor):
+        return Entry(slot.shape, slot.dtype)
+    return Entry.of(unwrap(slot.tensor), slot.tensor.dtype, key.removesuffix(".weight") not in record_of(patcher).exact)
+
+
+def _value(key: str, slot: Slot, patcher: Any, entry: Entry) -> torch.Tensor | PackedWeight:
+    value = patcher.patch_weight_to_device(f"{ROOT}.{key}", device_to=patcher.load_device, return_weight=True)
+    if entry.packed:
+        return unwrap(value)
+    if isinstance(value, QuantizedTensor):
+        value = value.dequantize()
+        if (smoothing := getattr(slot.module, "pre_quant_scale", None)) is not None:
+            value = value * smoothing.to(value)
+    return value.detach().to(entry.dtype)

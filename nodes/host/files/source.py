@@ -1,0 +1,90 @@
+"""A checkpoint under ComfyUI's keys."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+from ....errors import QuenchError
+from ....quant.checkpoint import Checkpoint, Entry, Hint
+from ....quant.packed import PackedWeight
+
+_MARK = re.compile(r"#(\d+|swap)(?=\.)")
+
+
+class Source:
+    """`rename` gives each key of the file its new name, with the marks of keymaps.py, or None to leave it out."""
+
+    def __init__(self, checkpoint: Checkpoint, rename: Callable[[str], str | None] = lambda key: key) -> None:
+        self.checkpoint = checkpoint
+        marked: dict[str, dict[str, str]] = collections.defaultdict(dict)
+        for key in checkpoint.entries:
+            if (name := rename(key)) is not None:
+                mark = found[1] if (found := _MARK.search(name)) else ""
+                parts = marked[_MARK.sub("", name)]
+                if mark in parts or (parts and not all(other.isdigit() for other in (mark, *parts))):
+                    raise QuenchError(f"{self.path} holds both {key} and {next(iter(parts.values()))}. Remove one.")
+                parts[mark] = key
+        self.parts = {name: [parts[mark] for mark in sorted(parts)] for name, parts in marked.items()}
+        self._swapped = {name for name, parts in marked.items() if "swap" in parts}
+
+    @property
+    def path(self) -> Path:
+        return self.checkpoint.path
+
+    def entries(self, name: str) -> list[Entry]:
+        return [self.checkpoint.entries[key] for key in self.parts[name]]
+
+    def label(self, name: str) -> str:
+        """What the file calls it."""
+        return " + ".join(self.parts[name])
+
+    def hint(self, layers: Mapping[str, Hint]) -> None:
+        """Tell the reader what the layers are, where the file alone leaves that open."""
+        hints = {}
+        for name, (kind, shape) in layers.items():
+            for key in self.parts.get(name, ()):
+                if (entry := self.checkpoint.entries[key]).doubt:
+                    hints[key] = Hint(kind, (math.prod(entry.shape) // math.prod(shape[1:]), *shape[1:]))
+        if hints:
+            self.checkpoint = self.checkpoint.with_hints(hints)
+
+    def stand_ins(self) -> dict[str, torch.Tensor]:
+        """Empty tensors of the float shapes. Vectors are small, and real: the host tells some variants by them."""
+        return {name: self._stand_in(name) for name in self.parts}
+
+    def _stand_in(self, name: str) -> torch.Tensor:
+        entries = self.entries(name)
+        if any(entry.doubt for entry in entries) and len({entry.shape[1:] for entry in entries} - {()}) != 1:
+            return torch.empty(sum(math.prod(entry.shape) for entry in entries), 1, device="meta")
+        if len(entries) > 1 and (len({entry.shape[1:] for entry in entries}) > 1 or not all(e.shape for e in entries)):
+            raise QuenchError(f"{self.path}: the shapes of {self.label(name)} do not fit together. Download it again.")
+        first = entries[0]
+        if len(first.shape) < 2:
+            return self.read_dense(name)
+        return torch.empty(sum(e.shape[0] for e in entries), *first.shape[1:], dtype=first.dtype, device="meta")
+
+    def read(self, name: str) -> torch.Tensor | PackedWeight:
+        parts = [self.checkpoint.read(key) for key in self.parts[name]]
+        if name in self._swapped:
+            (whole,), rows = parts, parts[0].shape[0]
+            spans = (rows // 2, rows), (0, rows // 2)
+            parts = [whole.rows(*span) if isinstance(whole, PackedWeight) else whole[slice(*span)] for span in spans]
+        if len(parts) == 1:
+            return parts[0]
+        packed = [part for part in parts if isinstance(part, PackedWeight)]
+        if len(packed) == len(parts):
+            return PackedWeight.join(packed)
+        return torch.cat([decoded(part).float() if packed else decoded(part) for part in parts])
+
+    def read_dense(self, name: str) -> torch.Tensor:
+        return decoded(self.read(name))
+
+
+def decoded(value: torch.Tensor | PackedWeight) -> torch.Tensor:
+    return value.decode() if isinstance(value, PackedWeight) else value

@@ -1,0 +1,43 @@
+"""Load a VAE."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import comfy.sd
+
+from ....errors import QuenchError
+from ....quant.options import QuantOptions
+from ..parts import route_for_good
+from . import keymaps
+from .fill import LoadOptions, fill
+from .load import open_or_explain
+from .rehearsal import Rehearsal
+from .source import Source
+
+_STOCK = "ComfyUI's Load VAE may read it; follow that with Quench Quantize VAE."
+_UNUSED = r"^(loss|model_ema)\."  # left from training
+
+# A key that only this layout has -> its rules. The host itself renames the keys of diffusers' AutoencoderKL.
+_LAYOUTS = {
+    "encoder.down_blocks.0.norm1.gamma": keymaps.WAN21_VAE,
+    "encoder.down_blocks.0.resnets.0.norm1.gamma": keymaps.WAN22_VAE,
+}
+
+
+def load_vae(path: Path, options: LoadOptions) -> Any:
+    file = open_or_explain(path, "vae", options, _STOCK)
+    rules = next((rules for key, rules in _LAYOUTS.items() if key in file.entries), ())
+    rehearsal = Rehearsal(file.path, len(file.entries))
+    with rehearsal.running(_STOCK):
+        vae = comfy.sd.VAE(
+            rehearsal.offer(Source(file, lambda key: keymaps.renamed(key, rules))), metadata=file.metadata
+        )
+    if vae.first_stage_model is None:
+        raise QuenchError(f"{file.path} is not a VAE that ComfyUI recognises. Choose another file.")
+    placed = rehearsal.placements(vae.first_stage_model, r"\.num_batches_tracked$", _UNUSED, _STOCK)
+    fill(vae.patcher, "", placed, QuantOptions.parse(**options.given), options.quantize, vae.vae_dtype)
+    route_for_good(vae.patcher)
+    vae.size = None
+    return vae

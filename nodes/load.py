@@ -1,0 +1,88 @@
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..errors import QuenchError
+from ..kernels.dispatch import MATMULS
+from ..quant.formats import ALIASES, WEIGHT_TYPES, weight_type
+from .host.files.paths import MODELS
+from .host.version import require_versions
+from .quantize import quantize_inputs
+from .schema import choice, option, schema
+
+
+def loader_inputs() -> list[Any]:
+    return [
+        choice(
+            "matmul",
+            ("as_saved", *MATMULS),
+            "as_saved is the setting in a Quench file, and auto for any other. int8 and fp8 also round the "
+            "activations, which is faster. off keeps them in float, which is closest to the original.",
+            advanced=False,
+        ),
+        choice(
+            "weights_dtype",
+            ("as_saved", *WEIGHT_TYPES, *ALIASES),
+            "as_saved keeps the file's weights exactly. A type quantizes each layer as it is read, so the float model "
+            "need not fit in RAM.",
+            advanced=False,
+        ),
+        option(
+            io.String,
+            "sdnq_version",
+            "",
+            "The sdnq release that wrote the file, such as 0.1.9. Leave it empty unless a warning asks for it.",
+        ),
+    ]
+
+
+def shared_inputs(*names: str) -> list[Any]:
+    """Inputs of Quench Quantize. By name, so that one added there does not move those of another node."""
+    inputs = {entry.id: entry for entry in quantize_inputs()}
+    return [inputs[name] for name in names]
+
+
+def check_type(weights_dtype: str | None) -> bool | str:
+    """The host's own message for a wrong value leaves out a list of choices this long."""
+    try:
+        return weights_dtype in (None, "as_saved") or bool(weight_type(weights_dtype))
+    except QuenchError as error:
+        return str(error)
+
+
+def first_fault(*results: bool | str) -> bool | str:
+    return next((result for result in results if result is not True), True)
+
+
+class QuenchLoadModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return schema(
+            "QuenchLoadModel",
+            "Quench Load Model",
+            "Loads an SDNQ or float diffusers folder, a Quench file or a ComfyUI file as an ordinary MODEL.",
+            ["SDNQ", "load diffusion model", "diffusers", "unet loader", "low ram"],
+            inputs=[
+                io.Combo.Input("model_name", options=MODELS.names(), tooltip="A file or folder in diffusion_models."),
+                *loader_inputs(),
+                *shared_inputs("lora", "group_size", "svd_rank", "hadamard", "quant_conv", "skip", "overrides"),
+            ],
+        )
+
+    @classmethod
+    def validate_inputs(cls, model_name: str | None = None, weights_dtype: str | None = None) -> bool | str:
+        return first_fault(MODELS.check(model_name), check_type(weights_dtype))
+
+    @classmethod
+    def fingerprint_inputs(cls, model_name: str | None = None, **_: Any) -> str:
+        return MODELS.fingerprint(model_name)
+
+    @classmethod
+    def execute(cls, model_name: str, **options: Any) -> io.NodeOutput:
+        require_versions()
+        from .host.files.fill import LoadOptions
+        from .host.files.load import load_model
+
+        return io.NodeOutput(load_model(MODELS.find(model_name), LoadOptions.parse(**options)))
