@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 
 import torch
 
@@ -45,6 +48,8 @@ class Checkpoint:
         self.format, self.config, self.metadata = contents.format, contents.config, contents.metadata
         self.settings, self.warnings = contents.settings, contents.warnings
         self.entries = {key: contents.items[key].entry for key in sorted(contents.items, key=_natural)}
+        self._untrimmed = 0
+        self._trim_after = max(2**23, sum(entry.stored_bytes for entry in self.entries.values()) // 64)
 
     def with_hints(self, hints: Mapping[str, Hint]) -> Checkpoint:
         """The same checkpoint, once its architecture is known. Hints for other than quantized weights are ignored."""
@@ -54,6 +59,10 @@ class Checkpoint:
         """A new CPU tensor, or a PackedWeight if the entry has specs. Nothing stays mapped."""
         if key not in self._items:
             raise QuenchError(f"{self.path} has no tensor {key}.")
+        self._untrimmed += self.entries[key].stored_bytes
+        if self._untrimmed > self._trim_after:
+            self._untrimmed = 0
+            _trim_heap()
         with torch.device("cpu"):  # the caller may be building a model on the meta device
             return self._items[key].read()
 
@@ -85,6 +94,15 @@ def _contents(found: Located, sdnq_version: str | None, hints: Mapping[str, Hint
     config = found.json("config.json") or {}
     settings = find_settings(found, config, sdnq_version)
     return read_floats(found, config) if settings is None else read_sdnq(found, config, settings, hints)
+
+
+def _trim_heap() -> None:
+    """Hand freed memory back. glibc seldom reuses the holes that torch's aligned temporaries leave between the
+    tensors that stay, so converting layer after layer would otherwise take up to twice the RAM of the result.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):  # musl has no such function
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _natural(key: str) -> str:

@@ -128,6 +128,11 @@ def code_type(name: str, subnormals: bool = True) -> CodeType:
     return CodeType(name, kind.bits, kind.signed, kind.integer, ours, storage)
 
 
+def rows_at_a_time(columns: int) -> int:
+    """Few enough to stay in cache, and a multiple of 16, as any 16 rows fill whole blocks."""
+    return max(1, 2**19 // columns // 16) * 16
+
+
 def _word_bits(bits: int) -> int:
     return 8 if bits < 8 else 16
 

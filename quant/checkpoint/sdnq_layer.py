@@ -13,15 +13,13 @@ from ...kernels.hadamard import rotate
 from ...kernels.packing import pack
 from ...kernels.spec import Segment, Spec
 from .entry import FLOAT_DTYPES, Value, check_finite, checked_weight
-from .sdnq_codes import CodeType
+from .sdnq_codes import CodeType, rows_at_a_time
 from .sdnq_layout import Layout
 from .sdnq_settings import SEED_OF_FOUR, LayerSettings, hadamard_block
 from .tensorfile import Stored, dtype_name
 
 # The step and the offset that decode a quantized scale or zero point.
 DECODERS = {"scale": ("scale_2", "scale_zero_point"), "zero_point": ("zero_point_scale", "zero_point_2")}
-
-_CHUNK = 1 << 21  # codes that are unpacked at a time
 
 
 @dataclass(frozen=True)
@@ -73,8 +71,7 @@ class Layer:
         floats = {"scale": self._floats("scale", self.settings.scale_type)}
         if "zero_point" in self.parts:
             floats["zero"] = self._floats("zero_point", self.settings.zero_type)
-        factors = {name: self.parts[f"svd_{name}"].read() for name in ("up", "down") if "svd_up" in self.parts}
-        factors = {name: factor.t() if self.factors_transposed else factor for name, factor in factors.items()}
+        factors = {name: self._factor(f"svd_{name}") for name in ("up", "down") if "svd_up" in self.parts}
         spec = self.spec
         if spec is None:
             planes = {name: plane.float() for name, plane in (floats | factors).items()}
@@ -83,6 +80,9 @@ class Layer:
         planes = {name: self._by_rows(spec, plane) for name, plane in floats.items()} | factors
         planes = {name: plane.to(spec.planes[name][1]).contiguous() for name, plane in planes.items()}
         return checked_weight([Segment(spec, {"codes": self._codes(spec)} | planes)], self.what)
+
+    def _factor(self, name: str) -> torch.Tensor:
+        return self.parts[name].read().t() if self.factors_transposed else self.parts[name].read()
 
     def _floats(self, name: str, kind: CodeType | None) -> torch.Tensor:
         """The scales or zero points in their SDNQ shape, decoded if they were quantized."""
@@ -107,21 +107,24 @@ class Layer:
         return plane.reshape(shape[0], layout.groups, -1, self.levels).transpose(1, 2).reshape(shape)
 
     def _codes(self, spec: Spec) -> torch.Tensor:
-        kind, layout, stored = self.settings.type, self.layout, self.parts["weight"].read()
-        rows, columns = spec.matrix_shape
+        kind, layout, (rows, columns) = self.settings.type, self.layout, spec.matrix_shape
         by_rows = not layout.transposed and spec.kind != "conv_transpose"
-        if by_rows and columns == spec.shape[1] and (kind.bits == 8 or (kind.bits in (1, 2, 4) and columns % 8 == 0)):
-            return (stored.to(torch.uint8) if kind.bits == 1 else stored.view(torch.uint8)).view(rows, -1)
-        if not by_rows:
-            codes = kind.codes(stored)
-            codes = codes.view(layout.codes).t().contiguous() if layout.transposed else codes.view(spec.shape)
-            return pack(spec.to_matrix(codes), kind.bits)
-        blocks = stored.view(rows * columns // kind.block, -1)
-        packed = torch.empty(spec.planes["codes"][0], dtype=torch.uint8, device="cpu")
-        step = max(1, _CHUNK // columns // 16) * 16  # any 16 rows fill whole blocks
+        stored = self.parts["weight"].read()
+        if by_rows and columns == spec.shape[1] and (kind.bits == 8 or (kind.bits in (2, 4) and columns % 8 == 0)):
+            return stored.view(torch.uint8).view(rows, -1)
+        if by_rows:
+            source = stored.view(rows * columns // kind.block, -1)
+        else:
+            source = kind.codes(stored).view(layout.codes if layout.transposed else (columns, rows))
+        packed, step = torch.empty(spec.planes["codes"][0], dtype=torch.uint8), rows_at_a_time(columns)
         for start in range(0, rows, step):
-            codes = kind.codes(blocks[start * columns // kind.block : (start + step) * columns // kind.block])
-            packed[start : start + step] = pack(spec.to_matrix(codes.view(-1, columns)), kind.bits)
+            if by_rows:
+                codes = kind.codes(source[start * columns // kind.block : (start + step) * columns // kind.block])
+            else:
+                # Several times faster than one strided copy, as the transposing then happens in cache.
+                codes = torch.from_numpy(source.numpy()[:, start : start + step].copy().T.copy())
+            codes = codes.view(-1, columns)
+            packed[start : start + step] = pack(spec.to_matrix(codes) if spec.kind == "conv" else codes, kind.bits)
         return packed
 
     def _dense(self, planes: Mapping[str, torch.Tensor]) -> torch.Tensor:

@@ -138,8 +138,8 @@ class Settings:
             where = "" if version else f"{source}: "
             raise QuenchError(f"{where}sdnq_version must look like 0.2.1, not {marked!r:.40}.")
         self.marked, self.overridden = marked is not None, bool(version)
-        self.base = _DEFAULTS | {"hadamard_group_size": 128 if self.version < SEED_OF_FOUR else 256}
-        self.base |= self._known(fields)
+        defaults = dict(_DEFAULTS, hadamard_group_size=128) if self.version < SEED_OF_FOUR else _DEFAULTS
+        self.base: dict[str, Any] = defaults | self._known(fields)
         self.overrides = [
             (Patterns(pattern, f"{source}: modules_quant_config"), self._known(self._table(changes, pattern)))
             for pattern, changes in self._table(fields.get("modules_quant_config"), "modules_quant_config").items()

@@ -20,7 +20,7 @@ from ..packed import PackedWeight
 from ..selection import activations_for
 from .atomic import durable
 from .entry import Entry, Value
-from .sdnq_codes import code_type
+from .sdnq_codes import code_type, rows_at_a_time
 from .sdnq_layout import Layout
 from .sdnq_settings import LATEST, LayerSettings, Settings
 from .tensorfile import Shapes, dtype_name, total_bytes, write_tensors
@@ -74,7 +74,8 @@ class SdnqModel:
                 size = 0
             shards[-1].append(key)
             size += total_bytes(shapes)
-        stem, places = "model" if "architectures" in config else "diffusion_pytorch_model", {}
+        stem = "model" if "architectures" in config else "diffusion_pytorch_model"
+        places: dict[str, str] = {}
         for number, keys in enumerate(shards, 1):
             name = f"{stem}-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else f"{stem}.safetensors"
             shapes = {part: shape for key in keys for part, shape in self.shapes[key].items()}
@@ -132,8 +133,10 @@ def _codes(segment: Segment, layout: Layout) -> torch.Tensor:
     kind, columns = code_type(spec.dtype), spec.matrix_shape[1]
     if kind.bits in (2, 4) and columns == spec.shape[1] and columns % 8 == 0:
         return packed.view(-1)
-    codes = spec.from_matrix(unpack(packed, kind.bits, columns))
-    return kind.store(codes.t() if layout.transposed else codes.reshape(layout.codes))
+    if not kind.flat:
+        return kind.store(packed.t() if layout.transposed else spec.from_matrix(packed).reshape(layout.codes))
+    parts = packed.split(rows_at_a_time(columns))
+    return torch.cat([kind.store(spec.from_matrix(unpack(part, kind.bits, columns))) for part in parts])
 
 
 def _fields(entries: Mapping[str, Entry], options: QuantOptions) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from comfyui_quench.quant.checkpoint import open_checkpoint
+from comfyui_quench.quant.checkpoint import open_checkpoint, sdnq_layer
 from comfyui_quench.quant.checkpoint.sdnq_codes import code_type
 from comfyui_quench.quant.checkpoint.sdnq_settings import Patterns
 from support import error
@@ -98,6 +98,12 @@ def test_only_layers_without_a_packed_form_are_dense(tmp_path):
     entries = open_checkpoint(tmp_path, hints=hints).entries
     assert [key for key in hints if not entries[key].packed] == ["up_square.weight"]
     assert len(hints) == len(LAYERS) - 1  # sdnq cannot group the other transposed convolution
+
+
+@pytest.mark.parametrize("settings", [MATMUL, {"weights_dtype": "int5"}, {"weights_dtype": "int11"}])
+def test_layers_that_are_converted_in_several_steps(tmp_path, monkeypatch, settings):
+    monkeypatch.setattr(sdnq_layer, "rows_at_a_time", lambda columns: 32)
+    check_case(write_case(tmp_path, settings))
 
 
 def test_layers_that_should_not_use_quantized_matmul(tmp_path):

@@ -52,7 +52,8 @@ def pipeline(tmp_path):
         (tiny_unet, "--weights-dtype int4 --group-size 16 --no-quant-conv", 0.15),
     ],
 )
-def test_sdnq_loads_the_folder(tmp_path, make, flags, bound):
+def test_sdnq_loads_the_folder(tmp_path, monkeypatch, make, flags, bound):
+    monkeypatch.setattr(sdnq_write, "rows_at_a_time", lambda columns: 48)
     sdnq, model = need_sdnq(), make()
     source, target = write_pipeline(tmp_path / "in", model), tmp_path / "out"
     assert run(source, target, *flags.split()) == 0
