@@ -83,7 +83,8 @@ static void round_pixels_task(const void *data, i64 index, void *scratch) {
             UNROLLED for (int j = 0; j < 4; j++) four |= ((vu)nearest(load(values[c + j] + i) / step) & 255) << 8 * j;
             uint32_t words[LANES] ALIGNED;
             store(words, (vf)four);
-            for (i64 lane = 0; lane < MIN(LANES, count - i); lane++) memcpy(codes + lane * channels + c, words + lane, 4);
+            for (i64 lane = 0; lane < MIN(LANES, count - i); lane++)
+                memcpy(codes + lane * channels + c, words + lane, 4);
         }
     }
     memcpy(job->scale + image * area + first, scale, count * sizeof(float));

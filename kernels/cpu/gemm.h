@@ -107,7 +107,8 @@ INLINE void multiply_words(vi sum[STRIP][VECTORS], const char *strip, const char
         UNROLLED for (int i = 0; i < ITEM; i++) UNROLLED for (int v = 0; v < VECTORS; v++)
             w[i][v] = (vi)load(panel + 4 * ((word + i) * PANEL + v * LANES));
         UNROLLED for (int m = 0; m < STRIP; m++) {
-            UNROLLED for (int i = 0; i < ITEM; i++) x[i] = splat_int(*(const int32_t *)(strip + m * PITCH + 4 * (word + i)));
+            UNROLLED for (int i = 0; i < ITEM; i++) x[i] =
+                splat_int(*(const int32_t *)(strip + m * PITCH + 4 * (word + i)));
             UNROLLED for (int v = 0; v < VECTORS; v++)
 #if VNNI
                 sum[m][v] = dot(sum[m][v], w[0][v], x[0]);
@@ -199,7 +200,8 @@ static void read_columns(const Gemm *job, Desk *desk) {
     for (i64 n = 0; rank && n < width; n += 8) {
         memset(desk->left, 0, 8 * rank * sizeof(float));
         for (i64 i = 0; i < MIN(8, desk->columns - n); i++)
-            read_floats(desk->left + i * rank, result->up, (desk->first + n + i) * result->rank, result->rank, result->dtype);
+            read_floats(desk->left + i * rank, result->up, (desk->first + n + i) * result->rank, result->rank,
+                        result->dtype);
         for (i64 r = 0; r < rank; r += 8) transpose(desk->up + r * width + n, 4 * width, desk->left + r, 4 * rank);
     }
 }
@@ -227,7 +229,8 @@ static void fill_panels(const Gemm *job, const Desk *desk) {
             for (const Piece *piece = desk->pieces; piece <= last; piece++) {
                 i64 row = desk->first + i, start = piece->tap * w->span + piece->start;
                 prefetch_run(w, row + 2, start, piece->count);
-                const int8_t *codes = int8_run(w, row, start, piece->count, desk->scale[piece->tap * job->width + i], buffer);
+                const int8_t *codes =
+                    int8_run(w, row, start, piece->count, desk->scale[piece->tap * job->width + i], buffer);
                 char *buffered = desk->rows + (i - n) * PITCH + piece->offset;
                 buffer_codes(buffered, codes, piece->count, piece->bytes, 1);
                 desk->offset[(piece - desk->pieces) * job->width + i] =
@@ -262,7 +265,8 @@ static void find_sources(const Gemm *job, const Desk *desk, i64 top, Source *sou
     }
 }
 
-static void multiply_strip(const Gemm *job, const Desk *desk, const Source *now, const Source *next, float *sums, int fresh) {
+static void multiply_strip(const Gemm *job, const Desk *desk, const Source *now, const Source *next, float *sums,
+                           int fresh) {
     int32_t row_sums[PIECES][STRIP], row_offset[PIECES][STRIP];
     int zeros = job->w->direct && job->w->zero;
     for (int p = 0; p < desk->count; p++)
@@ -307,8 +311,8 @@ static void add_low_rank(const Gemm *job, const Desk *desk, i64 top, float *sums
         UNROLLED for (int m = 0; m < STRIP; m++) UNROLLED for (int v = 0; v < VECTORS; v++)
             sum[m][v] = load(sums + m * width + n + v * LANES);
         for (i64 r = 0; r < rank; r++)
-            UNROLLED for (int m = 0; m < STRIP; m++) UNROLLED for (int v = 0; v < VECTORS; v++)
-                sum[m][v] = fmadd(splat(desk->left[m * stride + r]), load(desk->up + r * width + n + v * LANES), sum[m][v]);
+            UNROLLED for (int m = 0; m < STRIP; m++) UNROLLED for (int v = 0; v < VECTORS; v++) sum[m][v] =
+                fmadd(splat(desk->left[m * stride + r]), load(desk->up + r * width + n + v * LANES), sum[m][v]);
         UNROLLED for (int m = 0; m < STRIP; m++) UNROLLED for (int v = 0; v < VECTORS; v++)
             store(sums + m * width + n + v * LANES, sum[m][v]);
     }
@@ -319,7 +323,8 @@ static void write_pixels(const Gemm *job, const Desk *desk, i64 top, i64 count, 
     const i64 *size = job->window->output, area = size[0] * size[1] * size[2];
     float planes[8][BATCH + SLACK] ALIGNED;
     for (i64 n = 0; n < desk->columns; n += 8) {
-        for (i64 m = 0; m < count; m += 8) transpose(*planes + m, sizeof *planes, sums + m * job->width + n, 4 * job->width);
+        for (i64 m = 0; m < count; m += 8)
+            transpose(*planes + m, sizeof *planes, sums + m * job->width + n, 4 * job->width);
         for (i64 done = 0, run; done < count; done += run) {
             i64 image = (top + done) / area, pixel = (top + done) % area;
             run = MIN(count - done, area - pixel);
@@ -359,7 +364,8 @@ static void gemm_task(const void *data, i64 index, void *scratch) {
             if (result->rank) add_low_rank(job, &desk, top, sums);
             if (!job->window)
                 for (i64 m = 0; m < height; m++)
-                    write_floats(result->out, (top + m) * columns + desk.first, sums + m * job->width, desk.columns, result->dtype);
+                    write_floats(result->out, (top + m) * columns + desk.first, sums + m * job->width, desk.columns,
+                                 result->dtype);
             else if (batched + STRIP == BATCH || top + STRIP >= desk.bottom)
                 write_pixels(job, &desk, top - batched, batched + height, sums - batched * job->width);
         }

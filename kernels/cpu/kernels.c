@@ -38,8 +38,8 @@ EXPORT int quench_round_rows(const void *x, i64 dtype, i64 rows, i64 columns, i6
     return run(round_rows_task, &job, CEIL_DIV(rows, job.step), 2 * ROUND_UP(columns, LANES) * sizeof(float), threads);
 }
 
-EXPORT int quench_round_pixels(const void *x, i64 dtype, i64 images, i64 channels, i64 area, int8_t *codes, float *scale,
-                               i64 threads) {
+EXPORT int quench_round_pixels(const void *x, i64 dtype, i64 images, i64 channels, i64 area, int8_t *codes,
+                               float *scale, i64 threads) {
     Rounding job = {.x = x, .dtype = dtype, .columns = channels, .stride = area, .codes = codes, .scale = scale};
     prefer_large_pages(codes, images * channels * area);
     return run(round_pixels_task, &job, images * CEIL_DIV(area, PIXELS), channels * PIXELS * sizeof(float), threads);
@@ -57,14 +57,20 @@ EXPORT int quench_row_scaled(const Weight *w, int8_t *codes, float *scale, float
 }
 
 EXPORT int quench_gemv(const Weight *w, const Result *result, const void *x, i64 rows, i64 stride, i64 threads) {
-    Gemv job = {.w = w, .result = result, .rows = rows, .stride = ROUND_UP(w->columns, 32) + 16};
+    Gemv job = {.w = w, .result = result, .rows = rows, .left = ROUND_UP(w->columns, 32)};
+    job.stride = job.left + ROUND_UP(result->rank, 32) + 16; /* an odd number of cache lines */
     job.step = 4 * rows_per_task(w->columns * rows);
     void *memory = malloc(rows * job.stride * sizeof(float) + 64);
     if (!memory) return 1;
     float *wide = align(memory);
-    for (i64 m = 0; m < rows; m++) read_floats(wide + m * job.stride, x, m * stride, w->columns, result->dtype);
+    for (i64 m = 0; m < rows; m++) {
+        read_floats(wide + m * job.stride, x, m * stride, w->columns, result->dtype);
+        if (result->rank)
+            read_floats(wide + m * job.stride + job.left, result->left, m * result->rank, result->rank, result->dtype);
+    }
     job.x = wide;
-    int failed = run(gemv_task, &job, CEIL_DIV(w->rows, job.step), rows * GEMV_BAND * sizeof(vf), threads);
+    int failed =
+        run(gemv_task, &job, CEIL_DIV(w->rows, job.step), GEMV_BAND * (rows * sizeof(vf) + sizeof(Groups)), threads);
     free(memory);
     return failed;
 }
@@ -81,7 +87,8 @@ EXPORT int quench_gemm(const Weight *w, const Result *result, const Window *wind
 EXPORT int quench_scale_sums(const int32_t *sums, const float *row_scale, const float *row_total, const float *scale,
                              const float *zero, const float *bias, void *out, i64 rows, i64 columns, i64 stride,
                              i64 dtype, i64 threads) {
-    Scaling job = {sums, row_scale, row_total, scale, zero, bias, out, rows, columns, stride, dtype, rows_per_task(columns)};
+    Scaling job = {sums, row_scale, row_total, scale,  zero,  bias,
+                   out,  rows,      columns,   stride, dtype, rows_per_task(columns)};
     if (columns < stride) prefer_large_pages(out, (rows - 1) * stride * size_of(dtype));
     return run(scale_sums_task, &job, CEIL_DIV(rows, job.step), (columns + SLACK) * sizeof(float), threads);
 }

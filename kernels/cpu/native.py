@@ -22,14 +22,14 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _CPU = torch.device("cpu")
 _INT8, _OFFSET, _UNSIGNED, _FP8, _TABLE = range(5)
 
-# The arguments before the number of threads: p for a pointer, i for an integer.
+# The arguments before the number of threads: p for a pointer, i an integer, w a weight and r a result.
 _SIGNATURES = {
     "round_rows": "piiiiippp",
     "round_pixels": "piiiipp",
-    "decode": "ppi",
-    "row_scaled": "pppp",
-    "gemv": "pppii",
-    "gemm": "pppppi",
+    "decode": "wpi",
+    "row_scaled": "wppp",
+    "gemv": "wrpii",
+    "gemm": "wrpppi",
     "scale_sums": "pppppppiiii",
 }
 
@@ -133,12 +133,12 @@ class Kernels:
         library.quench_start.restype = ctypes.c_char_p
         self.variant: str = library.quench_start(launcher or python_launcher).decode()
         self._functions = {name: getattr(library, f"quench_{name}") for name in _SIGNATURES}
+        types = {"p": c_void_p, "i": c_int64, "w": ctypes.POINTER(_Weight), "r": ctypes.POINTER(_Result)}
         for name, letters in _SIGNATURES.items():
-            self._functions[name].argtypes = [c_void_p if letter == "p" else c_int64 for letter in letters + "i"]
+            self._functions[name].argtypes = [types[letter] for letter in letters + "i"]
 
     def _call(self, name: str, *arguments: object) -> None:
-        pointed = [ctypes.byref(value) if isinstance(value, ctypes.Structure) else value for value in arguments]
-        if self._functions[name](*pointed, torch.get_num_threads()):
+        if self._functions[name](*arguments, torch.get_num_threads()):
             raise MemoryError(f"No memory is left for the scratch buffers of the CPU kernel {name}.")
 
     def quantize_rows(self, x: Tensor, hadamard: int) -> Rows:

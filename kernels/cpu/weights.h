@@ -78,7 +78,8 @@ INLINE void prefetch_run(const Weight *w, i64 row, i64 start, i64 count) {
     const uint8_t *from = w->codes + row * w->row_bytes;
     UNROLLED for (int width = 8; width; width /= 2) {
         if (!(w->bits & width)) continue;
-        for (i64 at = start / 8 * width; at < (start + count) / 8 * width; at += 64) __builtin_prefetch(from + at, 0, 2);
+        for (i64 at = start / 8 * width; at < (start + count) / 8 * width; at += 64)
+            __builtin_prefetch(from + at, 0, 2);
         from += CEIL_DIV(w->columns, 8) * width;
     }
 }
@@ -118,7 +119,8 @@ INLINE vf weights_of(const Weight *w, int kind, const uint8_t *codes, vf scale, 
     switch (kind) {
     case INT8: return to_float(load_int8(codes)) * scale;
     case OFFSET: return to_float(load_uint8(codes) - (1 << (w->bits - 1))) * scale;
-    case UNSIGNED: return exact ? to_float(load_uint8(codes)) * scale + zero : fmadd(to_float(load_uint8(codes)), scale, zero);
+    case UNSIGNED:
+        return exact ? to_float(load_uint8(codes)) * scale + zero : fmadd(to_float(load_uint8(codes)), scale, zero);
     case FP8: return fp8_values(w, codes) * scale;
     default: return table_values(w->values, codes, (1 << w->bits) - 1) * scale + zero;
     }
