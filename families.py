@@ -15,6 +15,9 @@ BLOCK_LISTS = frozenset(
     }
 )
 
+# Blocks that cannot be traced whole, and the parts of them that are compiled instead.
+TRACEABLE_PARTS = {"NaMMSRTransformerBlock": ("mlp.vid", "mlp.txt", "mlp.all")}  # its windows depend on tensor values
+
 # The trunk of a UNet. Its members differ from each other, but it is where the weights are.
 TRUNKS = frozenset({"input_blocks", "middle_block", "output_blocks", "down_blocks", "mid_block", "up_blocks"})
 
@@ -61,7 +64,7 @@ PROJECTIONS = {
 # Host blocks that read nothing of their position or of the sampler's state unless a patch asks for it, with the
 # dimensions of each argument that change between prompts: batch and tokens.
 _TOKENS = (0, 1)
-BLOCK_ARGUMENTS = {
+BLOCK_ARGUMENTS: dict[str, dict[str, tuple[int, ...]]] = {
     "comfy.ldm.flux.layers.DoubleStreamBlock": {"img": _TOKENS, "txt": _TOKENS, "vec": (0,), "pe": (0, 2)},
     "comfy.ldm.flux.layers.SingleStreamBlock": {"x": _TOKENS, "vec": (0,), "pe": (0, 2)},
     "comfy.ldm.wan.model.WanAttentionBlock": {"x": _TOKENS, "e": (0,), "freqs": (1,), "context": _TOKENS},

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ def varying_dims(block: nn.Module) -> Mapping[str, tuple[int, ...]] | None:
 
 def by_name(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """For a class in the table, none of which takes *args."""
-    return dict(zip(_parameter_names(type(block)), args, strict=False)) | kwargs
+    return dict(zip(_parameter_names(type(block).forward), args, strict=False)) | kwargs
 
 
 def as_argument(tensor: torch.Tensor) -> torch.Tensor:
@@ -47,5 +47,5 @@ def varying(value: Any, dims: tuple[int, ...]) -> Any:
 
 
 @functools.cache
-def _parameter_names(cls: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(cls.forward).parameters)[1:]
+def _parameter_names(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]

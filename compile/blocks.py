@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import difflib
-from collections.abc import Iterable
+from collections.abc import Container
 
 from torch import nn
 
@@ -21,11 +21,12 @@ def find_blocks(root: nn.Module) -> dict[str, nn.Module]:
     members = {
         f"{path}.{index}".lstrip("."): member
         for path, parent in root.named_modules()
-        if isinstance(parent, _LISTS)
+        if isinstance(parent, _LISTS) and path.rpartition(".")[2] not in families.TRUNKS
         for index, member in parent.named_children()
         if member._modules and not isinstance(member, nn.ModuleList)
     }
-    known = [name for name in members if name.split(".")[-2:][0] in families.BLOCK_LISTS]
+    embedders = {entry for entries in families.SENSITIVE.values() for entry in entries}
+    known = [n for n in members if n.split(".")[-2:][0] in families.BLOCK_LISTS and not holder_of(n, embedders)]
     if not known:
         shapes = {name: (type(m), tuple(child for child, _ in m.named_modules())) for name, m in members.items()}
         counts = collections.Counter(shapes.values())
@@ -33,10 +34,18 @@ def find_blocks(root: nn.Module) -> dict[str, nn.Module]:
     return {name: members[name] for name in _outermost(known)}
 
 
+def _traceable(blocks: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    units = {}
+    for name, block in blocks.items():
+        parts = families.TRACEABLE_PARTS.get(type(block).__name__, ("",))
+        units |= {f"{name}.{part}".rstrip("."): module for part, module in block.named_modules() if part in parts}
+    return units
+
+
 def find_units(root: nn.Module, settings: CompileOptions) -> dict[str, nn.Module]:
     """What the settings ask to compile, by name. The whole network has the name ''."""
     if not settings.keys:
-        return (settings.scope == "blocks" and find_blocks(root)) or {"": root}
+        return (settings.scope == "blocks" and _traceable(find_blocks(root))) or {"": root}
     modules, chosen = dict(root.named_modules()), []
     for key in settings.keys:
         found = [""] if key == "diffusion_model" else [name for name in modules if name and names_module(key, name)]
@@ -51,7 +60,7 @@ def find_units(root: nn.Module, settings: CompileOptions) -> dict[str, nn.Module
     return {name: root.get_submodule(name) for name in _outermost(chosen)}
 
 
-def holder_of(name: str, units: Iterable[str]) -> str | None:
+def holder_of(name: str, units: Container[str]) -> str | None:
     """The unit that is, or holds, the module of this name."""
     parts = name.split(".")
     return next((path for end in range(len(parts) + 1) if (path := ".".join(parts[:end])) in units), None)

@@ -119,7 +119,7 @@ class Runner:
             if added := stats["unique_graphs"] - before:
                 Process.graphs_compiled += added
                 guards = [str(r) for code, reasons in failures.items() for r in reasons[failed.get(code, 0) :]]
-                if guards:
+                if guards and self.name in self.compiler.history.blocks:
                     self.compiler.history.recompiles.append(
                         {"block": self.name, "guard": guards[0].partition("  #")[0][:300]}
                     )

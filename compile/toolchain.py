@@ -28,7 +28,7 @@ def missing_toolchain(device: torch.device) -> str | None:
                 f"compiling for the CPU needs a C++ compiler, and {compiler} was not found. "
                 f"Install {remedy}; or point CXX at one"
             )
-    return getattr(backend_for(device), "triton_problem", None) if device.type == "cuda" else None
+    return backend_for(device).triton_problem
 
 
 def check_device(settings: CompileOptions, device: torch.device) -> str | None:

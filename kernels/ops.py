@@ -7,6 +7,7 @@ Each takes a weight as `planes` and `specs` (see spec.py), a side `branch` (bran
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -219,7 +220,7 @@ def _fake_decode(planes: Sequence[Tensor], branch: object, specs: str, dtype: to
 _library = torch.library.Library("quench", "DEF")
 
 
-def _define(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> Callable[..., Tensor]:
+def _define(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> Callable[..., Any]:
     def exact(*args: object) -> object:
         """Under autocast torch would narrow the fp32 steps inside a kernel, and the result would not match its fake."""
         if not torch._C._is_any_autocast_enabled():

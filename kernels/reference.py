@@ -101,6 +101,7 @@ class Backend:
     """One instance serves one device. Results are new contiguous tensors."""
 
     name = "torch"
+    triton_problem: str | None = None  # why Triton, and so Inductor, cannot serve a device that needs it
     fp8_dtype = torch.float8_e4m3fn  # the type of this device's fp8 matmul
 
     def __init__(self, device: torch.device, reason: str | None = None) -> None:

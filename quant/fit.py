@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -10,6 +10,7 @@ from ..errors import QuenchError
 from ..kernels.encodings import Encoding, encoding, value_range, value_table
 from ..kernels.hadamard import rotate
 from ..kernels.packing import pack
+from ..kernels.reference import Backend
 from ..kernels.spec import Segment, Spec
 from .formats import make_spec
 from .packed import PackedWeight
@@ -17,6 +18,8 @@ from .packed import PackedWeight
 # Weights rounded at a time. It bounds the scratch memory, and on a CPU keeps it in cache.
 _CHUNK = {"cpu": 1 << 19}
 _LARGE_CHUNK = 1 << 24
+
+Dither = Callable[[torch.Tensor], torch.Tensor]  # from the size of a step to where in it each weight rounds up
 
 
 @torch.no_grad()
@@ -30,14 +33,15 @@ def fit(weight: torch.Tensor, specs: Sequence[Spec], name: str = "weight") -> Pa
 def refit(weight: torch.Tensor, previous: PackedWeight, seed: int, name: str = "weight") -> PackedWeight:
     """Round a patched copy of `previous` again, at the same size and with the same low-rank term.
 
-    Rounding is stochastic: rounding to nearest would erase any change smaller than half a step.
+    A weight that moved by less than a step is rounded stochastically, as rounding to nearest would erase the change.
+    One that moved further is rounded to nearest, which has half the noise.
     """
     if weight.shape != previous.shape:  # some LoRAs add input channels
         first = previous.specs[0]
         return fit(weight, [make_spec(tuple(weight.shape), first.kind, first.dtype)], name)
     rng = torch.Generator(weight.device).manual_seed(seed)
     parts = zip(weight.detach().split([spec.shape[0] for spec in previous.specs]), previous.segments, strict=True)
-    return PackedWeight(tuple(_fit_segment(part, spec, name, rng, planes) for part, (spec, planes) in parts))
+    return PackedWeight(tuple(_fit_segment(part, old.spec, name, rng, old) for part, old in parts))
 
 
 def _fit_segment(
@@ -45,7 +49,7 @@ def _fit_segment(
     spec: Spec,
     name: str,
     rng: torch.Generator | None = None,
-    previous: Mapping[str, torch.Tensor] | None = None,
+    previous: Segment | None = None,
 ) -> Segment:
     weight = weight.flatten(1)
     if weight.element_size() == 1:
@@ -58,7 +62,7 @@ def _fit_segment(
     planes = {key: weight.new_empty(shape, dtype=dtype) for key, (shape, dtype) in spec.planes.items()}
     if spec.rank:
         weight = rotate(weight, spec.hadamard).float()
-        factors = (previous["up"], previous["down"]) if previous else _low_rank(weight, spec.rank)
+        factors = (previous.planes["up"], previous.planes["down"]) if previous else _low_rank(weight, spec.rank)
         for key, factor in zip(("up", "down"), factors, strict=True):
             planes[key].copy_(factor)
         weight = torch.addmm(weight, planes["up"].float(), planes["down"].float(), alpha=-1)
@@ -70,7 +74,13 @@ def _fit_segment(
         groups = matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format).unflatten(
             1, (-1, spec.group)
         )
-        for key, plane in _round_groups(groups, encoding(spec.dtype), planes["scale"].dtype, rng).items():
+        dither = None
+        if previous is not None and rng is not None:
+            old = Backend(previous.planes["codes"].device).decode(
+                previous.matrix.narrow(start, start + len(matrix)), torch.float32
+            )
+            dither = _dither(groups - old.to(groups.device).view(groups.shape), rng)
+        for key, plane in _round_groups(groups, encoding(spec.dtype), planes["scale"].dtype, dither).items():
             planes[key][start : start + len(matrix)] = plane
     return Segment(spec, planes)
 
@@ -87,49 +97,55 @@ def _low_rank(weight: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tens
     return left[:, :rank] * root, root[:, None] * (right[:rank] @ basis.t())
 
 
+def _dither(moved: torch.Tensor, rng: torch.Generator) -> Dither:
+    def threshold(step: torch.Tensor) -> torch.Tensor:
+        return torch.where(moved.abs() < step.abs(), torch.rand(moved.shape, generator=rng, device=moved.device), 0.5)
+
+    return threshold
+
+
 def _round_groups(
-    groups: torch.Tensor, kind: Encoding, scale_dtype: torch.dtype, rng: torch.Generator | None
+    groups: torch.Tensor, kind: Encoding, scale_dtype: torch.dtype, dither: Dither | None
 ) -> dict[str, torch.Tensor]:
     """Min/max rounding of fp32 [N, G, g], which it overwrites."""
     low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
     top = value_range(kind.name)[1]
-    if kind.kind == "codebook":  # only a patched checkpoint comes here: evenly spaced levels are a valid table
-        table = torch.lerp(low, high, torch.linspace(0, 1, 2**kind.bits, device=groups.device))
-        values = ((groups - low) * (top / (high - low).clamp_min(1e-30))).flatten(1)
-        return {"codes": pack(_integer_codes(values, kind, top, rng), kind.bits), "scale": table}
     planes = {}
-    if kind.has_zero_point:
+    if kind.signed:
+        planes["scale"] = (torch.maximum(high, -low) / top).to(scale_dtype)
+    else:
         planes["zero"] = low.to(scale_dtype)
         groups -= planes["zero"]
         planes["scale"] = (high / top - planes["zero"].float() / top).to(scale_dtype)
-    else:
-        planes["scale"] = (torch.maximum(high, -low) / top).to(scale_dtype)
-    groups /= torch.where(planes["scale"] == 0, 1.0, planes["scale"].float())
-    values = groups.flatten(1)
-    codes = _integer_codes(values, kind, top, rng) if kind.integer else _float_codes(values, kind, top, rng)
-    return {"codes": pack(codes, kind.bits)} | {key: plane.squeeze(2) for key, plane in planes.items()}
+    scale = planes["scale"].float()
+    groups /= torch.where(scale == 0, 1.0, scale)
+    codes = (_float_codes if kind.kind in ("fp8", "minifloat") else _integer_codes)(groups, scale, kind, top, dither)
+    if kind.kind == "codebook":  # only a patched checkpoint comes here: evenly spaced levels are a valid table
+        planes = {"scale": planes["zero"] + scale * torch.arange(top + 1, device=scale.device)}
+    return {"codes": pack(codes.flatten(1), kind.bits)} | {key: plane.squeeze(2) for key, plane in planes.items()}
 
 
-def _integer_codes(values: torch.Tensor, kind: Encoding, top: float, rng: torch.Generator | None) -> torch.Tensor:
-    values = values.round_() if rng is None else values.add_(_uniform(values, rng)).floor_()
+def _integer_codes(
+    values: torch.Tensor, scale: torch.Tensor, kind: Encoding, top: float, dither: Dither | None
+) -> torch.Tensor:
+    values = values.round_() if dither is None else values.add_(dither(scale)).floor_()
     values.clamp_(-top if kind.signed else 0, top)
     if kind.name == "int8":
         return values.to(torch.int8).view(torch.uint8)
     return (values.add_(kind.offset) if kind.offset else values).to(torch.uint8 if kind.bits <= 8 else torch.int32)
 
 
-def _float_codes(values: torch.Tensor, kind: Encoding, top: float, rng: torch.Generator | None) -> torch.Tensor:
+def _float_codes(
+    values: torch.Tensor, scale: torch.Tensor, kind: Encoding, top: float, dither: Dither | None
+) -> torch.Tensor:
     values.clamp_(-top, top)
-    if kind.kind == "fp8" and rng is None and values.device.type != "mps":
+    if kind.kind == "fp8" and dither is None and values.device.type != "mps":
         return values.to(getattr(torch, kind.name)).view(torch.uint8)
     # A stable sort puts code 0 first among the codes that read as zero, and only the first of equal levels is kept.
     levels, codes = value_table(kind.name, values.device).sort(stable=True)
     distinct = torch.cat([levels.new_ones(1, dtype=torch.bool), levels[1:] != levels[:-1]])
     levels, codes = levels[distinct], codes[distinct]
     above = torch.bucketize(values, levels).clamp_(1, len(levels) - 1)
-    share = (values - levels[above - 1]) / (levels[above] - levels[above - 1])
-    return codes[above - (share <= (0.5 if rng is None else _uniform(values, rng))).long()].int()
-
-
-def _uniform(like: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
-    return torch.rand(like.shape, generator=rng, device=like.device)
+    gap = levels[above] - levels[above - 1]
+    downward = (values - levels[above - 1]) / gap <= (0.5 if dither is None else dither(gap * scale))
+    return codes[above - downward.long()].int()

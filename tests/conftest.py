@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import os
 import sys
 import tempfile
@@ -31,3 +32,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call():
+    """pytest listens to every logger, and with a listener on this one torch records each step of every trace."""
+    logging.getLogger("torch.__trace").handlers.clear()
+    return (yield)

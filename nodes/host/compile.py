@@ -9,11 +9,12 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_api.torch_helpers.torch_compile import COMPILE_KEY, TORCH_COMPILE_KWARGS
 
-from ...compile.blocks import find_units
+from ...compile.blocks import find_blocks, find_units
 from ...compile.options import CompileOptions
 from ...compile.runner import Compiler
 from ...compile.toolchain import check_device
 from ...errors import QuenchError
+from ...families import TRACEABLE_PARTS
 from ...kernels.dispatch import backend_for
 from .blocks import replaces_attention
 from .plan import change_plan, fetched_whole
@@ -28,6 +29,11 @@ def compile_model(source: Any, settings: CompileOptions) -> Any:
         _check_fp8(network, device)
     if fetches_inside and source.is_dynamic():
         notes.append("Dynamic VRAM is off for this MODEL, as it cannot be traced. Compiling by block keeps it on.")
+    if (
+        partial := {type(b).__name__ for name, b in find_blocks(network).items() if name not in units}
+        & TRACEABLE_PARTS.keys()
+    ):
+        notes.append(f"{', '.join(partial)} cannot be traced whole: by default only its MLPs are compiled.")
     out = source.clone(disable_dynamic=fetches_inside)
     if out.get_wrappers(WrappersMP.APPLY_MODEL, COMPILE_KEY):
         out.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, COMPILE_KEY)

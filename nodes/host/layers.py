@@ -76,7 +76,7 @@ class HostStorage(Storage):
         self.weight = frozen(merged)  # never in place: the host's backup, and other MODELs, hold the old buffer
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return nn.Module.state_dict(self, *args, **kwargs)  # type: ignore[arg-type] # past the host's quantized Linear
+        return nn.Module.state_dict(self, *args, **kwargs)  # type: ignore[call-overload] # past the host's quantized Linear
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)  # type: ignore[arg-type]
@@ -88,8 +88,9 @@ class HostStorage(Storage):
         self._parameters["weight"] = None
         try:
             nn.Module._apply(self, fn, recurse)  # type: ignore[arg-type]
-            moved = fn(weight)
-            weight = weight if moved is weight else frozen(moved)
+            buffer, dtype = fn(weight._qdata), fn(torch.empty(0, dtype=weight.dtype)).dtype
+            if buffer is not weight._qdata or dtype != weight.dtype:
+                weight = frozen(retyped(QuantizedTensor(buffer, LAYOUT, weight._params), dtype))
         finally:
             self._parameters["weight"] = weight
         return self

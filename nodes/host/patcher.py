@@ -171,7 +171,7 @@ def keep_codes(patcher: Any) -> None:
 
 def _on_clone(source: Any, clone: Any) -> None:
     if not isinstance(clone, KeepsCodes):
-        clone.__class__ = _mixed_into(type(clone))
+        clone.__class__ = _mixed_into(clone.__class__)
 
 
 @functools.cache

@@ -46,10 +46,11 @@ def _layer(name: str, module: Any, layout: Layout, record: Record | None, patche
     if record is None or name not in layout.routes:
         weight = getattr(module, "weight", None)
         dtype = module.quant_format if isinstance(weight, QuantizedTensor) else getattr(weight, "dtype", None)
-        reason = record.skipped.get(name, "it is not quantized") if record else "no Quench node quantized this MODEL"
-        return {"name": name, "weights_dtype": str(dtype).removeprefix("torch."), "kernel": "host", "reason": reason}
+        why = record.skipped.get(name, "it is not quantized") if record else "no Quench node quantized this MODEL"
+        return {"name": name, "weights_dtype": str(dtype).removeprefix("torch."), "kernel": "host", "reason": why}
     key = f"diffusion_model.{name}.weight"
-    kernel, reason = record.trace.get(name, (None, "it has not run yet"))
+    kernel: str | None
+    kernel, reason = record.trace.get(name) or (None, "it has not run yet")
     if key in patcher.weight_wrapper_patches:
         kernel, reason = "host", "another node's weight wrapper needs the float weight"
     entry = {

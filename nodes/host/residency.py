@@ -105,8 +105,8 @@ def _fetch_float(module: Any, device: torch.device, dtype: torch.dtype) -> dict[
 
 
 def _on(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    narrow = tensor.is_floating_point() and tensor.element_size() == 1
-    return tensor.to(device, dtype if narrow else tensor.dtype)
+    tensor = tensor.to(device)  # alone: given a dtype as well, one of the host's quantized tensors decodes itself
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
 
 
 def _widened(stored: torch.dtype, dtype: torch.dtype) -> torch.dtype:

@@ -7,6 +7,7 @@ from support.server import running
 
 @pytest.fixture(autouse=True)
 def _as_the_host_runs_nodes():
+    require_host()
     import comfy.model_management
 
     with torch.inference_mode():

@@ -1,0 +1,107 @@
+"""`quench demo`: the same pictures from a float model and from its quantized, compiled copy."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ..compile.api import compile_blocks
+from ..compile.toolchain import missing_toolchain
+from ..errors import QuenchError
+from ..kernels.dispatch import MATMULS
+from ..quant.api import quantize
+from .demo_models import MODEL, UntrainedNetwork, ddim, load_ddpm, psnr
+
+_ZOOM, _GAP, _CAPTION = 4, 8, 24
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, default=Path("quench-demo.png"), help="default: %(default)s")
+    parser.add_argument("--weights-dtype", default="int8", help="default: %(default)s")
+    parser.add_argument("--matmul", choices=MATMULS, default="auto")
+    parser.add_argument("--images", type=int, default=8, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=20, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-compile", action="store_true", help="only quantize")
+
+
+@torch.inference_mode()
+def run(args: argparse.Namespace) -> int:
+    try:
+        import PIL  # noqa: F401
+        from tqdm import tqdm
+    except ImportError as error:
+        raise QuenchError(f'{error.name} is missing. In the checkout, run: pip install ".[demo]"') from error
+    if args.images < 1 or not 1 <= args.steps <= 1000:
+        raise QuenchError("--images must be at least 1, and --steps from 1 to 1000.")
+    if not args.output.parent.is_dir() or args.output.is_dir():
+        raise QuenchError(f"--output: cannot write {args.output}. Name a file in a folder that exists.")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    title, original = _model()
+    original = original.to(device)
+    fast, label = quantize(original, args.weights_dtype, matmul=args.matmul), args.weights_dtype
+    noise = torch.randn(args.images, 3, 32, 32, generator=torch.Generator().manual_seed(args.seed)).to(device)
+    if not args.no_compile and (missing := missing_toolchain(device)):
+        print(f"Not compiling: {missing}.")
+    elif not args.no_compile:
+        fast, label = compile_blocks(fast, dynamic="false"), f"{label}, compiled"
+
+    print(f"Model: {title}, on {device}")
+    results = {}
+    for name, model in (("float32", original), (label, fast)):
+        print(
+            f"Warming up {name}" + (": compiling takes a minute or two, once" if "compiled" in name else ""), flush=True
+        )
+        ddim(model, noise, 1)
+        start = time.perf_counter()
+        images = ddim(model, noise, args.steps, lambda steps, name=name: tqdm(steps, desc=name)).cpu()
+        results[name] = (images, time.perf_counter() - start, _size(model))
+    for name, (_, seconds, size) in results.items():
+        print(f"{name:>18}: size {size / 1e6:6.1f} MB, time {seconds:5.1f} s")
+    print(f"PSNR: {psnr(results[label][0], results['float32'][0]):.1f} dB against float32")
+    _save({name: images for name, (images, _, _) in results.items()}, title, args.output)
+    print(f"Wrote {args.output}")
+    return 0
+
+
+def _model() -> tuple[str, nn.Module]:
+    try:
+        return MODEL, load_ddpm()
+    except Exception as error:  # the hub's client and diffusers raise many kinds
+        cause = str(error).strip().partition("\n")[0][:200]
+        print(f"Could not download or load {MODEL} ({type(error).__name__}: {cause}).")
+        print("Using a small built-in network instead. It is untrained: its pictures are noise, its PSNR means little.")
+        return "built-in network (untrained)", UntrainedNetwork()
+
+
+def _size(model: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
+
+
+def _save(sets: dict[str, torch.Tensor], title: str, path: Path) -> None:
+    from PIL import Image, ImageDraw
+
+    count, side = len(next(iter(sets.values()))), 32 * _ZOOM
+    columns = max(2, round((count / 2) ** 0.5))
+    width, height = columns * (side + _GAP) + _GAP, -(-count // columns) * (side + _GAP)
+    sheet = Image.new("RGB", (width * len(sets), height + 2 * _CAPTION), "white")
+    draw = ImageDraw.Draw(sheet)
+    draw.text((_GAP, 6), title, fill="black")
+    for at, (name, images) in enumerate(sets.items()):
+        draw.text((at * width + _GAP, _CAPTION + 6), name, fill="black")
+        for index, image in enumerate(images):
+            tile = Image.fromarray((image.permute(1, 2, 0) * 255).round().byte().numpy())
+            corner = (
+                at * width + _GAP + index % columns * (side + _GAP),
+                2 * _CAPTION + index // columns * (side + _GAP),
+            )
+            sheet.paste(tile.resize((side, side), Image.Resampling.NEAREST), corner)
+    try:
+        sheet.save(path, "PNG")
+    except OSError as error:
+        raise QuenchError(f"--output: cannot write {path} ({error.strerror}). Choose another place.") from error

@@ -1,0 +1,98 @@
+"""`compile_blocks` on a network that Quench has never seen."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from comfyui_quench import QuenchError, compile_blocks, quantize
+from comfyui_quench.compile.options import CompileOptions
+from comfyui_quench.compile.toolchain import check_device
+from support import error
+from support.graphs import BACKEND, calls, graphs, start_counting
+
+
+class Stage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mix = nn.LayerNorm(64), nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64))
+
+    def forward(self, x, gain=1.0):
+        return x + gain * self.mix(self.norm(x))
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.stages = nn.Linear(16, 64), nn.ModuleList(Stage() for _ in range(12))
+
+    def forward(self, x):
+        x = self.stem(x)
+        for stage in self.stages:
+            x = stage(x, gain=0.5)
+        return x
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    start_counting()
+
+
+def test_one_graph_serves_every_block_in_either_order():
+    network, x = Network(), torch.randn(40, 16)
+    expected = quantize(network)(x)
+    first = compile_blocks(quantize(network), backend=BACKEND, fullgraph=True)
+    second = quantize(compile_blocks(network, backend=BACKEND, fullgraph=True))
+    for model in (first, second, copy.deepcopy(first), compile_blocks(first, backend=BACKEND, fullgraph=True)):
+        assert torch.equal(model(x), expected)
+    assert [calls(graph, "quench.linear") for graph in graphs] == [2]
+    assert list(first.state_dict()) == list(quantize(network).state_dict())
+    assert not any("forward" in vars(module) for module in network.modules())
+
+
+def test_a_module_without_blocks_is_compiled_whole():
+    stage, x = Stage(), torch.randn(4, 64)
+    assert torch.equal(compile_blocks(stage, backend=BACKEND)(x), stage(x))
+    assert len(graphs) == 1
+
+
+def test_a_compiled_model_can_be_traced_again():
+    model, x = compile_blocks(quantize(Network()), backend=BACKEND), torch.randn(40, 16)
+    assert error(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x)) < 1e-6
+
+
+def test_settings_reach_torch():
+    seen = []
+
+    def backend(module, inputs, **settings):
+        seen.append((settings, any(isinstance(value, torch.SymInt) for value in inputs)))
+        return module.forward
+
+    compile_blocks(Network(), backend=backend, options='{"a": 1}', dynamic=True)(torch.randn(40, 16))
+    assert seen == [({"options": {"a": 1}}, True)]
+
+
+def test_options_are_merged_over_the_modes():
+    settings = CompileOptions.parse(mode="max-autotune", options={"triton.cudagraphs": False, "epilogue_fusion": True})
+    arguments = settings.torch_arguments()
+    assert arguments["mode"] is None and not settings.replays
+    assert {"max_autotune": True, "triton.cudagraphs": False, "epilogue_fusion": True}.items() <= arguments[
+        "options"
+    ].items()
+
+
+def test_fullgraph_failures_name_the_block_and_the_remedy():
+    network, x = Network(), torch.randn(4, 16)
+    network.stages[3].norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    assert torch.equal(compile_blocks(network, backend=BACKEND)(x), network(x))
+    start_counting()
+    with pytest.raises(QuenchError, match=r"Could not compile stages\.3 \(Stage\)\. Turn fullgraph off"):
+        compile_blocks(network, backend=BACKEND, fullgraph=True)(x)
+
+
+def test_cuda_graph_modes_decline_under_the_async_allocator(monkeypatch):
+    """The card and its allocator are simulated."""
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    with pytest.raises(QuenchError, match="--disable-cuda-malloc"):
+        check_device(CompileOptions.parse(mode="reduce-overhead"), torch.device("cuda", 0))
