@@ -78,7 +78,7 @@ def int8_conv(
 
     # A thread holds two sums for each output, the tap's and the total, so tiles are smaller than a matmul's.
     block_p, block_n, block_k = 128, 64, 32 if channels <= 32 or channels % 16 else 64
-    warps = 4 if card.sm and not card.tensor_memory and channels % 16 == 0 else 8
+    warps = 4 if card.sm and not card.tensor_memory and channels % 16 == 0 and taps.zero is None else 8
     conv_kernel[(-(-outputs // block_n) * -(-batches * out_pixels // block_p),)](
         *pixels, aligned(taps.codes), taps.scale, taps.zero, bias, out,
         batches, channels, outputs, *in_3d(tuple(size)), *in_3d(out_size)[1:], out_pixels,

@@ -170,6 +170,8 @@ def test_without_triton_results_equal_the_reference(monkeypatch, kernel, name, d
     codes = torch.int8 if kernel == "int8_int_mm" else backend.fp8_dtype
     if kernel not in backend.matmul_candidates(codes, dtype, 200):
         pytest.skip(f"this card does not use {kernel}")
+    if kernel == "fp8_scaled_mm" and not REAL and torch.__version__ < "2.14":
+        pytest.skip("this torch takes row scales only on a GPU")
     monkeypatch.setattr(library, "CHUNK", 32 * 21)
     backend.tuner = Pinned(kernel)
     matrix = make_matrix((21, 200), name, 40 if name == "uint4" else -1)

@@ -14,6 +14,7 @@ from comfyui_quench.quant.formats import WEIGHT_TYPES, make_spec
 from support.gpu import (
     DEVICE,
     FLOATS,
+    OLD_TRITON,
     REAL,
     ROUNDING,
     Pinned,
@@ -35,6 +36,7 @@ LAYOUTS = [(77, -1), (120, 24), (640, 32)]
 # All types are unpacked by the same code, so the fast tier multiplies by one of each kind.
 FAST = ("int8", "uint8", "uint4", "int7", "uint1", "float8_e4m3fn")
 TYPES = [pytest.param(name, marks=() if name in FAST else pytest.mark.slow) for name in WEIGHT_TYPES]
+FNUZ_CARD = pytest.param("gfx942", marks=pytest.mark.skipif(OLD_TRITON, reason="this interpreter has no fnuz type"))
 
 
 def randn(*shape, dtype=torch.float32):
@@ -174,7 +176,7 @@ def test_matmul(name):
         assert REAL or ran[1:] == ("int8_triton", None)
 
 
-@pytest.mark.parametrize("arch", ["real"] if REAL else ["sm_89", "sm_90", "gfx1030", "gfx942"])
+@pytest.mark.parametrize("arch", ["real"] if REAL else ["sm_89", "sm_90", "gfx1030", "gfx1201", FNUZ_CARD])
 @pytest.mark.parametrize("activations", ["int8", "fp8"])
 @on_device
 def test_every_matmul_candidate(arch, activations):
@@ -283,6 +285,7 @@ def test_a_new_backend_passes_its_probe_and_times_what_auto_asks_for():
     with pytest.MonkeyPatch.context() as patch:
         if not REAL:
             patch.setattr(gpu.Card, "of", lambda device: gpu.Card("simulated", "sm_86"))
+            patch.setattr(gpu.GpuBackend, "_half", torch.float16)
             patch.setattr(gpu.backend, "AUTO_SHAPE", (32, 32, 32))
             patch.setattr(gpu.backend, "AUTO_IMAGE", (1, 16, 2, 2))
             patch.setattr(gpu.backend, "best_times", lambda device, calls: (1.0, 2.0))

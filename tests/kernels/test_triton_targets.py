@@ -55,7 +55,7 @@ def assert_pipelined(one, instruction):
             r"(BB\w+):.*Inner Loop Header", block, re.S
         ):
             loops[found[1]] += block
-    (loop,) = (body for body in loops.values() if re.search(instruction, body))
+    (loop,) = (body for body in loops.values() if "Inner Loop Header" in body and re.search(instruction, body))
     assert ("cp.async.bulk.tensor" if one.constants.get("TMA") else "cp.async.cg") in loop, one.constants
     assert "ld.global" not in loop and "st.shared" not in loop, one.constants
 

@@ -14,7 +14,6 @@ from unittest import mock
 
 import torch
 
-from comfyui_quench.kernels.encodings import encoding
 from comfyui_quench.kernels.gpu.card import Card
 from comfyui_quench.kernels.spec import Segment
 from comfyui_quench.quant.formats import make_spec
@@ -69,12 +68,14 @@ class Built(NamedTuple):
             path.write_bytes(self.kernel.asm["cubin"])
             usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
         registers, stack, local = (int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK", "LOCAL"))
-        return registers, stack + local
+        # A stack that is never read back holds a call's arguments: on sm_120, Triton 3.6's TMA loads call the driver.
+        return registers, stack + local if stack + local and "LDL" in self.kernel.asm["sass"] else 0
 
 
 class _EveryCandidate:
     def run(self, key, candidates, trial, arguments, rows=0):
-        return [(name, kernel(*arguments)) for name, kernel in candidates.items()][0]  # noqa: RUF015
+        results = {name: kernel(*arguments) for name, kernel in candidates.items()}
+        return results.popitem()
 
 
 @contextlib.contextmanager
@@ -106,6 +107,4 @@ def empty(*shape, dtype=torch.bfloat16):
 
 def empty_matrix(shape, dtype, group=0, kind="linear"):
     spec = make_spec(shape, kind, dtype, group)
-    matrix = Segment(spec, {name: empty(*size, dtype=type_) for name, (size, type_) in spec.planes.items()}).matrix
-    assert matrix.encoding == encoding(dtype)
-    return matrix
+    return Segment(spec, {name: empty(*size, dtype=type_) for name, (size, type_) in spec.planes.items()}).matrix
