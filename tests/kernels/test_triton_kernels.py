@@ -101,7 +101,7 @@ def test_nan_and_infinity_stay_visible_in_their_own_rows(codes, hadamard):
 @on_device
 def test_decode_and_unpack(name):
     backend = make_backend()
-    for (columns, group), dtype, fp8 in zip(LAYOUTS, [FLOATS[-1], *FLOATS[:2]], CODES[1:] * 2, strict=False):
+    for (columns, group), dtype, fp8 in zip(LAYOUTS, FLOATS, CODES[1:] * 2, strict=False):
         matrix = make_matrix((5, columns), name, group)
         exact = REFERENCE.decode(moved(matrix, CPU), torch.float32)
         assert_close(backend.decode(matrix, dtype), exact.to(dtype), ROUNDING[dtype] / 10)
@@ -285,7 +285,6 @@ def test_a_new_backend_passes_its_probe_and_times_what_auto_asks_for():
     with pytest.MonkeyPatch.context() as patch:
         if not REAL:
             patch.setattr(gpu.Card, "of", lambda device: gpu.Card("simulated", "sm_86"))
-            patch.setattr(gpu.GpuBackend, "_half", torch.float16)
             patch.setattr(gpu.backend, "AUTO_SHAPE", (32, 32, 32))
             patch.setattr(gpu.backend, "AUTO_IMAGE", (1, 16, 2, 2))
             patch.setattr(gpu.backend, "best_times", lambda device, calls: (1.0, 2.0))

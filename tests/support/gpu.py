@@ -20,8 +20,7 @@ from support import ROOT, error
 
 REAL = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if REAL else torch.device("cpu")
-# The interpreter's bf16 casts truncate and its bf16 dot is wrong, so only a real card runs that type.
-FLOATS = [torch.float32, torch.float16, *([torch.bfloat16] if REAL else [])]
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 ROUNDING = {torch.float32: 2e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}  # two roundings, or a short fp32 sum
 
 OLD_TRITON = torch.__version__ < "2.14"  # told from torch, so that collecting tests imports no Triton
@@ -64,7 +63,31 @@ def _start():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_for_new_numpy
+    _mend_bfloat16(interpreter)
     assert sys.modules["comfyui_quench"].__path__ == [str(ROOT)]
+
+
+def _mend_bfloat16(interpreter):
+    """The interpreter truncates to bf16 and multiplies its bits as integers. Have torch do what a card does."""
+    import triton.language as tl
+
+    builder = interpreter.InterpreterBuilder
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def rounding_cast(self, source, to):
+        if (source.dtype.scalar, to.scalar) == (tl.float32, tl.bfloat16):
+            data = torch.tensor(source.data).bfloat16().view(torch.uint16)
+        elif (source.dtype.scalar, to.scalar) == (tl.bfloat16, tl.float32):
+            data = torch.tensor(source.data).view(torch.bfloat16).float()
+        else:
+            return cast(self, source, to)
+        return interpreter.TensorHandle(data.numpy(), to.scalar)
+
+    def widening_dot(self, a, b, *rest):
+        a, b = (rounding_cast(self, x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x for x in (a, b))
+        return dot(self, a, b, *rest)
+
+    builder.cast_impl, builder.create_dot = rounding_cast, widening_dot
 
 
 _tests_in = functools.cache(runpy.run_path)
