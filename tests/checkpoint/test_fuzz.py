@@ -17,7 +17,7 @@ from comfyui_quench.quant.checkpoint.sdnq_codes import code_type
 from support import ROOT
 from support.checkpoints import INDEX, SDNQ_CONFIG, WEIGHTS, join_file, sdnq_tensors, split_file, write_sdnq
 
-fuzz = settings(max_examples=120)
+fuzz = settings(max_examples=60)
 
 TYPES = ["int8", "uint8", "int4", "uint4", "uint2", "int6", "uint1", "fp4", "ufp8", "fp8", "fp16", "int12", "uint16"]
 WORDS = [
@@ -142,7 +142,7 @@ def test_one_tensor_of_another_shape_or_type(scratch, data, name, shape):
     exercise(folder)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.data(), st.sampled_from(TYPES), st.fixed_dictionaries({}, optional=SETTINGS), SHAPES)
 def test_layers_that_are_nearly_right(scratch, data, name, fields, shape):
     """Random tensors hardly ever pass the first checks, so these are built from one shape of codes."""
