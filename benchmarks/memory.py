@@ -43,7 +43,7 @@ def extra_bytes(module, inputs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="default: the GPU if there is one")
-    parser.add_argument("--tokens", type=positive, default=400)
+    parser.add_argument("--tokens", type=positive, default=128)
     args = parser.parse_args()
     device, dtype = peers.start(args)
     if device.type != "cuda":
@@ -51,11 +51,11 @@ def main():
             sys.exit("Memory can be measured on a CUDA or ROCm device, or on a CPU under Linux.")
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 16)  # so that what is freed leaves the process at once
     works = {
-        "Linear 3072 x 12288": lambda n: linear_work((n, 3072, 12288), device, dtype),
+        "Linear 3072 x 3072": lambda n: linear_work((n, 3072, 3072), device, dtype),
         "Conv2d 3 x 3, 320 channels, 10 pixels a token": lambda n: conv_work(
             320, round((10 * n) ** 0.5), device, dtype
         ),
-        "Flux-shaped blocks, width 1024": lambda n: block_work(1024, n, max(1, n // 4), device, dtype),
+        "Flux-shaped blocks, width 512": lambda n: block_work(512, n, max(1, n // 4), device, dtype),
     }
     rows = []
     for title, make in works.items():

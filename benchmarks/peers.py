@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import os
 import sys
+import time
 
 import torch
 from torch import nn
@@ -28,6 +29,14 @@ def parser(description):
     made.add_argument("--rounds", type=positive, default=7)
     made.add_argument("--seconds", type=positive, default=30, help="of timed calls for each contender, at most")
     made.add_argument("--only", nargs="+", metavar="GLOB", help="contenders beside the baseline, such as 'Quench*'")
+    made.add_argument(
+        "--cpu-time",
+        dest="clock",
+        action="store_const",
+        const=time.process_time,
+        default=time.perf_counter,
+        help="for a CPU that other programs use too: count this process's CPU time. Set OMP_NUM_THREADS=1",
+    )
     return made
 
 
@@ -130,18 +139,21 @@ def peers(work, rates, linear=True):
 
 
 @functools.cache
-def _rates(device, dtype):
-    return ceilings(device, NAMES[dtype], 2048 if device.type == "cpu" else 8192)
+def _rates(device, dtype, clock):
+    return ceilings(device, NAMES[dtype], 2048 if device.type == "cpu" else 8192, clock)
 
 
 def compare(work, args, compiled=False, linear=True):
     """Race the baselines, Quench and the peers on `work`, and print the table."""
-    rates = _rates(work.inputs[0].device, work.dtype)
+    if args.clock is time.process_time and not work.inputs[0].is_cpu:
+        sys.exit("--cpu-time cannot time a GPU. Leave it out, or add --device cpu.")
+    rates = _rates(work.inputs[0].device, work.dtype, args.clock)
     base, *rest = lineup(work, [("int8", "int8"), ("uint4", "int8")], rates, compiled) + peers(work, rates, linear)
     chosen = [one for one in rest if any(fnmatch.fnmatch(one.name, glob) for glob in args.only or ["*"])]
     if not chosen:
         sys.exit(f"--only matches none of: {'; '.join(one.name for one in rest)}")
+    limits = Limits(args.rounds, args.seconds, clock=args.clock)
     # Baselines share one function among many layers and settings, and past its limit torch would run them eagerly.
     with torch._dynamo.config.patch(recompile_limit=256):
-        entries = race([base, *chosen], work.inputs, work.expected(), Limits(args.rounds, args.seconds))
+        entries = race([base, *chosen], work.inputs, work.expected(), limits)
     print(f"\n{work.title}\n\n{race_table(summarize(entries, work.layers))}", flush=True)

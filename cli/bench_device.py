@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import platform
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..kernels.reference import Backend, Geometry, LowRank
 from ..kernels.spec import Matrix
 from ..quant.fit import fit
 from ..quant.formats import make_spec
-from .bench_timing import relative_error, timed
+from .bench_timing import Clock, relative_error, timed
 
 CHECKED_TYPES = ("int8", "uint4", "int6", "uint3", "float8_e4m3fn")
 BOUND = 1e-2  # a few roundings to bfloat16
@@ -106,7 +107,7 @@ def _matmul(kind: str, size: int, device: torch.device) -> Callable[[], torch.Te
     return functools.partial(multiply, left, right.t(), out=multiply(left, right.t()))
 
 
-def ceilings(device: torch.device, half: str, largest: int) -> dict[str, float]:
+def ceilings(device: torch.device, half: str, largest: int, clock: Clock = time.perf_counter) -> dict[str, float]:
     """Operations a second of torch's own matmul in each type that it has, on squares that grow until they get slow."""
     rates: dict[str, float] = {}
     for kind in (half, "fp32", "int8", *(["fp8"] if device.type == "cuda" else [])):
@@ -114,7 +115,7 @@ def ceilings(device: torch.device, half: str, largest: int) -> dict[str, float]:
         while size <= largest and seconds < 0.06:
             try:
                 call = _matmul(kind, size, device)
-                seconds = min(timed(call, device, 1 if device.type == "cpu" else 5)[0] for _ in range(5))
+                seconds = min(timed(call, device, clock, 1 if device.type == "cpu" else 5)[0] for _ in range(5))
             except (RuntimeError, TypeError):  # torch has no such matmul for this device
                 break
             rates[kind] = max(rates.get(kind, 0), 2 * size**3 / seconds)

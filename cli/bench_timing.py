@@ -15,6 +15,8 @@ from torch import nn
 
 from ..kernels.trace import Trace, recording
 
+Clock = Callable[[], float]
+
 _SHORTEST = 0.02  # seconds of one sample; quicker calls are repeated
 
 
@@ -30,6 +32,7 @@ class Limits(NamedTuple):
     rounds: int
     seconds: float  # for each contender: it leaves the race when they are spent, and stays out if one call needs more
     deadline: float = math.inf  # on time.monotonic: past it nobody is prepared, and no second round begins
+    clock: Clock = time.perf_counter
 
 
 @dataclass
@@ -63,15 +66,15 @@ def stored_bytes(module: nn.Module) -> int:
     return sum(size(tensor) for tensor in (*module.parameters(), *module.buffers()))
 
 
-def timed(call: Callable[[], Any], device: torch.device, repeats: int = 1) -> tuple[float, Any]:
+def timed(call: Callable[[], Any], device: torch.device, clock: Clock, repeats: int = 1) -> tuple[float, Any]:
     """Seconds for each call, with the last result."""
     wait = (lambda: None) if device.type == "cpu" else (lambda: torch.accelerator.synchronize(device))
     wait()
-    start = time.perf_counter()
+    start = clock()
     for _ in range(repeats):
         result = call()
     wait()
-    return (time.perf_counter() - start) / repeats, result
+    return max(clock() - start, 1e-6) / repeats, result
 
 
 @torch.no_grad()
@@ -101,7 +104,7 @@ def race(
         for entry, call, repeats in running:
             needed = (sum(entry.samples) + max(entry.samples, default=0)) * repeats
             if not entry.samples or (needed <= limits.seconds and time.monotonic() < limits.deadline):
-                entry.samples.append(timed(call, device, repeats)[0])
+                entry.samples.append(timed(call, device, limits.clock, repeats)[0])
     return entries
 
 
@@ -113,13 +116,13 @@ def _prepare(
     given = [x.to(contender.dtype) for x in inputs]
     trace: Trace = {}
     with recording(trace):
-        seconds, out = timed(lambda: module(*given), device)
+        seconds, out = timed(lambda: module(*given), device, limits.clock)
     entry.bytes, entry.error = stored_bytes(module), relative_error(out, expected)
     entry.kernels = sorted({kernel for kernel, _ in trace.values()})
     if seconds > limits.seconds / 2 and not contender.compiled and device.type == "cpu":
         entry.samples.append(seconds)  # warming up is a small part of so long a call
     elif seconds < 1 or device.type != "cpu":
-        seconds = timed(lambda: module(*given), device)[0]
+        seconds = timed(lambda: module(*given), device, limits.clock)[0]
     return lambda: module(*given), math.ceil(_SHORTEST / seconds)
 
 

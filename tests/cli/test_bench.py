@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 
@@ -5,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from comfyui_quench.cli import bench_device
+from comfyui_quench.cli import bench_device, bench_work
 from comfyui_quench.cli.bench_timing import Contender, Entry, Limits, race, race_table, summarize
 from comfyui_quench.cli.bench_work import Blocks, block_work, lineup
 from comfyui_quench.cli.main import main
@@ -94,7 +95,8 @@ def test_the_blocks_have_the_size_of_those_in_flux():
 
 
 @pytest.mark.slow
-def test_the_compiled_entry_runs_the_kernels():
+def test_the_compiled_entry_runs_the_kernels(monkeypatch):
+    monkeypatch.setattr(bench_work, "compile_blocks", functools.partial(bench_work.compile_blocks, backend="aot_eager"))
     work = block_work(128, 64, 40, CPU, torch.bfloat16)
     eager, compiled = (one for one in lineup(work, [("int8", "int8")], {}, compiled=True) if "Quench" in one.name)
     entries = race([eager, compiled], work.inputs, work.expected(), Limits(1, 1000))

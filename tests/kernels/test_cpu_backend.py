@@ -117,8 +117,8 @@ def test_without_a_working_compiler_torch_serves_and_says_why(case, small_source
 def test_kernels_that_were_built_wrongly_are_refused(cache, tmp_path, monkeypatch):
     compiler()
     folder = shutil.copytree(build.SOURCE.parent, tmp_path / "source")
-    text = (folder / "gemm.h").read_text()
-    (folder / "gemm.h").write_text(text.replace("(vi)load(tile->offset + v * LANES)", "splat_int(0)"))
+    text = (folder / "tile.h").read_text()
+    (folder / "tile.h").write_text(text.replace("(vi)load(tile->offset + v * LANES)", "splat_int(0)"))
     monkeypatch.setattr(build, "SOURCE", folder / "kernels.c")
     monkeypatch.setenv("CC", shlex.join(compiler()))
     backend = create_backend(CPU)
