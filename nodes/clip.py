@@ -69,7 +69,7 @@ class QuenchLoadCLIP(io.ComfyNode):
                 io.Combo.Input(
                     "clip_name",
                     options=names,
-                    tooltip="A file or folder in text_encoders, or a pipeline in diffusion_models for all its encoders.",
+                    tooltip="A file or folder in text_encoders, or a pipeline in diffusion_models.",
                 ),
                 choice(
                     "type",

@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 from ...compile.blocks import find_units
+from ...compile.host import Host
 from ...compile.options import CompileOptions
-from ...compile.runner import Compiler, Host, Runner
+from ...compile.runner import Compiler, Runner
 from ...compile.toolchain import check_device
 from ...errors import QuenchError
 from ...quant.options import QuantOptions

@@ -22,6 +22,7 @@ from .source import Source
 
 _REMEDY = "Check that `type` is the model that these text encoders are for, and that all of its encoders are chosen."
 _STOCK = "ComfyUI's Load CLIP may read it; follow that with Quench Quantize CLIP."
+_TABLE = "encoder.embed_tokens.weight"
 _OPTIONAL = r"\.(logit_scale|text_projection\.weight)$"
 # Heads, decoders and towers that the host's encoders do not run, tied copies, and tokenizers.
 _UNUSED = (
@@ -72,15 +73,15 @@ def load_clip(paths: list[Path], clip_type: str, options: LoadOptions) -> Any:
     rehearsal = Rehearsal(" with ".join(str(file.path) for file in files), sum(len(file.entries) for file in files))
     # The host loads a CLIP at once if it starts on its load device. With an index, the CPU never counts as that.
     settings: dict[str, Any] = {"initial_device": torch.device("cpu", 0)}
-    with rehearsal.running(_REMEDY):
+    with rehearsal.explaining(_REMEDY):
         tensors = [rehearsal.offer(_source(file)) | _tokenizer(file) for file in files]
         for file, found in zip(files, tensors, strict=True):
             if comfy.sd.detect_te_model(found) is None and "transformer.resblocks.0.ln_1.weight" not in found:
                 raise QuenchError(f"{file.path} is not a text encoder that ComfyUI recognises. Choose another file.")
             settings |= {f"{name}_model_config": _sizes(file) for name in _encoder(file).names}
-        clip = comfy.sd.load_text_encoder_state_dicts(
-            tensors, folder_paths.get_folder_paths("embeddings"), kind, settings
-        )
+        embeddings = folder_paths.get_folder_paths("embeddings")
+        with rehearsal:
+            clip = comfy.sd.load_text_encoder_state_dicts(tensors, embeddings, kind, settings)
     placed = rehearsal.placements(clip.cond_stage_model, _OPTIONAL, _UNUSED, _REMEDY)
     tables = token_tables(clip.cond_stage_model)
     chosen = with_tables(QuantOptions.parse(**options.given), tables)
@@ -100,8 +101,9 @@ def _encoder(file: Checkpoint) -> Encoder:
 
 def _source(file: Checkpoint) -> Source:
     rules = _encoder(file).rules
-    if "shared.weight" not in file.entries:  # tied weights are stored once, under either name
-        rules = (*rules, (r"^encoder\.embed_tokens\.", "shared."))
+    # T5's table may be stored under either name. sdnq rounds each copy apart, and runs the encoder's.
+    if _TABLE in file.entries and (file.format == "sdnq" or "shared.weight" not in file.entries):
+        return Source(file, lambda key: {"shared.weight": None, _TABLE: "shared.weight"}.get(key, key))
     return Source(file, lambda key: keymaps.renamed(key, rules))
 
 

@@ -50,6 +50,12 @@ def _outputs(config: Config) -> int:
     return config.get("out_channels") or config["in_channels"]
 
 
+def _reference_method(config: Config) -> str:
+    if config.get("use_additional_t_cond"):
+        return "negative_index"
+    return "index_timestep_zero" if config["zero_cond_t"] else "index"
+
+
 _FLUX = {"num_heads": "num_attention_heads", "axes_dim": "axes_dims_rope"}
 
 # By the class name in config.json. Without one, the first whose marker the file has.
@@ -58,7 +64,8 @@ FAMILIES = {
         "distilled_guidance_layer.layers.0.linear_1.",
         keymaps.FLUX,
         {**_FLUX, "out_dim": _width, "hidden_dim": "approximator_hidden_dim", "n_layers": "approximator_layers"},
-        {"patch_size": 1},
+        # The host numbers the modulations as for the published depths.
+        {"patch_size": 1, "num_layers": 19, "num_single_layers": 38, "approximator_num_channels": 64},
     ),
     "Flux2Transformer2DModel": Family(
         "double_stream_modulation_img.linear.",
@@ -77,7 +84,7 @@ FAMILIES = {
         settings={
             **{name: name for name in ("num_attention_heads", "attention_head_dim", "joint_attention_dim")},
             **{name: name for name in ("axes_dims_rope", "out_channels", "patch_size")},
-            "default_ref_method": lambda config: {True: "index_timestep_zero"}[config["zero_cond_t"]],
+            "default_ref_method": _reference_method,
         },
     ),
     "WanTransformer3DModel": Family(
@@ -98,7 +105,7 @@ FAMILIES = {
             **{name: name for name in ("axes_dims", "rope_theta")},
             "time_scale": "t_scale",
             "ffn_dim_multiplier": lambda _: 8 / 3,
-            "multiple_of": lambda config: {True: 1}[int(config["dim"] / 3 * 8) % 256 > 0],
+            "multiple_of": lambda _: 1,
             "z_image_modulation": lambda _: True,
             "pad_tokens_multiple": lambda _: 32,
         },

@@ -118,6 +118,8 @@ def fill(
 def _prepare(patcher: Any, placed: Mapping[str, Placement], selection: Selection, matmul: str) -> None:
     """Refuse an impossible matmul before reading, not in the sampler; and make room to round on the device."""
     stored = [spec for at in placed.values() for entry in at.source.entries(at.name) for spec in entry.specs]
+    if matmul in ("int8", "fp8") and not (stored or selection.specs):
+        raise QuenchError(f"matmul={matmul} needs quantized weights, and these are float. Choose a weights_dtype too.")
     for weights_dtype in {spec.dtype for spec in (*stored, *selection.specs.values())}:
         choose_activations(patcher.load_device, matmul, weights_dtype)
     largest = max((math.prod(spec.shape) for spec in selection.specs.values()), default=0)

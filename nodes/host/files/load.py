@@ -39,17 +39,20 @@ def load_model(path: Path, options: LoadOptions) -> Any:
     checkpoint = open_or_explain(path, None, options, STOCK)
     rehearsal = Rehearsal(checkpoint.path, len(checkpoint.entries))
     saved = checkpoint.settings if checkpoint.format == "quench" else {}
-    with rehearsal.running():
+    with rehearsal.explaining():
         source, architecture = _recognise(checkpoint, saved.get("architecture"))
         tensors = source.stand_ins()
-        model = architecture.build(
-            tensors, comfy.utils.weight_dtype(tensors), comfy.utils.calculate_parameters(tensors)
-        )
+        weight_dtype, parameters = comfy.utils.weight_dtype(tensors), comfy.utils.calculate_parameters(tensors)
+        with rehearsal:
+            model = architecture.build(tensors, weight_dtype, parameters)
         slots = slots_of(model.diffusion_model)
         kinds = {key: host_layer_kind(slot.module) for key, slot in slots.items() if slot.name == "weight"}
         source.hint({key: Hint(kind, slots[key].shape) for key, kind in kinds.items() if kind})
-        tensors = model.model_config.process_unet_state_dict(rehearsal.offer(source))
-        model.diffusion_model.load_state_dict(tensors, strict=False)
+        tensors = rehearsal.offer(source)
+        if "architecture" not in saved:  # or they have the model's own names already
+            tensors = model.model_config.process_unet_state_dict(tensors)
+        with rehearsal:
+            model.diffusion_model.load_state_dict(tensors, strict=False)
         patches = loras.import_loras(checkpoint, saved.get("loras", []), slots)
         settings = QuantOptions.parse(**{name: saved.get(name) for name in ("matmul", "lora")} | options.given)
         left_out = [f"This model was saved without {name}." for name in saved.get("left_out", ())]

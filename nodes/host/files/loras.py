@@ -19,7 +19,7 @@ PREFIX = "quench_lora."
 def export_loras(patches: Mapping[str, list[lora.Patch]]) -> tuple[list[dict[str, Any]], dict[str, torch.Tensor]]:
     """The header's list, and the tensors that go with it."""
     records: list[dict[str, Any]] = []
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for key, found in patches.items():
         for strength, adapter, _, offset, _ in found:
             up, down, alpha = adapter.weights[:3]

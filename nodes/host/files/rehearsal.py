@@ -69,13 +69,17 @@ def slots_of(root: nn.Module) -> dict[str, Slot]:
 
 
 class Rehearsal(TorchFunctionMode):
-    """While it is active, in this thread only, weights are made without storage and copies into them are noted."""
+    """While it is active, in this thread only, weights are made without storage and copies into them are noted.
+
+    So only the host's calls go inside it: a tensor that is read there would have no storage either.
+    """
 
     def __init__(self, what: object, tensors: int) -> None:
         super().__init__()
         self._what, self._allowed = what, 4 * tensors + SPARE_TENSORS
         self._offered: dict[int, tuple[Source, str, torch.Tensor]] = {}  # by storage, which views share
         self._copied: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the id of the target, which it keeps
+        self._taken: set[int] = set()  # also those that a later copy into a tied weight replaced
 
     def offer(self, source: Source) -> dict[str, torch.Tensor]:
         """A state dict to hand to the host."""
@@ -84,11 +88,10 @@ class Rehearsal(TorchFunctionMode):
         return tensors
 
     @contextlib.contextmanager
-    def running(self, remedy: str = _DAMAGED) -> Iterator[None]:
+    def explaining(self, remedy: str = _DAMAGED) -> Iterator[None]:
         """The host has no error type of its own for a file that does not fit."""
         try:
-            with self:
-                yield
+            yield
         except QuenchError:
             raise
         except Exception as error:
@@ -106,6 +109,7 @@ class Rehearsal(TorchFunctionMode):
                 kwargs = kwargs | {"device": "meta"}
         elif func is torch.Tensor.copy_ and isinstance(args[1], torch.Tensor) and _storage(args[1]) in self._offered:
             self._copied[id(args[0])] = args[0], args[1]
+            self._taken.add(_storage(args[1]))
             return args[0]
         elif func is torch.Tensor.clone and _storage(args[0]) in self._offered:
             return args[0]
@@ -113,7 +117,7 @@ class Rehearsal(TorchFunctionMode):
 
     def placements(self, root: nn.Module, optional: str, unused: str, remedy: str = "") -> dict[str, Placement]:
         """By the model's keys. Only keys that match `optional` may be missing, or that match `unused` left over."""
-        placed, missing, used = {}, [], set()
+        placed, missing, used = {}, [], set(self._taken)
         for key, slot in slots_of(root).items():
             got = self._copied.get(id(slot.tensor), (None, slot.tensor))[1]
             if got is None or _storage(got) not in self._offered:

@@ -103,10 +103,10 @@ def _checked_slots(patcher: Any, architecture: Architecture) -> dict[str, Slot]:
     """Build the model as the loader will, so that no file is written that it would refuse."""
     slots = slots_of(patcher.model.diffusion_model)
     slots = {key: slot for key, slot in slots.items() if slot.name not in _HOST_SCALES}
-    with Rehearsal("This MODEL", len(slots)).running("It could not be loaded again, so it is not saved."):
-        needed = slots_of(
-            Architecture.from_json(architecture.to_json(), "This MODEL").build({}, None, 0).diffusion_model
-        )
+    rehearsal = Rehearsal("This MODEL", len(slots))
+    with rehearsal.explaining("It could not be loaded again, so it is not saved."), rehearsal:
+        rebuilt = Architecture.from_json(architecture.to_json(), "This MODEL").build({}, None, 0)
+    needed = slots_of(rebuilt.diffusion_model)
     shapes = {
         key: tuple(comfy.lora.calculate_shape(patcher.patches.get(f"{ROOT}.{key}", []), slot.tensor, key))
         for key, slot in slots.items()
@@ -117,7 +117,7 @@ def _checked_slots(patcher: Any, architecture: Architecture) -> dict[str, Slot]:
     if odd:
         raise QuenchError(
             f"This MODEL could not be loaded again, so it is not saved: {odd[0]} is not as a plain "
-            f"{architecture.cls.__name__} has it. If a LoRA or another node changed it, move that after Quench Save Model."
+            f"{architecture.cls.__name__} has it. Move the LoRA or node that changed it after Quench Save Model."
         )
     return slots
 

@@ -20,23 +20,33 @@ MARKER = "down_blocks.0.resnets.0.time_emb_proj.weight"
 _UNET = Family(
     MARKER,
     fixed={
-        **{"act_fn": "silu", "norm_num_groups": 32, "norm_eps": 1e-5, "resnet_time_scale_shift": "default"},
-        **{"flip_sin_to_cos": True, "freq_shift": 0, "center_input_sample": False, "downsample_padding": 1},
-        **{"mid_block_scale_factor": 1, "resnet_out_scale_factor": 1, "only_cross_attention": False},
-        **{"time_embedding_act_fn": None, "timestep_post_act": None},
+        "act_fn": "silu",
+        "norm_num_groups": 32,
+        "norm_eps": 1e-5,
+        "resnet_time_scale_shift": "default",
+        "flip_sin_to_cos": True,
+        "freq_shift": 0,
+        "center_input_sample": False,
+        "downsample_padding": 1,
+        "mid_block_scale_factor": 1,
+        "resnet_out_scale_factor": 1,
+        "only_cross_attention": False,
+        "time_embedding_act_fn": None,
+        "timestep_post_act": None,
     },
 )
 _MIDDLES = {None: -2, "UNetMidBlock2D": -1}
 
 
 def unet_architecture(checkpoint: Checkpoint, tensors: Mapping[str, torch.Tensor]) -> Architecture:
-    if "block_out_channels" in checkpoint.config:
-        _UNET.host_settings(checkpoint)
+    _UNET.host_settings(checkpoint)
+    # Pruned models give a depth for each layer of a level, and the host has tables of the published ones.
+    if "block_out_channels" in checkpoint.config and not checkpoint.config.get("reverse_transformer_layers_per_block"):
         settings = _settings(checkpoint)
     else:
         settings = comfy.model_detection.unet_config_from_diffusers_unet(tensors)
         if settings is None:
-            raise QuenchError(f"{checkpoint.path} holds a UNet of an unknown size. Put its config.json beside it.")
+            raise QuenchError(f"{checkpoint.path} holds a UNet that ComfyUI does not know. Is its config.json missing?")
     cls = matching_class(settings)
     if cls is None and checkpoint.config.get("addition_embed_type") == "text_time":
         cls = comfy.supported_models.SDXL
@@ -65,8 +75,12 @@ def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
         raise unsupported(checkpoint, "attention_head_dim")
     vector = config.get("projection_class_embeddings_input_dim")
     return {
-        **{"use_checkpoint": False, "image_size": 32, "use_spatial_transformer": True, "legacy": False},
-        **{"use_temporal_attention": False, "use_temporal_resblock": False},
+        "use_checkpoint": False,
+        "image_size": 32,
+        "use_spatial_transformer": True,
+        "legacy": False,
+        "use_temporal_attention": False,
+        "use_temporal_resblock": False,
         **({"num_classes": "sequential"} if vector else {}),
         "adm_in_channels": vector,
         "in_channels": config["in_channels"],

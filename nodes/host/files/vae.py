@@ -30,10 +30,9 @@ def load_vae(path: Path, options: LoadOptions) -> Any:
     file = open_or_explain(path, "vae", options, _STOCK)
     rules = next((rules for key, rules in _LAYOUTS.items() if key in file.entries), ())
     rehearsal = Rehearsal(file.path, len(file.entries))
-    with rehearsal.running(_STOCK):
-        vae = comfy.sd.VAE(
-            rehearsal.offer(Source(file, lambda key: keymaps.renamed(key, rules))), metadata=file.metadata
-        )
+    tensors = rehearsal.offer(Source(file, lambda key: keymaps.renamed(key, rules)))
+    with rehearsal.explaining(_STOCK), rehearsal:
+        vae = comfy.sd.VAE(tensors, metadata=file.metadata)
     if vae.first_stage_model is None:
         raise QuenchError(f"{file.path} is not a VAE that ComfyUI recognises. Choose another file.")
     placed = rehearsal.placements(vae.first_stage_model, r"\.num_batches_tracked$", _UNUSED, _STOCK)
