@@ -21,7 +21,6 @@ Candidates = dict[str, Callable[..., Tensor]]  # by "kernel" or "kernel:variant"
 
 LONGEST_INT8_ROW = 2**31 // (127 * 128)  # beyond it the int32 sum can overflow
 AUTO_SHAPE = (4096, 3072, 3072)  # M, K, N
-AUTO_IMAGE = (2, 640, 64, 64)
 AUTO_GAIN = 1.1  # rounding activations adds error, so a tie goes to float
 
 
@@ -49,7 +48,6 @@ class GpuBackend(Backend):
         return None
 
     def why_not_auto(self, activations: str) -> str | None:
-        """Also answers for `int8_conv`, as a card that gains on matmuls can still lose to its float convolution."""
         if activations not in self._verdicts:
             self._verdicts[activations] = self._obstacle(activations) or self._too_slow(activations)
         return self._verdicts[activations]
@@ -62,8 +60,6 @@ class GpuBackend(Backend):
         return self.fp8_dtype if activations == "fp8" else torch.int8
 
     def _obstacle(self, activations: str) -> str | None:
-        if activations == "int8_conv":
-            return self._why_no_conv()
         if not self.matmul_candidates(self._codes(activations), self._half, AUTO_SHAPE[1]):
             return self.refusal(activations) or self._no_matmul(self._codes(activations))
         if self.card.needs_triton_mm and not self.triton_mm:
@@ -95,30 +91,17 @@ class GpuBackend(Backend):
         with selected(self.device), torch.autocast(self.device.type, enabled=False):
             if capturing(self.device):
                 raise Undecided
-            calls = self._conv_rivals() if activations == "int8_conv" else self._linear_rivals(self._codes(activations))
+            random, codes, (count, columns, outputs) = trials.Random(self.device), self._codes(activations), AUTO_SHAPE
+            x, matrix = random.normal(count, columns, dtype=self._half), random.direct_matrix(outputs, columns, codes)
+            calls = [
+                lambda: self.float_matmul(x, matrix, None, None),
+                lambda: self.matmul(self.quantize_rows(x, codes, 0), matrix, None, None, x.dtype),
+            ]
             _, ran = [call() for call in calls]  # compile and tune
             if ran.reason != self.reason:  # the time of a fallback is no fact about the card
                 raise RuntimeError(ran.reason)
             plain, rounded = best_times(self.device, calls)
         return plain / rounded
-
-    def _linear_rivals(self, codes: torch.dtype) -> list[Callable[[], Ran]]:
-        random, (count, columns, outputs) = trials.Random(self.device), AUTO_SHAPE
-        x, matrix = random.normal(count, columns, dtype=self._half), random.direct_matrix(outputs, columns, codes)
-        return [
-            lambda: self.float_matmul(x, matrix, None, None),
-            lambda: self.matmul(self.quantize_rows(x, codes, 0), matrix, None, None, x.dtype),
-        ]
-
-    def _conv_rivals(self) -> list[Callable[[], Ran]]:
-        random, channels = trials.Random(self.device), AUTO_IMAGE[1]
-        x = random.normal(*AUTO_IMAGE, dtype=self._half)
-        matrix = random.direct_matrix(channels, 9 * channels, torch.int8)
-        geometry = Geometry((3, 3), (1, 1), (1, 1), (1, 1), 1)
-        return [
-            lambda: self._float_conv(x, matrix, None, geometry, None),
-            lambda: self.int8_conv(x, matrix, None, geometry),
-        ]
 
     def describe(self) -> list[tuple[str, str]]:
         lines = [("card", f"{self.card.name} ({self.card.arch})"), *super().describe()]

@@ -16,7 +16,7 @@ from comfyui_quench.kernels.gpu.backend import GpuBackend
 from comfyui_quench.kernels.gpu.card import Card
 from comfyui_quench.kernels.reference import Backend, Geometry, LowRank, Rows, RowScaled
 from support import ROOT
-from support.gpu import DEVICE, REAL, ROUNDING, Pinned, assert_close, make_matrix, needs_triton
+from support.gpu import CAN_SCALE_ROWS, DEVICE, REAL, ROUNDING, Pinned, assert_close, make_matrix, needs_triton
 
 CPU = torch.device("cpu")
 E4M3 = torch.float8_e4m3fn
@@ -170,7 +170,7 @@ def test_without_triton_results_equal_the_reference(monkeypatch, kernel, name, d
     codes = torch.int8 if kernel == "int8_int_mm" else backend.fp8_dtype
     if kernel not in backend.matmul_candidates(codes, dtype, 200):
         pytest.skip(f"this card does not use {kernel}")
-    if kernel == "fp8_scaled_mm" and not REAL and torch.__version__ < "2.14":
+    if kernel == "fp8_scaled_mm" and not CAN_SCALE_ROWS:
         pytest.skip("this torch takes row scales only on a GPU")
     monkeypatch.setattr(library, "CHUNK", 32 * 21)
     backend.tuner = Pinned(kernel)
@@ -191,7 +191,7 @@ def test_with_no_int8_kernel_at_all_the_fallback_is_named():
     assert backend.why_not_auto("int8") == ran.reason
     x = torch.randn(1, 16, 9)
     ran = backend.int8_conv(x, matrix, None, Geometry((3,), (1,), (0,), (1,), 1))
-    assert ran.kernel == "weight_only_torch" and ran.reason == backend.why_not_auto("int8_conv")
+    assert ran.kernel == "weight_only_torch" and MISSING.summary in ran.reason
     weight = Backend(CPU).decode(matrix, torch.float32).view(8, 3, 16).transpose(1, 2)
     assert_close(ran.out, torch.conv1d(x, weight), 1e-6)
 

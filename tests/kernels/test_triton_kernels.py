@@ -12,6 +12,7 @@ from comfyui_quench.kernels.spec import Matrix, dump_specs
 from comfyui_quench.quant.fit import fit
 from comfyui_quench.quant.formats import WEIGHT_TYPES, make_spec
 from support.gpu import (
+    CAN_SCALE_ROWS,
     DEVICE,
     FLOATS,
     OLD_TRITON,
@@ -186,6 +187,8 @@ def test_every_matmul_candidate(arch, activations):
         return
     codes, name = (torch.int8, "uint8") if activations == "int8" else (backend.fp8_dtype, "float8_e4m3fn")
     for candidate in backend.matmul_candidates(codes, FLOATS[-1], 144):
+        if candidate == "fp8_scaled_mm" and not CAN_SCALE_ROWS:
+            continue
         backend.tuner = Pinned(candidate)
         ran = check_matmul(backend, 35, make_matrix((21, 144), name), codes, FLOATS[-1], 40)
         assert candidate.startswith(ran.kernel)
@@ -286,7 +289,6 @@ def test_a_new_backend_passes_its_probe_and_times_what_auto_asks_for():
         if not REAL:
             patch.setattr(gpu.Card, "of", lambda device: gpu.Card("simulated", "sm_86"))
             patch.setattr(gpu.backend, "AUTO_SHAPE", (32, 32, 32))
-            patch.setattr(gpu.backend, "AUTO_IMAGE", (1, 16, 2, 2))
             patch.setattr(gpu.backend, "best_times", lambda device, calls: (1.0, 2.0))
             patch.setenv("SDNQ_USE_TRITON_MM", "1")
             patch.setattr(gpu.trials, "_ROWS", 33)
@@ -294,9 +296,8 @@ def test_a_new_backend_passes_its_probe_and_times_what_auto_asks_for():
             patch.setattr(gpu.tuning, "best_times", lambda device, calls: range(len(calls)))
         backend = gpu.create_backend(DEVICE)
         assert backend.name == "triton" and backend.triton_problem is None, backend.triton_problem
-        for activations in ("int8", "int8_conv"):
-            verdict = backend.why_not_auto(activations)
-            assert "could not be timed" not in (verdict or "") if REAL else "0.50x" in verdict, verdict
+        verdict = backend.why_not_auto("int8")
+        assert "could not be timed" not in (verdict or "") if REAL else "0.50x" in verdict, verdict
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ DEVICE = torch.device("cuda", 0) if REAL else torch.device("cpu")
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 ROUNDING = {torch.float32: 2e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}  # two roundings, or a short fp32 sum
 
+CAN_SCALE_ROWS = REAL or torch.__version__ >= "2.14"  # in `_scaled_mm`
 OLD_TRITON = torch.__version__ < "2.14"  # told from torch, so that collecting tests imports no Triton
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
