@@ -15,6 +15,7 @@ import torch
 from comfyui_quench.cli.bench import positive
 from comfyui_quench.cli.bench_timing import table
 from comfyui_quench.cli.bench_work import block_work, conv_work, linear_work, quantized
+from comfyui_quench.kernels.dispatch import backend_for
 
 _MMAP_THRESHOLD = -3  # of glibc's mallopt
 
@@ -60,7 +61,9 @@ def main():
     rows = []
     for title, make in works.items():
         few, many = make(args.tokens), make(10 * args.tokens)
-        modules = {"float": few.module} | {f"Quench {name}": quantized(few, name) for name in ("int8", "uint4")}
+        modules = {f"Quench {name}": quantized(few, name) for name in ("int8", "uint4")}
+        if backend_for(device).float_dtype(dtype) == dtype:  # emulated, the float layers would take many minutes
+            modules["float"] = few.module
         for name, module in modules.items():
             first = extra_bytes(module, few.inputs)  # it also loads code and starts threads
             (small, _), (large, kept) = (extra_bytes(module, work.inputs) for work in (few, many))
