@@ -60,6 +60,7 @@ PROJECTIONS = {
     "WanI2VCrossAttention": (("k", "v"), ("k_img", "v_img")),
     "FeedForward": (("w1", "w3"),),
 }
+CROSS_ATTENTION = frozenset({"attn2", "cross_attn"})  # under these names, only k and v read the same input
 
 # Host blocks that read nothing of their position or of the sampler's state unless a patch asks for it, with the
 # dimensions of each argument that change between prompts: batch and tokens.

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..errors import QuenchError
 from ..quant.tree import copy_tree
 from .blocks import find_units
+from .host import Host
+from .marks import mark_layers, unmark_layers
 from .options import CompileOptions
-from .runner import Compiler, Host, Runner
-from .toolchain import check_device
+from .runner import Compiler, Runner
+from .toolchain import check_device, priority_note
 
 
 def compile_blocks(module: nn.Module, **options: Any) -> nn.Module:
@@ -29,12 +29,16 @@ def compile_blocks(module: nn.Module, **options: Any) -> nn.Module:
     result = copy_tree(module)[id(module)]
     for child in result.modules():
         Runner.detach(child)
-    units = find_units(result, settings)
-    device = next((t.device for t in itertools.chain(result.parameters(), result.buffers())), torch.device("cpu"))
+    unmark_layers(result)
+    compiler, host = Compiler(settings), Host()
+    units, device = find_units(result, settings), host.device_of(result)
     if missing := check_device(settings, device):
         warnings.warn(f"Nothing is compiled: {missing}.", stacklevel=2)
-        return result
-    compiler, host = Compiler(settings), Host()
+        units = {}
+    if note := priority_note(settings, device):
+        warnings.warn(note, stacklevel=2)
+    if settings.nvtx:
+        mark_layers(result, units)
     for name, unit in units.items():
         Runner(name, compiler, host).attach(unit)
     return result

@@ -12,8 +12,10 @@ from torch import nn
 
 from .. import families
 
+Dims = Mapping[str, tuple[int, ...]]  # for each argument, the dimensions that vary
 
-def varying_dims(block: nn.Module) -> Mapping[str, tuple[int, ...]] | None:
+
+def varying_dims(block: nn.Module) -> Dims | None:
     """None for a block class that is not in the table."""
     return families.BLOCK_ARGUMENTS.get(f"{type(block).__module__}.{type(block).__qualname__}")
 

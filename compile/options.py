@@ -14,9 +14,10 @@ from ..quant.options import flag, one_of, with_defaults
 from ..quant.patterns import split_patterns
 
 SCOPES = ("blocks", "model")
-BACKENDS = ("inductor", "cudagraphs", "aot_eager", "eager")
+BACKENDS = ("inductor", "cudagraphs", "aot_eager", "eager", "none")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 DYNAMIC = ("auto", "true", "false")
+_FLAGS = ("fullgraph", "save_packages", "cuda_graphs", "fuse_qkv", "nvtx", "strict_packages")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class CompileOptions:
     fullgraph: bool = False
     dynamic: str = "auto"
     options: Mapping[str, Any] | None = None
+    save_packages: bool = False
+    cuda_graphs: bool = False
+    fuse_qkv: bool = False
+    nvtx: bool = False
+    strict_packages: bool = False
 
     @classmethod
     def parse(cls, **options: Any) -> CompileOptions:
@@ -40,9 +46,9 @@ class CompileOptions:
             keys=split_patterns(given["keys"], "keys"),
             backend=backend,
             mode=one_of("mode", given["mode"], MODES),
-            fullgraph=flag("fullgraph", given["fullgraph"]),
             dynamic=one_of("dynamic", given["dynamic"], DYNAMIC),
             options=_options(given["options"]),
+            **{name: flag(name, given[name]) for name in _FLAGS},
         )
         settings._check_backend_takes_them()
         return settings
@@ -67,7 +73,16 @@ class CompileOptions:
         default = self.mode in ("reduce-overhead", "max-autotune")
         return self.backend == "cudagraphs" or bool((self.options or {}).get("triton.cudagraphs", default))
 
+    @property
+    def captures(self) -> bool:
+        """Whether blocks run as CUDA graphs of our own. torch.compile takes priority."""
+        return self.cuda_graphs and self.backend == "none"
+
     def _check_backend_takes_them(self) -> None:
+        if self.save_packages and self.backend != "inductor":
+            raise QuenchError("save_packages: only Inductor builds packages. Turn it off, or use backend inductor.")
+        if self.strict_packages and not self.save_packages:
+            raise QuenchError("strict_packages: it has no effect alone. Turn it off, or turn save_packages on.")
         if self.backend in BACKENDS[1:] and (self.options or self.mode != "default"):
             field = "options" if self.options else "mode"
             raise QuenchError(f"{field}: backend {self.backend} would ignore it. Clear it, or use backend inductor.")

@@ -1,50 +1,31 @@
-"""Run a block through torch.compile: one graph for its class, with the weights as arguments."""
+"""Run a block as a function of its weights and inputs: from a package, through torch.compile, or as a CUDA graph."""
 
 from __future__ import annotations
 
 import contextlib
 import types
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch._dynamo
-import torch.fx.experimental._config as shape_config
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from ..errors import QuenchError
+from ..kernels.trace import marking
+from ..quant.sharing import fusing
 from ..quant.tree import is_own_method
-from .arguments import by_name, varying, varying_dims
+from .arguments import Dims, by_name, varying, varying_dims
+from .flatten import Unsupported
+from .history import History, Process
+from .host import Host
 from .options import CompileOptions
+from .packages.library import Library
+from .replay import Replayer
+from .rules import tracing_rules
+from .toolchain import missing_toolchain
 
 INNER = "quench_inner_forward"  # where a block keeps another patch of its `forward` while a runner has that place
-
-
-class Process:
-    graphs_compiled = 0
-
-
-@dataclass
-class History:
-    """What happened to the blocks of one compiled model, for the report."""
-
-    blocks: dict[str, str | None] = field(default_factory=dict)  # name -> why it last ran eagerly, or None
-    recompiles: list[dict[str, str]] = field(default_factory=list)
-
-
-class Host:
-    """What a runner needs from the program that owns the weights. This one serves plain modules."""
-
-    def holding(self, name: str, block: nn.Module) -> AbstractContextManager[Any]:
-        """Keep all of the block's weights on its device."""
-        return contextlib.nullcontext()
-
-    def simplify(self, arguments: dict[str, Any], unpatched: bool) -> dict[str, Any]:
-        """Keyword arguments without what would tie a graph to one block or one step."""
-        return arguments
 
 
 class Compiler:
@@ -53,6 +34,7 @@ class Compiler:
     def __init__(self, settings: CompileOptions) -> None:
         self.settings = settings
         self.history = History()
+        self.library, self.replayer = Library(settings, self.history), Replayer()
         self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,16 +70,58 @@ class Runner:
         if torch.compiler.is_compiling():
             return function(block, *args, **kwargs)
         settings, dims = self.compiler.settings, varying_dims(block)
-        known = dims is not None and INNER not in vars(block)
-        if known:
+        unpatched = INNER not in vars(block) and _unpatched(block)
+        dims = None if INNER in vars(block) else dims
+        if dims is not None:
             args, kwargs = (), by_name(block, args, kwargs)
-        kwargs = self.host.simplify(kwargs, known and _unpatched(block))
-        marked = known and settings.dynamic != "false"
-        if dims is not None and marked:
+        kwargs = self.host.simplify(kwargs, unpatched and dims is not None)
+        with (
+            self.host.holding(self.name, block),
+            marking(self.name) if settings.nvtx else contextlib.nullcontext(),
+            fusing(block) if settings.fuse_qkv and unpatched else contextlib.nullcontext(),
+        ):
+            reason = "backend is none" if settings.backend == "none" else None
+            if settings.save_packages or settings.captures:
+                try:
+                    if not unpatched:
+                        raise Unsupported("a hook or a patch of forward runs inside it")
+                    return self._fixed_graph(block, args, kwargs, dims)
+                except Unsupported as why:
+                    reason = self._fall_back(block, why)
+            if reason:
+                self.compiler.history.ran(self.name, "eager", reason)
+                return function(block, *args, **kwargs)
+            return self._compiled(function, block, args, kwargs, dims)
+
+    def _fixed_graph(self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None) -> Any:
+        if self.compiler.settings.captures:
+            out, reason = self.compiler.replayer.run(self.name, block, args, kwargs)
+            self.compiler.history.ran(self.name, "eager" if reason else "cuda graph", reason)
+        else:
+            out = self.compiler.library.run(block, args, kwargs, dims, self.host)
+            self.compiler.history.ran(self.name, "package")
+        return out
+
+    def _fall_back(self, block: nn.Module, why: Unsupported) -> str | None:
+        """Returns the reason to run eagerly, or None to use torch.compile."""
+        settings, kind = self.compiler.settings, type(block).__name__
+        if settings.captures:
+            return f"no CUDA graph, as {why}"
+        if settings.strict_packages:
+            raise QuenchError(f"{kind} cannot run from a package, as {why}. Turn strict_packages off.") from why
+        missing = missing_toolchain(self.host.device_of(block))
+        way = "eagerly" if missing else "through torch.compile"
+        self.compiler.history.note(f"{kind} runs {way} and not from a package, as {why}.")
+        return missing
+
+    def _compiled(self, function: Any, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None) -> Any:
+        settings = self.compiler.settings
+        dims = None if settings.dynamic == "false" else dims
+        if dims is not None:
             kwargs = {name: varying(value, dims[name]) if name in dims else value for name, value in kwargs.items()}
-        with self.host.holding(self.name, block), self._watching(block), _tracing_rules(marked):
+        with self._watching(block), tracing_rules(oblivious=dims is not None):
             out = self.compiler.compiled(function)(block, *args, **kwargs)
-        self.compiler.history.blocks[self.name] = None
+        self.compiler.history.ran(self.name, "torch.compile")
         # A replayed graph writes its next result over this one.
         return tree_map_only(torch.Tensor, torch.clone, out) if settings.replays else out
 
@@ -138,17 +162,3 @@ def _unpatched(block: nn.Module) -> bool:
         for child in block.modules()
         if child is not block
     )
-
-
-@contextlib.contextmanager
-def _tracing_rules(marked: bool) -> Iterator[None]:
-    dynamo = torch._dynamo.config.patch(
-        # All blocks of a class share the limit, which is 8, and past it they would silently run eagerly.
-        recompile_limit=1024,
-        accumulated_recompile_limit=1 << 16,
-        skip_nnmodule_hook_guards=False,  # else a hook in one block is lost in the graph that another made
-        force_nn_module_property_static_shapes=False,  # the side branch's length varies
-    )
-    # No assuming that two sizes are equal because they are now, or that a batch of one will stay one.
-    with dynamo, shape_config.patch(use_duck_shape=False, backed_size_oblivious=marked):  # type: ignore[attr-defined]
-        yield

@@ -6,17 +6,19 @@ Each takes a weight as `planes` and `specs` (see spec.py), a side `branch` (bran
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from .branch import Factors, unpack_branch
+from .branch import Factors, pack_branch, unpack_branch
 from .dispatch import backend_for, choose_activations
 from .hadamard import rotate
 from .reference import Backend, Geometry, LowRank, Ran, Rows
-from .spec import Segment, Spec, load_specs, logical_shape, segments_of
-from .trace import record
+from .spec import Segment, Spec, dump_specs, load_specs, logical_shape, segments_of
+from .trace import marked_block, named_range, record
 
 # Below this, time goes into reading the weights: rounding activations would add error and save nothing.
 FEW_ROWS = 32
@@ -135,6 +137,33 @@ def _linear(
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).view(*x.shape[:-1], shape[0])
 
 
+def _joined_linear(
+    x: Tensor,
+    planes: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    branches: Sequence[Tensor],
+    specs: str,
+    activations: str,
+    label: str,
+) -> Tensor:
+    """Several layers of one input as one matmul. Each is one segment, and they differ only in rows.
+
+    `biases` and `branches` have one entry for each layer, or none. `label` joins theirs with `+`. The joined planes
+    last for this call only, as the host keeps and moves each layer's weight by itself.
+    """
+    parsed = load_specs(specs)
+    shape, count = logical_shape(parsed), len(parsed[0].planes)
+    joined = [torch.cat(planes[index::count]) for index in range(count)]
+    factors, start = [], 0
+    for spec, branch in zip(parsed, branches, strict=False):
+        if pair := unpack_branch(branch, spec.shape):
+            factors.append((F.pad(pair[0], (0, 0, start, shape[0] - start - spec.shape[0])), pair[1]))
+        start += spec.shape[0]
+    side = pack_branch(factors, x.dtype, x.device) if factors else None
+    whole = dump_specs((dataclasses.replace(parsed[0], shape=shape),))
+    return _linear(x, [], joined, torch.cat(list(biases)) if biases else None, side, whole, activations, label)
+
+
 def _conv(
     x: Tensor,
     planes: Sequence[Tensor],
@@ -228,8 +257,14 @@ def _define(schema: str, real: Callable[..., object], fake: Callable[..., object
         with torch._C._DisableAutocast():
             return real(*args)
 
+    def marked(*args: object) -> object:
+        if (block := marked_block.get()) is None:
+            return exact(*args)
+        with named_range(f"{block}.{str(args[-1]).lstrip('.')}".strip(".")):
+            return exact(*args)
+
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, exact, "CompositeExplicitAutograd")
+    _library.impl(name, marked if "str label" in schema else exact, "CompositeExplicitAutograd")
     torch.library.register_fake(f"quench::{name}", fake, lib=_library)
     return getattr(torch.ops.quench, name).default
 
@@ -241,6 +276,12 @@ quantize_rows = _define(
 )
 linear = _define(
     f"linear(Tensor x, Tensor[] rounded, {_WEIGHT}, str activations, str label) -> Tensor", _linear, _fake_linear
+)
+joined_linear = _define(
+    "joined_linear(Tensor x, Tensor[] planes, Tensor[] biases, Tensor[] branches, str specs, str activations, "
+    "str label) -> Tensor",
+    _joined_linear,
+    lambda x, planes, biases, branches, specs, *_: _fake_linear(x, [], planes, None, None, specs),
 )
 conv = _define(
     f"conv(Tensor x, {_WEIGHT}, int[] stride, int[] padding, int[] dilation, int groups, str activations, str label)"

@@ -1,4 +1,4 @@
-"""Which kernel each layer really ran. The ops write it, so it also works from inside a compiled graph."""
+"""Which kernel each layer really ran, and profiler ranges. The ops do both, so they work inside a compiled graph."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+import torch
+
 Trace = dict[str, tuple[str, str | None]]  # layer name -> kernel, and the reason for a fallback
 
 _current: ContextVar[tuple[Trace, str] | None] = ContextVar("quench_trace", default=None)
+marked_block: ContextVar[str | None] = ContextVar("quench_marked_block", default=None)
 
 
 @contextlib.contextmanager
@@ -24,4 +27,24 @@ def recording(trace: Trace, prefix: str = "") -> Iterator[None]:
 def record(label: str, kernel: str, reason: str | None) -> None:
     if (current := _current.get()) is not None:
         trace, prefix = current
-        trace[prefix + label] = (kernel, reason)
+        for name in label.split("+"):  # layers that ran as one
+            trace[prefix + name] = (kernel, reason)
+
+
+@contextlib.contextmanager
+def named_range(name: str) -> Iterator[None]:
+    """Shown by torch.profiler, and by Nsight on a GPU."""
+    nvtx = torch.cuda.nvtx.range(name.replace("{", "{{").replace("}", "}}")) if torch.cuda.is_initialized() else None
+    with torch.profiler.record_function(name), nvtx or contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def marking(block: str) -> Iterator[None]:
+    """A range for the block, in which each op opens one for its layer."""
+    token = marked_block.set(block)
+    try:
+        with named_range(block or "model"):
+            yield
+    finally:
+        marked_block.reset(token)

@@ -11,11 +11,13 @@ from .quantize import QuenchQuantize
 from .report import QuenchReport
 from .save import QuenchSaveModel
 from .vae import QuenchCompileVAE, QuenchLoadVAE, QuenchQuantizeVAE
+from .warmup import QuenchWarmup
 
 NODES: list[type[io.ComfyNode]] = [
     QuenchQuantize,
     QuenchCompile,
     QuenchReport,
+    QuenchWarmup,
     QuenchLoadModel,
     QuenchSaveModel,
     QuenchLoadCLIP,

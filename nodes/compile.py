@@ -35,7 +35,10 @@ class QuenchCompile(io.ComfyNode):
                     multiline=True,
                 ),
                 choice(
-                    "backend", BACKENDS, "inductor generates fused kernels. The eager ones only trace, for testing."
+                    "backend",
+                    BACKENDS,
+                    "inductor generates fused kernels. The eager ones only trace, for testing. none leaves "
+                    "torch.compile out, for cuda_graphs, fuse_qkv or nvtx alone.",
                 ),
                 choice("mode", MODES, "torch.compile's mode. max-autotune compiles for much longer."),
                 option(io.Boolean, "fullgraph", False, "Fail, instead of splitting the graph, where tracing stops."),
@@ -50,6 +53,28 @@ class QuenchCompile(io.ComfyNode):
                     "",
                     'Inductor options as JSON, merged over those of the mode. Example: {"epilogue_fusion": true}',
                     multiline=True,
+                ),
+                option(
+                    io.Boolean,
+                    "save_packages",
+                    False,
+                    "Build each kind of block once and keep it in ComfyUI's user folder, so that a restart compiles "
+                    "nothing. The first build takes longer.",
+                    advanced=False,
+                ),
+                option(
+                    io.Boolean,
+                    "cuda_graphs",
+                    False,
+                    "Replay blocks as CUDA graphs. Needs backend none, and ComfyUI started with --disable-cuda-malloc.",
+                ),
+                option(io.Boolean, "fuse_qkv", False, "Run a block's quantized q, k and v projections as one matmul."),
+                option(io.Boolean, "nvtx", False, "Mark each block and layer for Nsight and torch.profiler."),
+                option(
+                    io.Boolean,
+                    "strict_packages",
+                    False,
+                    "Fail where a saved package is refused or a block cannot use one, instead of compiling.",
                 ),
             ],
         )

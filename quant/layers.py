@@ -100,9 +100,10 @@ def _decoded(x: torch.Tensor, operands: Operands, kernel: Kernel | None) -> tupl
 def _linear(layer: Any, x: torch.Tensor, operands: Operands, kernel: Kernel | None) -> torch.Tensor:
     if kernel is None or operands.dense is not None:
         return F.linear(x, *_decoded(x, operands, kernel))
+    if kernel.shared is not None:
+        return kernel.shared.linear(x, operands, kernel)
     specs, planes, bias, branch, _ = operands
-    rounded = [] if kernel.shared is None else kernel.shared.rounded(x, specs, kernel.activations, kernel.last)
-    return ops.linear(x, rounded, planes, bias, branch, specs, kernel.activations, kernel.label)
+    return ops.linear(x, [], planes, bias, branch, specs, kernel.activations, kernel.label)
 
 
 def _conv(layer: Any, x: torch.Tensor, operands: Operands, kernel: Kernel | None, **extra: Any) -> torch.Tensor:

@@ -1,10 +1,18 @@
-"""Round an input once for the projections that share it."""
+"""Projections that read the same input: round it once, or run them as one matmul."""
 
 from __future__ import annotations
 
-import torch
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
 
+import torch
+from torch import nn
+
+from .. import families
 from ..kernels import ops
+from ..kernels.spec import dump_specs
 
 
 class SharedInput:
@@ -13,11 +21,74 @@ class SharedInput:
     def __init__(self) -> None:
         self.held: tuple[torch.Tensor, list[torch.Tensor]] | None = None
 
-    def rounded(self, x: torch.Tensor, specs: str, activations: str, last: bool) -> list[torch.Tensor]:
-        held = self.held
-        if held is not None and held[0] is x:
-            rounded = held[1]
+    def linear(self, x: torch.Tensor, operands: Any, kernel: Any) -> torch.Tensor:
+        specs, planes, bias, branch, _ = operands
+        if self.held is not None and self.held[0] is x:
+            rounded = self.held[1]
         else:
-            rounded = [] if last else ops.quantize_rows(x, specs, activations)
-        self.held = None if last else (x, rounded)
-        return rounded
+            rounded = [] if kernel.last else ops.quantize_rows(x, specs, kernel.activations)
+        self.held = None if kernel.last else (x, rounded)
+        return ops.linear(x, rounded, planes, bias, branch, specs, kernel.activations, kernel.label)
+
+
+class FusedInput(SharedInput):
+    """The first projection computes all of them. One that then gets another input after all runs by itself."""
+
+    def __init__(self, layers: list[Any]) -> None:
+        super().__init__()
+        self.layers, self.labels = layers, [layer.quench_kernel.label for layer in layers]
+        specs = tuple(layer.quench_specs[0] for layer in layers)
+        self.specs, self.rows = dump_specs(specs), [spec.shape[0] for spec in specs]
+
+    def linear(self, x: torch.Tensor, operands: Any, kernel: Any) -> torch.Tensor:
+        index, held = self.labels.index(kernel.label), self.held
+        if index == 0:
+            every = [layer.quench_operands or layer.quench_fetch(x.device, x.dtype)[0] for layer in self.layers]
+            planes = [plane for each in every for plane in each.planes]
+            biases = [each.bias for each in every if each.bias is not None]
+            branches = [each.branch for each in every if each.branch is not None]
+            out = ops.joined_linear(x, planes, biases, branches, self.specs, kernel.activations, "+".join(self.labels))
+            held = (x, list(out.split(self.rows, -1)))
+        self.held = None if kernel.last else held
+        if held is not None and held[0] is x:
+            return held[1][index].contiguous()
+        specs, planes, bias, branch, _ = operands
+        return ops.linear(x, [], planes, bias, branch, specs, kernel.activations, kernel.label)
+
+
+@contextlib.contextmanager
+def fusing(block: nn.Module) -> Iterator[None]:
+    """Fuse the block's projections for one call. Its weights must be fetched."""
+    undo = []
+    try:
+        for name, parent in block.named_modules():
+            for group in families.PROJECTIONS.get(type(parent).__name__, ()):
+                crossed = name.rpartition(".")[2] in families.CROSS_ATTENTION and len(group) == 3
+                layers = [getattr(parent, child, None) for child in group[crossed:]]
+                if _can_join(layers):
+                    fused = FusedInput(layers)
+                    for layer in fused.layers:
+                        undo.append((layer, layer.quench_kernel))
+                        layer.quench_kernel = layer.quench_kernel._replace(shared=fused, last=layer is layers[-1])
+                    for child in group[:crossed]:
+                        if kernel := getattr(alone := getattr(parent, child), "quench_kernel", None):
+                            undo.append((alone, kernel))
+                            alone.quench_kernel = kernel._replace(shared=None)
+        yield
+    finally:
+        for layer, kernel in undo:
+            layer.quench_kernel = kernel
+
+
+def _can_join(layers: list[Any]) -> bool:
+    if not all(getattr(layer, "quench_kernel", None) and len(layer.quench_specs) == 1 for layer in layers):
+        return False
+    forms = set()
+    for layer in layers:
+        spec, operands = layer.quench_specs[0], layer.quench_operands
+        if spec.kind != "linear" or spec.rank or (operands is not None and operands.dense is not None):
+            return False
+        forms.add(
+            (dataclasses.replace(spec, shape=spec.shape[1:]), layer.bias is None, layer.quench_kernel.activations)
+        )
+    return len(forms) == 1

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import comfy.ldm.modules.attention as attention
+import folder_paths
 import torch
+from comfyui_version import __version__ as host_version
 from torch import nn
 
-from ...compile.runner import Host
+from ...compile.host import Host
 from ...kernels.trace import Trace, recording
+from .fork import LOAD_STATE
 from .residency import holding
 
 _OVERRIDE = "optimized_attention_override"
+_MEMORY_MANAGEMENT = (
+    *("comfy.model_management", "comfy.memory_management", "comfy.pinned_memory", "comfy.float", "comfy.utils"),
+    *("comfy_aimdo", "comfy_kitchen", "comfyui_quench.nodes"),
+)
 
 # Where a block is and which step this is. Only patches read these, and each would tie a graph to one block or step.
 _BOOKKEEPING = frozenset(
@@ -22,7 +30,7 @@ _BOOKKEEPING = frozenset(
         *("block", "block_index", "block_type", "total_blocks", "transformer_index"),
         *("activations_shape", "grid_sizes", "img_slice", "original_shape", "reference_image_num_tokens"),
         *("cond_or_uncond", "sample_sigmas", "sigmas", "uuids"),
-        *("callbacks", "wrappers", "multigpu_thread_device", "prefetch_dynamic_vbars", "rope_options"),
+        *("callbacks", "wrappers", "multigpu_thread_device", "prefetch_dynamic_vbars", "rope_options", "easycache"),
         *("patches", "patches_replace"),
     }
 )
@@ -39,6 +47,7 @@ _OUTSIDE_BLOCKS = frozenset(
 class ComfyHost(Host):
     """Serves one module tree. `device` and `dtype` are those of the call in progress."""
 
+    version = f"ComfyUI {host_version}"
     device = torch.device("cpu")
     dtype = torch.float32
 
@@ -54,6 +63,21 @@ class ComfyHost(Host):
             return
         with holding(block, self._modules[name], self.device, self.dtype), recording(self._trace, name):
             yield
+
+    def device_of(self, block: nn.Module) -> torch.device:
+        return self.device
+
+    def package_folder(self) -> Path:
+        """A system folder: the server's file API, through which anyone could plant native code, cannot reach it."""
+        return Path(folder_paths.get_system_user_directory("quench"), "packages")
+
+    @staticmethod
+    def moves_weights(module_name: str) -> bool:
+        return module_name.startswith(_MEMORY_MANAGEMENT)
+
+    @staticmethod
+    def is_load_state(attribute: str) -> bool:
+        return attribute in LOAD_STATE or attribute.endswith(("_comfy_model_dtype", "_function"))
 
     def simplify(self, arguments: dict[str, Any], unpatched: bool) -> dict[str, Any]:
         options = arguments.get("transformer_options")
@@ -74,3 +98,6 @@ def replaces_attention(device: torch.device) -> bool:
 
 def _pytorch_attention(_: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     return attention.attention_pytorch(*args, **kwargs)
+
+
+_pytorch_attention.quench_stateless = True  # type: ignore[attr-defined] # so a package may hold it

@@ -12,7 +12,7 @@ from comfy_api.torch_helpers.torch_compile import COMPILE_KEY, TORCH_COMPILE_KWA
 from ...compile.blocks import find_blocks, find_units
 from ...compile.options import CompileOptions
 from ...compile.runner import Compiler
-from ...compile.toolchain import check_device
+from ...compile.toolchain import check_device, priority_note
 from ...errors import QuenchError
 from ...families import TRACEABLE_PARTS
 from ...kernels.dispatch import backend_for
@@ -25,6 +25,10 @@ def compile_model(source: Any, settings: CompileOptions) -> Any:
     units = find_units(network, settings)
     eager = check_device(settings, device)
     fetches_inside = not eager and len(fetched_whole(network, units)) < len(units)
+    for field in ("save_packages", "captures", "fuse_qkv") if fetches_inside else ():
+        if getattr(settings, field):
+            name = field.replace("captures", "cuda_graphs")
+            raise QuenchError(f"{name} works block by block. Set scope to blocks and name only blocks in keys.")
     if fetches_inside and settings.backend == "inductor":
         _check_fp8(network, device)
     if fetches_inside and source.is_dynamic():
@@ -38,6 +42,8 @@ def compile_model(source: Any, settings: CompileOptions) -> Any:
     if out.get_wrappers(WrappersMP.APPLY_MODEL, COMPILE_KEY):
         out.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, COMPILE_KEY)
         notes.append("Quench Compile replaced the setting of an earlier TorchCompileModel node.")
+    if note := priority_note(settings, device):
+        notes.append(note)
     if eager:
         logging.info("Quench: nothing is compiled: %s", eager)
     elif replaces_attention(device):

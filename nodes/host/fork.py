@@ -17,7 +17,7 @@ from ...quant.tree import Copies, copy_tree, frozen, rebind
 from .layers import HostStorage
 from .upstream import carry_over
 
-_LOAD_STATE = frozenset(
+LOAD_STATE = frozenset(
     {
         "comfy_cast_weights",
         "comfy_force_cast_weights",
@@ -88,7 +88,7 @@ def _copy_model(model: Any, books: Books, hook_backup: dict[str, Any], device: t
         for loaded in comfy.model_management.current_loaded_models:
             if loaded.model is not None and loaded.model.model is model:
                 stack.enter_context(loaded.model.use_ejected())
-        copies = copy_tree(model, originals, _LOAD_STATE.__contains__)
+        copies = copy_tree(model, originals, LOAD_STATE.__contains__)
     for module in copies.values():
         state = vars(module)
         for name in [name for name, value in state.items() if value is comfy.utils.ATTR_UNSET]:

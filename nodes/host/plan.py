@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import weakref
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 from torch import nn
 
 from ...compile.blocks import find_blocks, find_units, holder_of
+from ...compile.marks import mark_layers
 from ...compile.runner import Compiler, Runner
 from ...compile.swap import swapped
 from ...kernels.trace import Trace, recording
@@ -36,10 +38,14 @@ class Plan:
         layout = self._layout(model)
         layout.host.device, layout.host.dtype = x.device, model.get_dtype_inference()
         if self.compiler is not None and layout.eager:
-            self.compiler.history.blocks.update(dict.fromkeys(layout.units, layout.eager))
+            for name in layout.units:
+                self.compiler.history.ran(name, "eager", layout.eager)
         if self.compiler is not None and self.compiler.settings.replays:
             torch.compiler.cudagraph_mark_step_begin()
-        with swapped(layout.kernels, layout.runners), recording(layout.trace):
+        with swapped(layout.kernels, layout.runners), recording(layout.trace), contextlib.ExitStack() as hooks:
+            if self.compiler is not None and self.compiler.settings.nvtx and layout.eager != STOCK_COMPILES:
+                for handle in mark_layers(model.diffusion_model, () if layout.eager else layout.units):
+                    hooks.callback(handle.remove)
             return executor(x, *args, **kwargs)
 
     def _layout(self, model: Any) -> Layout:

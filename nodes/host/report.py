@@ -7,7 +7,7 @@ from typing import Any
 
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ...compile.runner import Process
+from ...compile.history import History, Process
 from .layers import host_layer_kind
 from .plan import Layout, plan_of
 from .record import Record
@@ -19,8 +19,8 @@ def build_report(patcher: Any) -> dict[str, Any]:
     plan = plan_of(patcher)
     network = patcher.get_model_object("diffusion_model")
     layout = Layout(plan, network, patcher)
-    history = plan.compiler.history if plan.compiler else None
-    blocks = history.blocks if history else {}
+    history = plan.compiler.history if plan.compiler else History()
+    blocks = history.blocks
     layers = [
         _layer(name, module, layout, plan.record, patcher)
         for name, module in network.named_modules()
@@ -36,9 +36,12 @@ def build_report(patcher: Any) -> dict[str, Any]:
         "graphs_compiled": Process.graphs_compiled,
         "blocks_compiled": sum(reason is None for reason in blocks.values()),
         "blocks_eager": [{"name": name, "reason": reason} for name, reason in blocks.items() if reason],
-        "recompiles": list(history.recompiles) if history else [],
+        "recompiles": list(history.recompiles),
+        "blocks_by_runner": dict(collections.Counter(history.ways.values())),
+        "packages_built": history.packages_built,
+        "packages_loaded": history.packages_loaded,
         "steps_skipped": 0,
-        "notes": [*(plan.record.notes if plan.record else ()), *plan.notes],
+        "notes": [*(plan.record.notes if plan.record else ()), *plan.notes, *history.notes],
     }
 
 
@@ -78,6 +81,10 @@ def readable(report: dict[str, Any]) -> str:
     for how, count in collections.Counter(x["lora"] for x in report["layers"] if "lora" in x).items():
         lines.append(f"LoRA: {count} layers, {how}")
     lines.append(f"Blocks compiled: {report['blocks_compiled']} ({report['graphs_compiled']} graphs in this process)")
+    if packaged := report["blocks_by_runner"].get("package"):
+        lines.append(
+            f"From packages: {packaged} ({report['packages_loaded']} loaded, {report['packages_built']} built)"
+        )
     for reason, count in collections.Counter(block["reason"] for block in report["blocks_eager"]).items():
         lines.append(f"Blocks not compiled: {count} ({reason})")
     lines += [f"Recompiled at {entry['block']}: {entry['guard']}" for entry in report["recompiles"][-3:]]

@@ -1,0 +1,85 @@
+"""Export one call of a block, with its weights as arguments, and build it with AOTInductor."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..flatten import Shape, Unsupported, flatten, unflatten, with_weights
+from ..options import CompileOptions
+from ..rules import tracing_rules
+from .delegate import BUILT, GRAPH
+
+
+class Call(NamedTuple):
+    arguments: Shape
+    inputs: list[torch.Tensor]  # the arguments' tensors, then the weights
+    count: int  # of the arguments' tensors
+    varying: list[tuple[int, ...]]  # for each input, the dimensions whose size is left open
+
+
+class _Stateless(nn.Module):
+    def __init__(self, block: nn.Module, call: Call, outputs: list[Shape]) -> None:
+        """The form of the block's result is appended to `outputs`."""
+        super().__init__()
+
+        def run(inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+            copies = [tensor.clone() for tensor in inputs[: call.count]]  # a block may write into its arguments
+            args, kwargs = unflatten(call.arguments, iter(copies))
+            results: list[torch.Tensor] = []
+            with with_weights(block, inputs[call.count :]):
+                outputs.append(flatten(type(block).forward(block, *args, **kwargs), results))
+            if any(copy._version and not any(copy is result for result in results) for copy in copies):
+                raise Unsupported("it writes into an argument that it does not return")
+            return tuple(results)
+
+        self.run = run  # a closure, so that the block's weights are no part of this module
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.run(inputs)
+
+
+def build(block: nn.Module, call: Call, settings: CompileOptions, folder: Path) -> dict[str, Any]:
+    """Writes the built code and the graph into `folder`. Returns what a caller must know of them."""
+    outputs: list[Shape] = []
+    module = _Stateless(block, call, outputs)
+    open_dims = tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in call.varying)
+    configs = torch._inductor.list_mode_options(settings.mode) | dict(settings.options or {})
+    with torch.inference_mode(False), torch.no_grad(), tracing_rules(oblivious=True):
+        # Blank, so that no weight can reach the files. Small integers keep any index among them in range.
+        examples = tuple(
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device).zero_() for t in call.inputs
+        )
+        program = torch.export.export(module, examples, dynamic_shapes=(open_dims,), strict=False)
+        if program.state_dict or sum(value.numel() for value in program.constants.values()) > 4096:
+            raise Unsupported("it reads tensors that are neither its arguments nor its weights")
+        fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")][-len(examples) :]
+        torch._inductor.aoti_compile_and_package(
+            program, package_path=str(folder / BUILT), inductor_configs=configs | {"triton.cudagraphs": False}
+        )
+        # After building, as Inductor adds conditions of its own.
+        guards = fakes[0].fake_mode.shape_env.produce_guards_expression(fakes, ignore_static=False)
+        program.example_inputs = None
+        torch.export.save(program, folder / GRAPH)
+    return {
+        "guards": guards or "True",
+        "dtypes": [str(tensor.dtype) for tensor in call.inputs],
+        "outputs": _to_json(outputs[0]),
+    }
+
+
+def _to_json(shape: Shape) -> Any:
+    kind, *items = shape
+    if kind is torch.Tensor:
+        return "tensor"
+    if kind is None and items[1].value is None:
+        return None
+    if kind not in (tuple, list, dict) or (kind is dict and not all(isinstance(key, str) for key, _ in items)):
+        name = kind.__name__ if dataclasses.is_dataclass(kind) else "value that is no tensor"
+        raise Unsupported(f"it returns a {name}")
+    return [kind.__name__, [[key, _to_json(item)] for key, item in items]]

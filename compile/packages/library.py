@@ -1,0 +1,154 @@
+"""Find, load or build the package for a call, and run it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...errors import QuenchError
+from ..arguments import Dims
+from ..flatten import Unsupported, flatten, weights_of
+from ..history import History, Process
+from ..host import Host
+from ..options import CompileOptions
+from ..toolchain import missing_toolchain
+from .build import Call, build
+from .delegate import Delegate
+from .identity import Code, digest, environment, read_code, structure
+from .store import Refused, Store, prefix
+
+
+class Library:
+    """The packages that one compiled model has loaded."""
+
+    def __init__(self, settings: CompileOptions, history: History) -> None:
+        self.settings, self.history = settings, history
+        self._code: dict[frozenset[type], Code] = {}
+        self._loaded: dict[tuple[Any, ...], list[Delegate]] = {}
+        self._failed: dict[tuple[Any, ...], str] = {}
+
+    def run(self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None, host: Host) -> Any:
+        """Raises Unsupported, before anything has run, if no package can serve this call."""
+        delegate, inputs = self.find(block, args, kwargs, dims, host)
+        return _from_json(delegate.outputs, iter(delegate(*inputs)))
+
+    def find(
+        self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None, host: Host
+    ) -> tuple[Delegate, list[torch.Tensor]]:
+        call = self._call(block, args, kwargs, dims)
+        classes = frozenset(map(type, block.modules()))
+        if classes not in self._code:
+            self._code[classes] = read_code(classes, host.moves_weights)
+        code, device = self._code[classes], call.inputs[0].device
+        sizes = tuple(
+            (tensor.dtype, *(None if dim in varying else size for dim, size in enumerate(tensor.shape)))
+            for tensor, varying in zip(call.inputs, call.varying, strict=True)
+        )
+        form = (code.digest, structure(block, code.names, host.is_load_state), call.arguments, sizes, _modes(device))
+        key = (*form, device)
+        if key in self._failed:
+            raise Unsupported(self._failed[key])
+        delegates = self._loaded.setdefault(key, [])
+        delegate = next((each for each in delegates if each.accepts(call.inputs)), None)
+        if delegate is None:
+            identity = digest(form, self.settings.mode, sorted((self.settings.options or {}).items()))
+            try:
+                delegates.append(delegate := self._load_or_build(block, call, identity, host))
+            except Unsupported as reason:
+                self._failed[key] = str(reason)
+                raise
+        return delegate, call.inputs
+
+    def _call(self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None) -> Call:
+        tensors: list[torch.Tensor] = []
+        varying: list[tuple[int, ...]] = []
+        positional, named = flatten(args, tensors, "argument"), []
+        for name, value in kwargs.items():
+            named.append((name, flatten(value, tensors, name)))
+            varying += [(dims or {}).get(name, ())] * (len(tensors) - len(varying))
+        if not tensors:
+            raise Unsupported("none of its arguments is a tensor")
+        if dims is None:
+            varying = [_likely_to_vary(tensor, tensors) for tensor in tensors]
+        varying = [tuple(d for d in open if d < t.ndim) for t, open in zip(tensors, varying, strict=True)]
+        if self.settings.dynamic == "false":
+            varying = [()] * len(tensors)
+        weights = weights_of(block)
+        branches = {id(m.quench_operands.branch) for m in block.modules() if "quench_operands" in m.__dict__}  # type: ignore[union-attr]
+        inputs = [tensor.contiguous().view(-1).view(tensor.shape) for tensor in tensors] + weights
+        if any(tensor.device != inputs[0].device for tensor in inputs):
+            raise Unsupported("its inputs and weights are on more than one device")
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            raise Unsupported("gradients are needed")
+        varying += [(0,) if id(weight) in branches else () for weight in weights]
+        return Call((tuple, (0, positional), (1, (dict, *named))), inputs, len(tensors), varying)
+
+    def _load_or_build(self, block: nn.Module, call: Call, identity: str, host: Host) -> Delegate:
+        store, device, title = Store(host.package_folder()), call.inputs[0].device, type(block).__name__
+        here, refusals = environment(device, host.version), []
+        ours = store.packages(identity)
+        ours = [package for package in ours if package.name.startswith(prefix(identity, here))] or ours[:1]
+        for package in ours:
+            try:
+                delegate = _load(store, package, identity, here, device)
+            except Refused as reason:
+                refusals.append((package, f"The package {package.name} for {title} was refused: {reason}."))
+                continue
+            if delegate.accepts(call.inputs):
+                self.history.packages_loaded += 1
+                return delegate
+        for package, refusal in refusals:
+            if self.settings.strict_packages:
+                raise QuenchError(
+                    f"{refusal} Turn strict_packages off to build it again, or replace it in {store.folder}."
+                )
+            self.history.note(refusal)
+            if package.name.startswith(prefix(identity, here)):  # one for another machine may share the store
+                store.remove(package)
+        if missing := missing_toolchain(device):
+            raise Unsupported(f"no package is saved for it, and {missing}")
+        try:
+            package = store.add(identity, here, title, functools.partial(build, block, call, self.settings))
+            delegate = _load(store, package, identity, here, device)
+        except (Unsupported, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # export and the compilers raise many kinds
+            cause = str(error).strip().partition("\n")[0][:300]
+            raise Unsupported(f"its package could not be built ({type(error).__name__}: {cause})") from error
+        Process.graphs_compiled += 1
+        self.history.packages_built += 1
+        if not delegate.accepts(call.inputs):
+            raise Unsupported("its package does not accept the layout of its inputs")
+        return delegate
+
+
+def _load(store: Store, package: Any, identity: str, here: dict[str, str], device: torch.device) -> Delegate:
+    manifest = store.open(package, identity, here)
+    try:
+        return Delegate(package, manifest, device)
+    except (OSError, RuntimeError) as error:
+        raise Refused(f"it could not be loaded ({str(error).strip().partition(chr(10))[0][:200]})") from error
+
+
+def _modes(device: torch.device) -> tuple[Any, ...]:
+    """Global settings that end up in a graph."""
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    return autocast, torch.get_default_dtype(), torch.backends.cuda.matmul.allow_tf32
+
+
+def _likely_to_vary(tensor: torch.Tensor, others: list[torch.Tensor]) -> tuple[int, ...]:
+    """For an unknown block: all but the width. A size of 1 is taken for broadcasting, unless it is the batch's."""
+    single = all(other.shape[0] == 1 for other in others if other.ndim > 1)
+    dims = range(tensor.ndim - (tensor.ndim < 4))
+    return tuple(dim for dim in dims if tensor.shape[dim] > 1 or (dim == 0 and single))
+
+
+def _from_json(shape: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if shape is None or shape == "tensor":
+        return next(tensors) if shape else None
+    values = {key: _from_json(item, tensors) for key, item in shape[1]}
+    return values if shape[0] == "dict" else (tuple if shape[0] == "tuple" else list)(values.values())
