@@ -7,6 +7,7 @@ from comfy_api.latest import io
 from ..errors import QuenchError
 from ..kernels.dispatch import MATMULS
 from ..quant.formats import ALIASES, WEIGHT_TYPES, weight_type
+from ..quant.options import LORA_MODES
 from .host.files.paths import MODELS
 from .host.version import require_versions
 from .quantize import quantize_inputs
@@ -67,7 +68,12 @@ class QuenchLoadModel(io.ComfyNode):
             inputs=[
                 io.Combo.Input("model_name", options=MODELS.names(), tooltip="A file or folder in diffusion_models."),
                 *loader_inputs(),
-                *shared_inputs("lora", "group_size", "svd_rank", "hadamard", "quant_conv", "skip", "overrides"),
+                choice(
+                    "lora",
+                    ("as_saved", *LORA_MODES),
+                    "How LoRAs are applied, as in Quench Quantize. as_saved is the setting in a Quench file, or auto.",
+                ),
+                *shared_inputs("group_size", "svd_rank", "hadamard", "quant_conv", "skip", "overrides"),
             ],
         )
 

@@ -25,7 +25,7 @@ from comfyui_quench.nodes.host.weights import is_packed
 from comfyui_quench.quant import embedding
 from comfyui_quench.quant.fit import fit
 from comfyui_quench.quant.formats import make_spec
-from support.offload import limit_memory
+from support.offload import CARD, SimulatedPaging, limit_memory
 
 transformers = pytest.importorskip("transformers")
 
@@ -109,6 +109,20 @@ def test_loras_before_and_after_and_offloaded(weights_dtype, small, monkeypatch)
     assert torch.equal(encode(clip)[0], before) and torch.equal(encode(small)[0], plain)
 
 
+def test_dynamic_vram(small, encoders, monkeypatch):
+    """comfy-aimdo's native library and the card are simulated."""
+    expected, paging = encode(quantize(small))[0], SimulatedPaging(monkeypatch)
+    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
+    monkeypatch.setattr(management, "text_encoder_device", lambda: CARD)
+    sizes = {"t5base_model_config": dict(d_model=512, d_ff=2048, num_heads=8, num_layers=6)}
+    tensors = [load_file(encoders / "t5-small" / "model.safetensors")]
+    stock = comfy.sd.load_text_encoder_state_dicts(tensors, None, comfy.sd.CLIPType.STABLE_AUDIO, sizes)
+    for clip in (quantize(stock), load("t5-small", type="stable_audio", weights_dtype="int8")):
+        paging.faults = 0
+        assert clip.is_dynamic() and torch.equal(encode(clip)[0], expected) and paging.faults and not paging.pinned
+    management.unload_all_models()
+
+
 def test_umt5_from_a_wan_pipeline(encoders):
     pipeline = make_pipeline(encoders.parent / "diffusion_models" / "Wan", "WanPipeline")
     reference = tiny_t5("UMT5")
@@ -142,6 +156,9 @@ def test_qwen(kind, clip_type, name, layer, encoders, monkeypatch):
     states = reference.base_model(tokens, output_hidden_states=True).hidden_states
     assert error(actual, states[layer]) < 1e-4
     assert f"{name}.transformer.model.embed_tokens.weight" in packed(clip)
+    if kind == "qwen3":  # text generation multiplies by the table
+        logits = clip.cond_stage_model.qwen3_4b.transformer.logits(actual)
+        assert error(logits, actual[:, -1:] @ reference.embed_tokens.weight.T) < 1e-4
     with pytest.raises(IndexError, match="outside the vocabulary of 500"):
         clip.encode_from_tokens({name: [[(500, 1.0)]]})
 

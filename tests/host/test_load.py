@@ -185,6 +185,12 @@ def test_a_file_that_does_not_fit(change, message, models):
         load(rewritten(models, change), weights_dtype="int8")
 
 
+def test_the_defaults_that_the_frontend_sends_change_nothing(models):
+    saved = with_lora(quantize(stock(models / FLUX), "uint4", matmul="off", lora="merge"), make_lora())
+    defaults = {entry.id: entry.default for entry in QuenchLoadModel.define_schema().inputs[1:]}
+    assert torch.equal(sample(load(save(saved)[0], **defaults)), sample(saved))
+
+
 def test_bad_options(models):
     with pytest.raises(QuenchError, match="svd_rank does nothing while weights_dtype is as_saved"):
         load(FLUX, svd_rank=8)

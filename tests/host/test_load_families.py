@@ -73,6 +73,11 @@ def test_other_sdnq_settings(family, settings, models):
     assert types_of(model) and not report(model)["notes"]
 
 
+def test_a_bfloat16_folder_as_they_are_published(models):
+    reference = write_sdnq(models / "model", tiny("wan").bfloat16(), weights_dtype="uint4", dequantize_fp32=False)
+    assert error(*outputs("wan", load("model", matmul="off"), torch.nn.Module.float(reference))) < 1e-4
+
+
 def test_fused_layers_keep_a_type_for_each_part(models):
     kinds = {"int8": ["to_k"], "float6_e3m2fn": ["to_v"]}
     settings = dict(modules_dtype_dict=kinds, modules_to_not_convert=["add_k_proj"], modules_to_not_use_matmul=["ff"])

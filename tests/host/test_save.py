@@ -59,6 +59,14 @@ def test_a_float_model_with_a_lora(output):
     assert torch.equal(sample(loaded), sample(model)) and not loaded.patches
 
 
+def test_a_model_that_computes_in_bfloat16(output, monkeypatch):
+    monkeypatch.setattr(management.args, "bf16_unet", True)
+    path = write_files("wan", output.parent)
+    model = with_lora(quantize(comfy.sd.load_diffusion_model(str(path)), "uint4"), make_lora("wan"))
+    loaded = reloaded(model)
+    assert loaded.model.get_dtype() == torch.bfloat16 and torch.equal(sample(loaded), sample(model))
+
+
 def test_matmul_is_kept_unless_the_loader_is_told_otherwise(output):
     fast, exact = (quantize(build(), matmul=matmul) for matmul in ("int8", "off"))
     assert not torch.equal(sample(fast), sample(exact))

@@ -15,9 +15,10 @@ import comfy.sd
 from comfyui_quench.errors import QuenchError
 from comfyui_quench.kernels.trace import recording
 from comfyui_quench.nodes import QuenchCompileVAE, QuenchLoadVAE, QuenchQuantizeVAE
+from comfyui_quench.nodes.host import parts
 from comfyui_quench.nodes.host.weights import is_packed
 from support.graphs import BACKEND, calls, graphs, start_counting
-from support.offload import limit_memory
+from support.offload import CARD, SimulatedPaging, limit_memory
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -113,6 +114,19 @@ def test_quantizing(wan, monkeypatch):
     management.unload_all_models()
     limit_memory(monkeypatch, 0)
     assert torch.equal(decode(small), result)
+
+
+def test_dynamic_vram(wan, monkeypatch):
+    """comfy-aimdo's native library and the card are simulated."""
+    expected, paging, holding = decode(quantize(wan), 1), SimulatedPaging(monkeypatch), parts.holding
+    monkeypatch.setattr(parts, "holding", lambda block, modules, _, dtype: holding(block, modules, CARD, dtype))
+    monkeypatch.setattr(management, "vae_device", lambda: CARD)
+    monkeypatch.setattr(management, "vae_dtype", lambda *_: torch.float32)
+    vae = compiled(load("wan", weights_dtype="int8"), keys="decoder.middle.0", fullgraph=True)
+    start_counting()
+    assert vae.is_dynamic() and error(decode(vae, 1), expected) < 1e-5
+    assert len(graphs) == 1 and paging.faults and not paging.pinned
+    management.unload_all_models()
 
 
 def test_compiling_one_block(wan):

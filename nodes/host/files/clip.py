@@ -72,7 +72,7 @@ def load_clip(paths: list[Path], clip_type: str, options: LoadOptions) -> Any:
     kind = comfy.sd.CLIPType[_clip_type(clip_type, files).upper()]
     rehearsal = Rehearsal(" with ".join(str(file.path) for file in files), sum(len(file.entries) for file in files))
     # The host loads a CLIP at once if it starts on its load device. With an index, the CPU never counts as that.
-    settings: dict[str, Any] = {"initial_device": torch.device("cpu", 0)}
+    settings: dict[str, Any] = {"initial_device": torch.device("cpu", 1)}
     with rehearsal.explaining(_REMEDY):
         tensors = [rehearsal.offer(_source(file)) | _tokenizer(file) for file in files]
         for file, found in zip(files, tensors, strict=True):
