@@ -62,19 +62,26 @@ PROJECTIONS = {
 }
 CROSS_ATTENTION = frozenset({"attn2", "cross_attn"})  # under these names, only k and v read the same input
 
-# Host blocks that read nothing of their position or of the sampler's state unless a patch asks for it, with the
-# dimensions of each argument that change between prompts: batch and tokens.
-_TOKENS = (0, 1)
+# Host blocks that treat each sample alone, and read nothing of their position or of the sampler's state unless a patch
+# asks for it. For each argument, the dimensions that change between prompts; the first argument has the batch.
+_TOKENS, _MASK = (0, 1), (0, 1, 2, 3)
+_FLUX = {"vec": (0,), "pe": (0, 2), "attn_mask": _MASK}
 BLOCK_ARGUMENTS: dict[str, dict[str, tuple[int, ...]]] = {
-    "comfy.ldm.flux.layers.DoubleStreamBlock": {"img": _TOKENS, "txt": _TOKENS, "vec": (0,), "pe": (0, 2)},
-    "comfy.ldm.flux.layers.SingleStreamBlock": {"x": _TOKENS, "vec": (0,), "pe": (0, 2)},
-    "comfy.ldm.wan.model.WanAttentionBlock": {"x": _TOKENS, "e": (0,), "freqs": (1,), "context": _TOKENS},
+    "comfy.ldm.flux.layers.DoubleStreamBlock": {"img": _TOKENS, "txt": _TOKENS, **_FLUX},
+    "comfy.ldm.flux.layers.SingleStreamBlock": {"x": _TOKENS, **_FLUX},
+    "comfy.ldm.wan.model.WanAttentionBlock": {"x": _TOKENS, "e": _TOKENS, "freqs": _TOKENS, "context": _TOKENS},
     "comfy.ldm.qwen_image.model.QwenImageTransformerBlock": {
         "hidden_states": _TOKENS,
         "encoder_hidden_states": _TOKENS,
+        "encoder_hidden_states_mask": _MASK,
         "temb": (0,),
         "image_rotary_emb": (0, 2),
     },
-    "comfy.ldm.lumina.model.JointTransformerBlock": {"x": _TOKENS, "freqs_cis": _TOKENS, "adaln_input": (0,)},
+    "comfy.ldm.lumina.model.JointTransformerBlock": {
+        "x": _TOKENS,
+        "x_mask": _MASK,
+        "freqs_cis": _TOKENS,
+        "adaln_input": (0,),
+    },
     "comfy.ldm.modules.attention.BasicTransformerBlock": {"x": _TOKENS, "context": _TOKENS},
 }

@@ -11,8 +11,7 @@ import torch.fx.experimental._config as shape_config
 
 
 @contextlib.contextmanager
-def tracing_rules(oblivious: bool) -> Iterator[None]:
-    """`oblivious` keeps a varying size of 1 open, so that a batch of one and of two share a graph."""
+def tracing_rules() -> Iterator[None]:
     dynamo = torch._dynamo.config.patch(
         # All blocks of a class share the limit, which is 8, and past it they would silently run eagerly.
         recompile_limit=1024,
@@ -21,5 +20,5 @@ def tracing_rules(oblivious: bool) -> Iterator[None]:
         force_nn_module_property_static_shapes=False,  # the side branch's length varies
     )
     # Duck shapes would take two sizes to be equal for good because they are equal now.
-    with dynamo, shape_config.patch(use_duck_shape=False, backed_size_oblivious=oblivious):  # type: ignore[attr-defined]
+    with dynamo, shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
         yield

@@ -16,6 +16,7 @@ from ..kernels.trace import marking
 from ..quant.sharing import fusing
 from ..quant.tree import is_own_method
 from .arguments import Dims, by_name, varying, varying_dims
+from .batches import run_each, samples_of
 from .flatten import Unsupported
 from .history import History, Process
 from .host import Host
@@ -36,6 +37,9 @@ class Compiler:
         self.history = History()
         self.library, self.replayer = Library(settings, self.history), Replayer()
         self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Compiler:
+        return self  # copies of a model share graphs and packages
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if function not in self._functions:
@@ -80,18 +84,25 @@ class Runner:
             marking(self.name) if settings.nvtx else contextlib.nullcontext(),
             fusing(block) if settings.fuse_qkv and unpatched else contextlib.nullcontext(),
         ):
-            reason = "backend is none" if settings.backend == "none" else None
-            if settings.save_packages or settings.captures:
-                try:
-                    if not unpatched:
-                        raise Unsupported("a hook or a patch of forward runs inside it")
-                    return self._fixed_graph(block, args, kwargs, dims)
-                except Unsupported as why:
-                    reason = self._fall_back(block, why)
-            if reason:
-                self.compiler.history.ran(self.name, "eager", reason)
-                return function(block, *args, **kwargs)
-            return self._compiled(function, block, args, kwargs, dims)
+            splits = unpatched and settings.dynamic == "auto" and settings.backend != "none"
+            if dims is not None and splits and (samples := samples_of(kwargs, dims)):
+                return run_each(lambda sample: self._run(function, block, (), sample, dims, unpatched), samples)
+            return self._run(function, block, args, kwargs, dims, unpatched)
+
+    def _run(self, function: Any, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None, unpatched: bool) -> Any:
+        settings = self.compiler.settings
+        reason = "backend is none" if settings.backend == "none" else None
+        if settings.save_packages or settings.captures:
+            try:
+                if not unpatched:
+                    raise Unsupported("a hook or a patch of forward runs inside it")
+                return self._fixed_graph(block, args, kwargs, dims)
+            except Unsupported as why:
+                reason = self._fall_back(block, why)
+        if reason:
+            self.compiler.history.ran(self.name, "eager", reason)
+            return function(block, *args, **kwargs)
+        return self._compiled(function, block, args, kwargs, dims)
 
     def _fixed_graph(self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None) -> Any:
         if self.compiler.settings.captures:
@@ -119,7 +130,7 @@ class Runner:
         dims = None if settings.dynamic == "false" else dims
         if dims is not None:
             kwargs = {name: varying(value, dims[name]) if name in dims else value for name, value in kwargs.items()}
-        with self._watching(block), tracing_rules(oblivious=dims is not None):
+        with self._watching(block), tracing_rules():
             out = self.compiler.compiled(function)(block, *args, **kwargs)
         self.compiler.history.ran(self.name, "torch.compile")
         # A replayed graph writes its next result over this one.

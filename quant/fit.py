@@ -107,7 +107,7 @@ def _dither(moved: torch.Tensor, rng: torch.Generator) -> Dither:
 def _round_groups(
     groups: torch.Tensor, kind: Encoding, scale_dtype: torch.dtype, dither: Dither | None
 ) -> dict[str, torch.Tensor]:
-    """Min/max rounding of fp32 [N, G, g], which it overwrites."""
+    """Scales and codes for fp32 [N, G, g], which it overwrites."""
     low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
     top = value_range(kind.name)[1]
     planes = {}
@@ -117,12 +117,33 @@ def _round_groups(
         planes["zero"] = low.to(scale_dtype)
         groups -= planes["zero"]
         planes["scale"] = (high / top - planes["zero"].float() / top).to(scale_dtype)
+    if kind.integer and kind.bits <= 2 and dither is None:
+        _settle_levels(groups, planes, kind, top)
     scale = planes["scale"].float()
     groups /= torch.where(scale == 0, 1.0, scale)
     codes = (_float_codes if kind.kind in ("fp8", "minifloat") else _integer_codes)(groups, scale, kind, top, dither)
     if kind.kind == "codebook":  # only a patched checkpoint comes here: evenly spaced levels are a valid table
         planes = {"scale": planes["zero"] + scale * torch.arange(top + 1, device=scale.device)}
     return {"codes": pack(codes.flatten(1), kind.bits)} | {key: plane.squeeze(2) for key, plane in planes.items()}
+
+
+def _settle_levels(groups: torch.Tensor, planes: dict[str, torch.Tensor], kind: Encoding, top: float) -> None:
+    """With four levels or fewer, putting two on the extremes wastes them. Refit by least squares, in place."""
+    scale, shift = planes["scale"].float(), torch.zeros_like(planes["scale"], dtype=torch.float32)
+    for _ in range(4):
+        codes = (
+            ((groups - shift) / torch.where(scale == 0, 1.0, scale)).round_().clamp_(-top if kind.signed else 0, top)
+        )
+        middle = 0.0 if kind.signed else codes.mean(2, keepdim=True)
+        codes -= middle
+        spread = codes.square().sum(2, keepdim=True)
+        scale = torch.where(spread > 0, (codes * groups).sum(2, keepdim=True) / spread, scale)
+        shift = shift if kind.signed else groups.mean(2, keepdim=True) - scale * middle
+    planes["scale"] = scale.to(planes["scale"].dtype)
+    if not kind.signed:
+        zero = (planes["zero"] + shift).to(planes["zero"].dtype)
+        groups -= zero.float() - planes["zero"].float()
+        planes["zero"] = zero
 
 
 def _integer_codes(

@@ -1,7 +1,5 @@
-import importlib.util
 import logging
 import os
-import sys
 import tempfile
 from pathlib import Path
 
@@ -13,12 +11,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from support import ROOT
-
-# Test this checkout, whatever is installed, and load it the way ComfyUI does: by path, under another name.
-_spec = importlib.util.spec_from_file_location("quench-checkout", ROOT / "__init__.py")
-_spec.loader.exec_module(importlib.util.module_from_spec(_spec))
-assert Path(sys.modules["comfyui_quench"].__file__).parent == ROOT
+import support.checkout  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -50,7 +50,7 @@ def build(block: nn.Module, call: Call, settings: CompileOptions, folder: Path) 
     module = _Stateless(block, call, outputs)
     open_dims = tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in call.varying)
     configs = torch._inductor.list_mode_options(settings.mode) | dict(settings.options or {})
-    with torch.inference_mode(False), torch.no_grad(), tracing_rules(oblivious=True):
+    with torch.inference_mode(False), torch.no_grad(), tracing_rules():
         # Blank, so that no weight can reach the files. Small integers keep any index among them in range.
         examples = tuple(
             torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device).zero_() for t in call.inputs

@@ -72,9 +72,11 @@ class Library:
             varying += [(dims or {}).get(name, ())] * (len(tensors) - len(varying))
         if not tensors:
             raise Unsupported("none of its arguments is a tensor")
-        if dims is None:
-            varying = [_likely_to_vary(tensor, tensors) for tensor in tensors]
-        varying = [tuple(d for d in open if d < t.ndim) for t, open in zip(tensors, varying, strict=True)]
+        if dims is None:  # in an unknown block, any size but the width may vary
+            varying = [tuple(range(tensor.ndim - (tensor.ndim < 4))) for tensor in tensors]
+        varying = [
+            tuple(d for d in open if d < t.ndim and t.shape[d] > 1) for t, open in zip(tensors, varying, strict=True)
+        ]
         if self.settings.dynamic == "false":
             varying = [()] * len(tensors)
         weights = weights_of(block)
@@ -138,13 +140,6 @@ def _modes(device: torch.device) -> tuple[Any, ...]:
     """Global settings that end up in a graph."""
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     return autocast, torch.get_default_dtype(), torch.backends.cuda.matmul.allow_tf32
-
-
-def _likely_to_vary(tensor: torch.Tensor, others: list[torch.Tensor]) -> tuple[int, ...]:
-    """For an unknown block: all but the width. A size of 1 is taken for broadcasting, unless it is the batch's."""
-    single = all(other.shape[0] == 1 for other in others if other.ndim > 1)
-    dims = range(tensor.ndim - (tensor.ndim < 4))
-    return tuple(dim for dim in dims if tensor.shape[dim] > 1 or (dim == 0 and single))
 
 
 def _from_json(shape: Any, tensors: Iterator[torch.Tensor]) -> Any:

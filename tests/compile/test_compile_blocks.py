@@ -4,34 +4,13 @@ import copy
 
 import pytest
 import torch
-from torch import nn
 
 from comfyui_quench import QuenchError, compile_blocks, quantize
 from comfyui_quench.compile.options import CompileOptions
 from comfyui_quench.compile.toolchain import check_device
 from support import error
 from support.graphs import BACKEND, calls, graphs, start_counting
-
-
-class Stage(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.mix = nn.LayerNorm(64), nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64))
-
-    def forward(self, x, gain=1.0):
-        return x + gain * self.mix(self.norm(x))
-
-
-class Network(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.stem, self.stages = nn.Linear(16, 64), nn.ModuleList(Stage() for _ in range(12))
-
-    def forward(self, x):
-        x = self.stem(x)
-        for stage in self.stages:
-            x = stage(x, gain=0.5)
-        return x
+from support.networks import Network, Stage
 
 
 @pytest.fixture(autouse=True)

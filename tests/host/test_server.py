@@ -113,8 +113,13 @@ def test_node_inputs_are_only_ever_appended(server):
 def describe(info):
     def inputs(group):
         entries = info["input"].get(group, {})
-        choices = lambda name: entries[name][1].get("options") if group == "optional" else None  # noqa: E731
-        return [[name, entries[name][0], entries[name][1].get("default"), choices(name)] for name in entries]
+        return [
+            [name, kind, settings.get("default"), choices(name, settings)] for name, (kind, settings) in entries.items()
+        ]
+
+    def choices(name, settings):
+        """Not those that list the installation's files or ComfyUI's own types."""
+        return None if "_name" in name or name == "type" else settings.get("options")
 
     return {"required": inputs("required"), "optional": inputs("optional"), "outputs": info["output"]}
 

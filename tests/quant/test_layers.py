@@ -139,7 +139,7 @@ def test_the_kernel_follows_the_setting_and_the_row_count():
     assert prefixes(x, matmul="int8") == ["int8", "int8"]
     assert prefixes(x, matmul="fp8") == ["weight", "fp8"]
     assert prefixes(x, matmul="off") == ["weight", "weight"]
-    assert list(kernels(quantize(model[1], matmul="int8"), x[0, :31]).values())[0].startswith("weight_only")
+    assert kernels(quantize(model[1], matmul="int8"), x[0, :31])[""].startswith("weight_only")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -69,11 +69,17 @@ def test_modulation_keeps_float_activations():
 @pytest.mark.parametrize(
     ("pattern", "expected"),
     [
-        *[(p, True) for p in ("qkv", "img_attn.qkv", "double_blocks.1", "*attn*", "double_blocks.*.img_attn", ".double_blocks")],
-        *[(p, True) for p in ("diffusion_model.double_blocks.1.img_attn.qkv.weight", "double_blocks.1.", "double_blocks.[0-3]")],
+        *[
+            (p, True)
+            for p in ("qkv", "img_attn.qkv", "double_blocks.1", "*attn*", "double_blocks.*.img_attn", ".double_blocks")
+        ],
+        *[
+            (p, True)
+            for p in ("diffusion_model.double_blocks.1.img_attn.qkv.weight", "double_blocks.1.", "double_blocks.[0-3]")
+        ],
         *[(p, False) for p in ("attn", "double_blocks.10", "blocks.1", ".img_attn", "*mod*", "qkv.bias", "(")],
     ],
-)  # fmt: skip
+)
 def test_patterns(pattern, expected):
     assert matches(pattern, "double_blocks.1.img_attn.qkv") == expected
 

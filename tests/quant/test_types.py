@@ -13,11 +13,13 @@ from comfyui_quench.quant.formats import WEIGHT_TYPES, make_spec
 from support import error
 
 # Gaussian weights in groups of 64, whose largest magnitude is near 2.6 and whose range is near 4.7. A step of s gives
-# an error of s / sqrt(12); a float type with m mantissa bits gives about 0.21 / 2**m. Two levels have no such law.
+# an error of s / sqrt(12); a float type with m mantissa bits gives about 0.21 / 2**m. The best even spacing of
+# 2, 3 and 4 levels gives 0.60, 0.44 and 0.34.
 BOUNDS = (
-    {f"int{b}": 1.05 * 2.6 / (2 ** (b - 1) - 1) / 12**0.5 for b in range(2, 9)}
-    | {f"uint{b}": 1.05 * 4.7 / (2**b - 1) / 12**0.5 for b in range(2, 9)}
-    | {"uint1": 1.7, "float8_e4m3fn": 0.027, "float8_e4m3fnuz": 0.027, "float8_e5m2": 0.054, "float8_e5m2fnuz": 0.054}
+    {f"int{b}": 1.05 * 2.6 / (2 ** (b - 1) - 1) / 12**0.5 for b in range(3, 9)}
+    | {f"uint{b}": 1.05 * 4.7 / (2**b - 1) / 12**0.5 for b in range(3, 9)}
+    | {"uint1": 0.62, "uint2": 0.35, "int2": 0.5}
+    | {"float8_e4m3fn": 0.027, "float8_e4m3fnuz": 0.027, "float8_e5m2": 0.054, "float8_e5m2fnuz": 0.054}
 )
 
 
@@ -47,14 +49,16 @@ def test_scale_and_zero_point_mean_what_they_do_in_sdnq(dtype):
     codes = unpack(planes["codes"], bits, 100)
     if dtype.startswith("uint"):
         zero, scale, values = w.min(1, keepdims=True), np.ptp(w, axis=1, keepdims=True) / (2**bits - 1), codes
-        np.testing.assert_allclose(planes["zero"], zero, rtol=1e-6)
     elif dtype.startswith("int"):
         zero, scale = 0, np.abs(w).max(1, keepdims=True) / (2 ** (bits - 1) - 1)
         values = codes.view(torch.int8) if bits == 8 else codes.int() - 2 ** (bits - 1)
     else:
         zero, scale = 0, np.abs(w).max(1, keepdims=True) / torch.finfo(getattr(torch, dtype)).max
         values = codes.view(getattr(torch, dtype))
+    if bits <= 2:  # these are fitted, not set by the extremes
+        scale, zero = planes["scale"].numpy(), np.asarray(planes.get("zero", 0))
     np.testing.assert_allclose(planes["scale"], scale, rtol=1e-6)
+    np.testing.assert_allclose(planes.get("zero", 0), zero, rtol=1e-6)
     assert error(result.decode(), torch.from_numpy(values.double().numpy() * scale + zero)) < 1e-6
 
 

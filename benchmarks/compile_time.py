@@ -1,0 +1,111 @@
+"""Time to the first result, and steady steps, beside the stock TorchCompileModel. Each row is a new process.
+
+The model is ComfyUI's Flux at full depth (19 + 38 blocks) and small width, in float32 with random weights.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from block import import_host
+
+from comfyui_quench.cli.bench_timing import relative_error, table
+
+# name: how it is compiled, the Inductor cache that it starts with, and whether a C++ compiler is at hand
+ROWS = {
+    "eager": ("eager", "eager", True),
+    "stock, cold": ("stock", "stock", True),
+    "stock, warm cache": ("stock", "stock", True),
+    "Quench, cold": ("blocks", "blocks", True),
+    "Quench, warm cache": ("blocks", "blocks", True),
+    "Quench, building packages": ("packages", "building", True),
+    "Quench, from packages": ("packages", "empty", False),
+}
+
+
+def flux(width):
+    import comfy.model_patcher
+    import comfy.supported_models
+
+    config = comfy.supported_models.Flux(
+        dict(image_model="flux", in_channels=16, out_channels=16, patch_size=2, hidden_size=width, mlp_ratio=4.0)
+        | dict(num_heads=width // 128, context_in_dim=1024, vec_in_dim=768, depth=19, depth_single_blocks=38)
+        | dict(axes_dim=[16, 56, 56], theta=10000, qkv_bias=True, guidance_embed=True, txt_ids_dims=[])
+    )
+    config.set_inference_dtype(torch.float32, None)
+    model = config.get_model({}, device=torch.device("cpu"))
+    for parameter in model.parameters():
+        parameter.normal_(std=0.3 * parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.1)
+    return comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
+
+
+@torch.inference_mode()
+def measure(way, args):
+    import_host(torch.device("cpu"))
+    import comfy.sample
+    import folder_paths
+    from comfy_extras.nodes_torch_compile import TorchCompileModel
+
+    from comfyui_quench.nodes import QuenchCompile
+
+    folder_paths.set_user_directory(str(args.folder / "user"))
+    torch.manual_seed(0)
+    model, latent = flux(args.width), torch.zeros(1, 16, args.size // 8, args.size // 8)
+    noise, prompt = torch.randn_like(latent), [[torch.randn(1, 256, 1024), {"pooled_output": torch.randn(1, 768)}]]
+    ticks = []
+
+    def sample(steps):
+        settings = dict(callback=lambda *_: ticks.append(time.perf_counter()), disable_pbar=True)
+        return comfy.sample.sample(model, noise, steps, 1.0, "euler", "simple", prompt, prompt, latent, **settings)
+
+    start = time.perf_counter()
+    if way == "stock":
+        model = TorchCompileModel.execute(model, "inductor").result[0]
+    elif way != "eager":
+        packages = way == "packages"
+        model = QuenchCompile.execute(model, save_packages=packages, strict_packages=packages).result[0]
+    result = sample(1)
+    first = time.perf_counter() - start
+    sample(args.steps + 1)
+    step = statistics.median(later - earlier for earlier, later in zip(ticks[1:], ticks[2:], strict=False))
+    (args.folder / "result.json").write_text(json.dumps([first, step, (result - noise).flatten()[:4096].tolist()]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--width", type=int, default=256)
+    parser.add_argument("--size", type=int, default=512, help="of the image, in pixels")
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--way", help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.way:
+        return measure(args.way, args)
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (way, cache, compiler) in ROWS.items():
+            # Inductor keeps its precompiled headers in the temporary folder, whatever its cache folder is.
+            (scratch := Path(folder, cache)).mkdir(exist_ok=True)
+            env = {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"), "TMPDIR": str(scratch)}
+            env |= {} if compiler else {"CXX": "no-compiler"}
+            command = [sys.executable, __file__, *sys.argv[1:], "--way", way, "--folder", folder]
+            subprocess.run(command, env=os.environ | env, check=True)
+            results[name] = json.loads(Path(folder, "result.json").read_text())
+            print(f"{name}: {results[name][0]:.1f} s, then {results[name][1]:.3f} s a step", file=sys.stderr)
+    stock, exact = results["stock, warm cache"][1], torch.tensor(results["eager"][2])
+    rows = [
+        [name, f"{first:.1f}", f"{step:.3f}", f"{stock / step:.2f}x", f"{relative_error(torch.tensor(out), exact):.0e}"]
+        for name, (first, step, out) in results.items()
+    ]
+    print(table(["", "first result, s", "steady step, s", "step against stock", "error"], rows))
+
+
+if __name__ == "__main__":
+    main()

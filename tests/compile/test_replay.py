@@ -1,0 +1,96 @@
+"""CUDA graphs. Without a GPU the capture is simulated: operators are recorded and replayed on the same memory."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from comfyui_quench import QuenchError, compile_blocks, quantize
+from comfyui_quench.compile import replay, toolchain
+from support import error
+from support.graphs import BACKEND
+from support.networks import Network
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        # Aliases, as a real graph holds addresses and not the Parameter objects, whose memory `.data` can replace.
+        held = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}))
+        out = func(*args, **(kwargs or {}))
+        self.steps.append((func, held, out))
+        return out
+
+    def replay(self):
+        for func, (args, kwargs), out in self.steps:
+            for target, value in zip(tree_leaves(out), tree_leaves(func(*args, **kwargs)), strict=True):
+                target.copy_(value)
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def card(request, monkeypatch):
+    captures, real = [], replay.capture
+
+    def capture(run, device, pool):
+        captures.append(device)
+        if device.type == "cuda":
+            return real(run, device, pool)
+        with Recorder() as recorder:
+            run()
+        return recorder.replay
+
+    monkeypatch.setattr(replay, "capture", capture)
+    if request.param == "simulated":
+        monkeypatch.setattr(toolchain, "graph_refusal", lambda device: None)
+    with torch.no_grad():
+        yield ("cpu" if request.param == "simulated" else "cuda"), captures
+
+
+def test_captured_once_per_shape_and_again_when_weights_move(card):
+    device, captures = card
+    eager = quantize(Network().to(device))
+    model = compile_blocks(eager, backend="none", cuda_graphs=True)
+    history = model.stages[0].forward.__func__.compiler.history
+
+    def check(rows, times):
+        inputs = [torch.randn(rows, 16, device=device) for _ in range(times)]
+        results = [model(x) for x in inputs]  # all kept, so a result that a later replay overwrites is caught
+        assert all(error(result, eager(x)) < 1e-5 for x, result in zip(inputs, results, strict=True))
+
+    check(40, 4)
+    check(50, 3)
+    check(40, 1)
+    assert len(captures) == 24 and set(history.ways.values()) == {"cuda graph"}
+    for each in (eager, model):
+        each.stages[3].norm.weight.data = each.stages[3].norm.weight * -2
+    check(40, 1)
+    assert "stay in one place" in history.blocks["stages.3"] and history.blocks["stages.4"] is None
+    check(40, 2)
+    assert len(captures) == 25
+
+
+def test_a_block_with_a_hook_runs_eagerly_and_says_why(card):
+    device, captures = card
+    model, seen = compile_blocks(Network().to(device), backend="none", cuda_graphs=True), []
+    model.stages[1].norm.register_forward_hook(lambda *_: seen.append(1))
+    for _ in range(3):
+        model(torch.randn(4, 16, device=device))
+    assert (len(seen), len(captures)) == (3, 11)
+    assert "a hook" in model.stages[1].forward.__func__.compiler.history.blocks["stages.1"]
+
+
+def test_declined_up_front_with_the_remedy(monkeypatch):
+    with pytest.raises(QuenchError, match="cuda_graphs: CUDA graphs need an NVIDIA or AMD card.*turn cuda_graphs off"):
+        compile_blocks(Network(), backend="none", cuda_graphs=True)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")  # simulated
+    assert "--disable-cuda-malloc" in toolchain.graph_refusal(torch.device("cuda", 0))
+
+
+def test_torch_compile_takes_priority():
+    with pytest.warns(UserWarning, match="torch.compile takes priority"):
+        model = compile_blocks(Network(), backend=BACKEND, cuda_graphs=True)
+    model(torch.randn(4, 16))
+    assert set(model.stages[0].forward.__func__.compiler.history.ways.values()) == {"torch.compile"}

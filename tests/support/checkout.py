@@ -1,0 +1,11 @@
+"""Importing this loads the checkout, whatever is installed, the way ComfyUI does: by path, under another name."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+from . import ROOT
+
+_spec = importlib.util.spec_from_file_location("quench-checkout", ROOT / "__init__.py")
+_spec.loader.exec_module(importlib.util.module_from_spec(_spec))
+assert Path(sys.modules["comfyui_quench"].__file__).resolve().parent == ROOT
