@@ -60,6 +60,7 @@ PROJECTIONS = {
     "WanI2VCrossAttention": (("k", "v"), ("k_img", "v_img")),
     "FeedForward": (("w1", "w3"),),
 }
+PROJECTION_PACKAGES = ("comfy.", "diffusers.")
 CROSS_ATTENTION = frozenset({"attn2", "cross_attn"})  # under these names, only k and v read the same input
 
 # Host blocks that treat each sample alone, and read nothing of their position or of the sampler's state unless a patch

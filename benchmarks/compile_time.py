@@ -4,6 +4,7 @@ The model is ComfyUI's Flux at full depth (19 + 38 blocks) and small width, in f
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -74,7 +75,7 @@ def measure(way, args):
     result = sample(1)
     first = time.perf_counter() - start
     sample(args.steps + 1)
-    step = statistics.median(later - earlier for earlier, later in zip(ticks[1:], ticks[2:], strict=False))
+    step = statistics.median(later - earlier for earlier, later in itertools.pairwise(ticks[1:]))
     (args.folder / "result.json").write_text(json.dumps([first, step, (result - noise).flatten()[:4096].tolist()]))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import QuenchError
-from ..quant.tree import copy_tree
+from ..quant.tree import own_copy
 from .blocks import find_units
 from .host import Host
 from .marks import mark_layers, unmark_layers
@@ -26,7 +26,7 @@ def compile_blocks(module: nn.Module, **options: Any) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise QuenchError(f"compile_blocks takes a torch.nn.Module, but got {type(module).__name__}.")
     settings = CompileOptions.parse(**options)
-    result = copy_tree(module)[id(module)]
+    result = own_copy(module)
     for child in result.modules():
         Runner.detach(child)
     unmark_layers(result)

@@ -22,7 +22,7 @@ def varying_dims(block: nn.Module) -> Dims | None:
 
 def by_name(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """For a class in the table, none of which takes *args."""
-    return dict(zip(_parameter_names(type(block).forward), args, strict=False)) | kwargs
+    return dict(zip(list(signature(type(block).forward).parameters)[1:], args, strict=False)) | kwargs
 
 
 def as_argument(tensor: torch.Tensor) -> torch.Tensor:
@@ -49,5 +49,5 @@ def varying(value: Any, dims: tuple[int, ...]) -> Any:
 
 
 @functools.cache
-def _parameter_names(forward: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(forward).parameters)[1:]
+def signature(forward: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(forward)

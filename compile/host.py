@@ -23,8 +23,11 @@ class Host:
         """Keep all of the block's weights on its device."""
         return contextlib.nullcontext()
 
-    def simplify(self, arguments: dict[str, Any], unpatched: bool) -> dict[str, Any]:
-        """Keyword arguments without what would tie a graph to one block or one step."""
+    def simplify(self, arguments: dict[str, Any], reads: frozenset[str] | None) -> dict[str, Any]:
+        """Keyword arguments without what would tie a graph to one block or one step.
+
+        `reads` has the names that the block's code may look up, or is None if foreign code runs inside it.
+        """
         return arguments
 
     def device_of(self, block: nn.Module) -> torch.device:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..quant.layers import Storage
 from .flatten import Shape, Unsupported, flatten, unflatten, weights_of
 
 _SHAPES_KEPT = 8  # each holds a copy of a block's inputs and outputs
@@ -21,8 +22,8 @@ def capture(run: Callable[[], None], device: torch.device, pool: list[Any]) -> C
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device):
         if not pool:
-            pool.append(torch.cuda.graph_pool_handle())
-        with torch.cuda.graph(graph, pool=pool[0], stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+            pool += [torch.cuda.graph_pool_handle(), torch.cuda.Stream()]  # memory is reused only within a stream
+        with torch.cuda.graph(graph, pool=pool[0], stream=pool[1], capture_error_mode="thread_local"):
             run()
     return graph.replay
 
@@ -52,7 +53,12 @@ class Replayer:
         arguments = flatten({"args": args} | kwargs, inputs)
         key = (type(block), arguments, tuple((t.shape, t.dtype, t.device) for t in inputs))
         # A graph reads weights by address, so it is right exactly while they are where it found them.
-        places = tuple((weight.data_ptr(), weight.shape, weight.dtype) for weight in weights_of(block))
+        addresses = tuple((weight.data_ptr(), weight.shape, weight.dtype) for weight in weights_of(block))
+        layers = (module for module in block.modules() if isinstance(module, Storage))
+        meaning = tuple(
+            (layer.quench_specs, layer.quench_kernel and layer.quench_kernel.activations) for layer in layers
+        )
+        places = (addresses, meaning)  # another quantization may come to lie at the same addresses
         with self._lock:
             stage = self._stages.get(key)
             if stage is not None:

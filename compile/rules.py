@@ -3,15 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
 
+# Older versions of torch keep these settings for the process, not the thread, and the host samples on one thread for
+# each GPU. There the first thread in sets them, and the last one out restores them.
+_PER_THREAD = isinstance(torch._dynamo.config._config["recompile_limit"].user_override, ContextVar)  # type: ignore[attr-defined]
+_lock, _shared, _inside = threading.Lock(), contextlib.ExitStack(), []  # type: ignore[var-annotated]
+
 
 @contextlib.contextmanager
 def tracing_rules() -> Iterator[None]:
+    if _PER_THREAD:
+        with _patched():
+            yield
+        return
+    with _lock:
+        if not _inside:
+            _shared.enter_context(_patched())
+        _inside.append(None)
+    try:
+        yield
+    finally:
+        with _lock:
+            _inside.pop()
+            if not _inside:
+                _shared.close()
+
+
+@contextlib.contextmanager
+def _patched() -> Iterator[None]:
     dynamo = torch._dynamo.config.patch(
         # All blocks of a class share the limit, which is 8, and past it they would silently run eagerly.
         recompile_limit=1024,

@@ -15,7 +15,7 @@ from ..errors import QuenchError
 from ..kernels.trace import marking
 from ..quant.sharing import fusing
 from ..quant.tree import is_own_method
-from .arguments import Dims, by_name, varying, varying_dims
+from .arguments import Dims, by_name, signature, varying, varying_dims
 from .batches import run_each, samples_of
 from .flatten import Unsupported
 from .history import History, Process
@@ -59,6 +59,7 @@ class Runner:
         state = vars(block)
         if "forward" in state and not is_own_method(block, "forward", state["forward"]):
             state[INNER] = state["forward"]
+        self.__signature__ = signature(type(block).forward)  # transformers reads it to decide what to pass
         state["forward"] = types.MethodType(self, block)
 
     @staticmethod
@@ -78,7 +79,12 @@ class Runner:
         dims = None if INNER in vars(block) else dims
         if dims is not None:
             args, kwargs = (), by_name(block, args, kwargs)
-        kwargs = self.host.simplify(kwargs, unpatched and dims is not None)
+        reads: frozenset[str] | None = None
+        if unpatched and dims is not None:
+            reads = frozenset()
+        elif unpatched and (settings.save_packages or settings.captures):
+            reads = self.compiler.library.code_of(block, self.host).names
+        kwargs = self.host.simplify(kwargs, reads)
         with (
             self.host.holding(self.name, block),
             marking(self.name) if settings.nvtx else contextlib.nullcontext(),

@@ -18,7 +18,7 @@ from .layers import Storage, layer_kind
 from .options import QuantOptions
 from .routing import route
 from .selection import LayerInfo, select
-from .tree import copy_tree
+from .tree import own_copy
 
 
 def quantize(module: nn.Module, weights_dtype: str = "int8", **options: Any) -> nn.Module:
@@ -29,9 +29,11 @@ def quantize(module: nn.Module, weights_dtype: str = "int8", **options: Any) -> 
     if not isinstance(module, nn.Module):
         raise QuenchError(f"quantize takes a torch.nn.Module, but got {type(module).__name__}.")
     settings = QuantOptions.parse(weights_dtype=weights_dtype, **options)
-    result = copy_tree(module)[id(module)]
+    result = own_copy(module)
     layers, notes = _candidates(result)
     selection = select(layers, settings)
+    if not selection.specs:
+        notes.append("No layer was quantized: none is a torch Linear or Conv that is large enough and not skipped.")
     for note in notes + selection.notes:
         warnings.warn(note, stacklevel=2)
     for name, spec in selection.specs.items():

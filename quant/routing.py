@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .. import families
 from .layers import Kernel, Storage
 from .selection import activations_for
-from .sharing import SharedInput
+from .sharing import SharedInput, projections
 
 
 class Route(NamedTuple):
@@ -29,7 +28,7 @@ def route(root: nn.Module, matmul: str, label: Callable[[str], str], exact: Coll
                 activations, reason = "float", "the checkpoint asks for float activations"
             routes[name] = Route(layer, Kernel(activations, label(name)), reason)
     for name, parent in root.named_modules():
-        for group in families.PROJECTIONS.get(type(parent).__name__, ()):
+        for group in projections(parent):
             _share(routes, [f"{name}.{child}".lstrip(".") for child in group])
     return routes
 

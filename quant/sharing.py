@@ -15,6 +15,12 @@ from ..kernels import ops
 from ..kernels.spec import dump_specs
 
 
+def projections(parent: nn.Module) -> tuple[tuple[str, ...], ...]:
+    """The groups among a module's children. A class of the same name from elsewhere may call them in another order."""
+    known = type(parent).__module__.startswith(families.PROJECTION_PACKAGES)
+    return families.PROJECTIONS.get(type(parent).__name__, ()) if known else ()
+
+
 class SharedInput:
     """Holds one rounded input, from the first projection of a group that reads it until the group's last."""
 
@@ -62,7 +68,7 @@ def fusing(block: nn.Module) -> Iterator[None]:
     undo = []
     try:
         for name, parent in block.named_modules():
-            for group in families.PROJECTIONS.get(type(parent).__name__, ()):
+            for group in projections(parent):
                 crossed = name.rpartition(".")[2] in families.CROSS_ATTENTION and len(group) == 3
                 layers = [getattr(parent, child, None) for child in group[crossed:]]
                 if _can_join(layers):

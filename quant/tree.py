@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..errors import QuenchError
+from .reach import holds
+
 Copies = dict[int, nn.Module]  # by the id of the original
 
 
@@ -36,6 +39,18 @@ def copy_tree(
             else:
                 vars(module)[name] = value
     return copies
+
+
+def own_copy(root: nn.Module) -> nn.Module:
+    """`copy_tree` for the Python API. It refuses a module whose copy would go on calling the original."""
+    copies = copy_tree(root)
+    for name, module in copies[id(root)].named_modules():
+        if holds([vars(module).get(call) for call in ("forward", "_compiled_call_impl")], copies):
+            raise QuenchError(
+                f"{name or 'The module'} is wrapped by torch.compile, a decorator or a hook that would go on calling "
+                "the original. Apply Quench first, and wrap its result."
+            )
+    return copies[id(root)]
 
 
 def is_own_method(module: nn.Module, name: str, value: Any) -> bool:

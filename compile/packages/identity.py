@@ -25,6 +25,7 @@ from ..flatten import Unsupported
 
 _SETTLED = {"torch", "numpy", *sys.stdlib_module_names}  # their versions stand for their code
 _MODULE_STATE = frozenset(vars(nn.Module())) - {"training"}
+_SWITCHES = (bool, int, float, str, type(None))
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -59,8 +60,8 @@ def read_code(classes: frozenset[type], skip: Callable[[str], bool]) -> Code:
             names.update(used)
             found[value] = value.__qualname__
             if _package(value) not in _SETTLED:
-                reached = _reached(value, used)
-                switches = [(name, item) for name, item in reached if isinstance(item, (bool, float))]
+                reached = _reached(value, used, skip)
+                switches = [(name, item) for name, item in reached if isinstance(item, _SWITCHES) and name[:2] != "__"]
                 found[value] += digest(text, value.__defaults__, value.__kwdefaults__, switches)
                 for _, item in reached:
                     visit(item, depth + 1)
@@ -88,7 +89,7 @@ def _read(code: types.CodeType) -> tuple[str, frozenset[str]]:
     return digest(texts), frozenset(names)
 
 
-def _reached(function: types.FunctionType, used: frozenset[str]) -> list[tuple[str, Any]]:
+def _reached(function: types.FunctionType, used: frozenset[str], skip: Callable[[str], bool]) -> list[tuple[str, Any]]:
     reached, spaces, seen = [], [function.__globals__], set()
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if cell != types.CellType():  # not empty
@@ -98,7 +99,7 @@ def _reached(function: types.FunctionType, used: frozenset[str]) -> list[tuple[s
             value = space[name]
             if not isinstance(value, types.ModuleType):
                 reached.append((name, value))
-            elif value not in seen and value.__name__.partition(".")[0] not in _SETTLED:
+            elif value not in seen and value.__name__.partition(".")[0] not in _SETTLED and not skip(value.__name__):
                 seen.add(value)
                 spaces.append(vars(value))
     return reached

@@ -40,10 +40,7 @@ class Library:
         self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None, host: Host
     ) -> tuple[Delegate, list[torch.Tensor]]:
         call = self._call(block, args, kwargs, dims)
-        classes = frozenset(map(type, block.modules()))
-        if classes not in self._code:
-            self._code[classes] = read_code(classes, host.moves_weights)
-        code, device = self._code[classes], call.inputs[0].device
+        code, device = self.code_of(block, host), call.inputs[0].device
         sizes = tuple(
             (tensor.dtype, *(None if dim in varying else size for dim, size in enumerate(tensor.shape)))
             for tensor, varying in zip(call.inputs, call.varying, strict=True)
@@ -62,6 +59,16 @@ class Library:
                 self._failed[key] = str(reason)
                 raise
         return delegate, call.inputs
+
+    def code_of(self, block: nn.Module, host: Host) -> Code:
+        classes = frozenset(map(type, block.modules()))
+        if (code := self._code.get(classes)) is None:
+            code = self._code[classes] = read_code(classes, host.moves_weights)
+        return code
+
+    def forget_code(self) -> None:
+        """Read it again at the next call: another pack may have replaced a function since."""
+        self._code.clear()
 
     def _call(self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None) -> Call:
         tensors: list[torch.Tensor] = []

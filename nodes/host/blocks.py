@@ -79,13 +79,13 @@ class ComfyHost(Host):
     def is_load_state(attribute: str) -> bool:
         return attribute in LOAD_STATE or attribute.endswith(("_comfy_model_dtype", "_function"))
 
-    def simplify(self, arguments: dict[str, Any], unpatched: bool) -> dict[str, Any]:
+    def simplify(self, arguments: dict[str, Any], reads: frozenset[str] | None) -> dict[str, Any]:
         options = arguments.get("transformer_options")
         if not isinstance(options, dict):
             return arguments
         patches = {*options.get("patches", ()), *options.get("patches_replace", ())}
-        if unpatched and _OVERRIDE not in options and patches <= _OUTSIDE_BLOCKS:
-            options = {key: value for key, value in options.items() if key not in _BOOKKEEPING}
+        if reads is not None and _OVERRIDE not in options and patches <= _OUTSIDE_BLOCKS:
+            options = {key: value for key, value in options.items() if key not in _BOOKKEEPING or key in reads}
         if _OVERRIDE not in options and replaces_attention(self.device):
             options = options | {_OVERRIDE: _pytorch_attention}
         return arguments | {"transformer_options": options}

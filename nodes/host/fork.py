@@ -111,6 +111,8 @@ def _settle_dtypes(model: nn.Module) -> None:
             dtype = getattr(module, f"{name}_comfy_model_dtype", None)
             if tensor is not None and dtype not in (None, tensor.dtype):
                 _replace(module, name, tensor.to(dtype))
+            elif tensor is not None and tensor.is_inference() and not torch.is_inference_mode_enabled():
+                _replace(module, name, tensor.clone())  # for training, whose backward cannot keep the original
 
 
 def _replace(module: nn.Module, name: str, tensor: torch.Tensor) -> None:

@@ -45,7 +45,11 @@ class HostStorage(Storage):
                 self, None, weight.dtype, device, dtype, borrow, compute_dtype=torch.float32, want_requant=True
             )
             token = rest[0] if borrow else None
-        branch = self.quench_branch.to(device)
+        branch = self.quench_branch
+        if branch.device != device:
+            branch = branch.to(device, non_blocking=device.type == "cuda")
+            if not any(self.quench_factors.values()) and not torch.compiler.is_compiling():
+                self.quench_branch = branch  # empty: it can stay, and no later call waits for a copy
         if not isinstance(weight, QuantizedTensor):
             return Operands(specs, [], bias, branch, weight), token
         if torch.compiler.is_compiling():
@@ -88,6 +92,7 @@ class HostStorage(Storage):
         self._parameters["weight"] = None
         try:
             nn.Module._apply(self, fn, recurse)  # type: ignore[arg-type]
+            self.quench_branch = fn(self.quench_branch)
             buffer, dtype = fn(weight._qdata), fn(torch.empty(0, dtype=weight.dtype)).dtype
             if buffer is not weight._qdata or dtype != weight.dtype:
                 weight = frozen(retyped(QuantizedTensor(buffer, LAYOUT, weight._params), dtype))

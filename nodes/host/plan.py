@@ -8,8 +8,9 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import comfy.model_management
 import torch
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import CallbacksMP, WrappersMP
 from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 from torch import nn
 
@@ -34,6 +35,8 @@ class Plan:
     _layouts: weakref.WeakKeyDictionary[Any, Layout] = field(default_factory=weakref.WeakKeyDictionary, init=False)
 
     def __call__(self, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if comfy.model_management.in_training:  # checkpointing recomputes outside this call, and must get the same
+            return executor(x, *args, **kwargs)
         model = executor.class_obj
         layout = self._layout(model)
         layout.host.device, layout.host.dtype = x.device, model.get_dtype_inference()
@@ -94,3 +97,10 @@ def change_plan(patcher: Any, **changes: Any) -> None:
     plan = dataclasses.replace(plan_of(patcher), record=record_of(patcher), **changes)
     patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
     patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, plan)
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_PRE_RUN, KEY)
+    patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, KEY, _before_sampling)
+
+
+def _before_sampling(patcher: Any) -> None:
+    if compiler := plan_of(patcher).compiler:
+        compiler.library.forget_code()

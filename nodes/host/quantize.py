@@ -69,7 +69,9 @@ def quantize_patcher(
         side_branch = lora.wants_side_branch([spec], options.lora, resident=True)
         baked, later = lora.split(out.patches.pop(key, []), spec.shape, side_branch)
         out.patches |= {key: later} if later else {}
-        record.baked |= {key: len(baked)} if baked else {}
+        if baked:
+            record.baked[key] = len(baked)
+            record.baked_later[key] = baked[len(base.patches.get(key, [])) :]
         weight = _float_weight(layer, key, baked, out.load_device)
         install(layer, fit(weight, [spec], f"Layer {name}"), dtype, out.offload_device)
         progress.update(1)
@@ -94,7 +96,7 @@ def _float_fork(source: Any) -> tuple[Any, Any]:
         return source, fork(source)
     out = fork(base, source)
     for key, count in earlier.baked.items():
-        out.patches[key] = base.patches[key][:count] + out.patches.get(key, [])
+        out.patches[key] = base.patches.get(key, [])[:count] + earlier.baked_later[key] + out.patches.get(key, [])
     return base, out
 
 

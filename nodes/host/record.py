@@ -21,6 +21,7 @@ class Record:
     exact: frozenset[str] = frozenset()  # layers whose checkpoint asks for float activations
     notes: list[str] = field(default_factory=list)
     baked: dict[str, int] = field(default_factory=dict)  # weight key -> patches that went in before rounding
+    baked_later: dict[str, list[Any]] = field(default_factory=dict)  # those of them that the float MODEL lacks
     loras: dict[str, str] = field(default_factory=dict)  # weight key -> how later patches were last applied
     trace: Trace = field(default_factory=dict)
     source: weakref.ref[Any] | None = None  # the float MODEL; weak, so that its memory can be freed

@@ -1,12 +1,15 @@
 """`compile_blocks` on a network that Quench has never seen."""
 
 import copy
+import inspect
+import threading
 
 import pytest
 import torch
 
 from comfyui_quench import QuenchError, compile_blocks, quantize
 from comfyui_quench.compile.options import CompileOptions
+from comfyui_quench.compile.rules import tracing_rules
 from comfyui_quench.compile.toolchain import check_device
 from support import error
 from support.graphs import BACKEND, calls, graphs, start_counting
@@ -75,3 +78,33 @@ def test_cuda_graph_modes_decline_under_the_async_allocator(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
     with pytest.raises(QuenchError, match="--disable-cuda-malloc"):
         check_device(CompileOptions.parse(mode="reduce-overhead"), torch.device("cuda", 0))
+
+
+def test_forward_keeps_its_signature():
+    assert list(inspect.signature(compile_blocks(Stage(), backend=BACKEND).forward).parameters) == ["x", "gain"]
+
+
+def test_a_wrapper_that_would_call_the_original_is_refused():
+    decorated, in_place = Stage(), Stage()
+    decorated.forward = torch.no_grad()(decorated.forward)
+    in_place.compile(backend=BACKEND)
+    for module in (decorated, in_place, torch.compile(Stage(), backend=BACKEND)):
+        with pytest.raises(QuenchError, match="would go on calling the original"):
+            quantize(module)
+
+
+def test_threads_leave_the_compilers_settings_as_they_were():
+    before, entered, leave = torch._dynamo.config.recompile_limit, threading.Event(), threading.Event()
+
+    def other():
+        with tracing_rules():
+            entered.set()
+            leave.wait()
+
+    (thread := threading.Thread(target=other)).start()
+    entered.wait()
+    with tracing_rules():
+        leave.set()
+        thread.join()
+        assert torch._dynamo.config.recompile_limit > before
+    assert torch._dynamo.config.recompile_limit == before

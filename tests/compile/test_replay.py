@@ -83,7 +83,7 @@ def test_a_block_with_a_hook_runs_eagerly_and_says_why(card):
 
 
 def test_declined_up_front_with_the_remedy(monkeypatch):
-    with pytest.raises(QuenchError, match="cuda_graphs: CUDA graphs need an NVIDIA or AMD card.*turn cuda_graphs off"):
+    with pytest.raises(QuenchError, match=r"cuda_graphs: CUDA graphs need an NVIDIA or AMD card.*turn cuda_graphs off"):
         compile_blocks(Network(), backend="none", cuda_graphs=True)
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")  # simulated
     assert "--disable-cuda-malloc" in toolchain.graph_refusal(torch.device("cuda", 0))

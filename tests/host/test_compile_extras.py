@@ -15,7 +15,7 @@ import folder_paths
 from comfy.ldm.modules.attention import attention_pytorch
 from comfy.patcher_extension import WrappersMP
 
-from comfyui_quench import QuenchError
+from comfyui_quench import QuenchError, families
 from comfyui_quench.nodes import QuenchWarmup
 from support.graphs import BACKEND, calls, graphs, start_counting
 from support.host import require_host
@@ -149,3 +149,13 @@ def test_warmup_needs_no_prompt(family):
 def test_warmup_names_bad_input(options, message):
     with pytest.raises(QuenchError, match=message):
         warm(build(), **options)
+
+
+@pytest.mark.slow
+def test_a_block_class_that_is_not_in_the_table_gets_one_package(monkeypatch):
+    monkeypatch.delitem(families.BLOCK_ARGUMENTS, "comfy.ldm.wan.model.WanAttentionBlock")
+    eager = quantize(build("wan"), matmul="off")
+    model = compiled(eager, save_packages=True, strict_packages=True)
+    for change in ({}, {"tokens": 9, "size": 24}):
+        assert error(sample(model, **change), sample(eager, **change)) < 1e-4
+    assert report(model)["packages_built"] == 1

@@ -190,3 +190,11 @@ def test_model_merges_in_both_directions():
     expected = merged(first, second)
     assert error(merged(quantize(first), second), expected) < 0.025
     assert error(merged(first, quantize(second, lora="side_branch")), expected) < 0.025
+
+
+def test_a_hook_never_writes_into_the_input_models_tensors():
+    source, seen = build(), []
+    weight = source.model.diffusion_model.single_blocks[0].modulation.lin.weight  # stays in float, so it is shared
+    before, hooks = weight.clone(), {"hooks": comfy.hooks.create_hook_lora(make_lora(), 1.0, 0.0)}
+    sample(quantize(source), positive=hooks, callback=lambda *_: seen.append(torch.equal(weight, before)))
+    assert seen == [True, True]

@@ -212,3 +212,14 @@ def test_an_old_host_is_named(monkeypatch):
     for node in (quantize, compiled, report):
         with pytest.raises(QuenchError, match=r"needs ComfyUI 0\.33\.0 or newer, and this is 0\.3\.64\. Update"):
             node(None)
+
+
+def test_quantizing_a_third_time_keeps_every_lora():
+    source, later = with_lora(build(), make_lora(only="double")), make_lora(seed=2)
+    thrice = quantize(quantize(with_lora(quantize(source), later)), "uint8")
+    assert torch.equal(sample(thrice), sample(quantize(with_lora(source, later), "uint8")))
+
+
+def test_the_side_branch_moves_with_its_layer():
+    layer = quantize(build()).model.diffusion_model.single_blocks[1].linear1.to("meta")
+    assert layer.weight._qdata.is_meta and layer.quench_branch.is_meta

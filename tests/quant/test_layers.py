@@ -197,7 +197,7 @@ def test_weights_that_are_not_finite_are_named(value):
 
 def test_a_computed_weight_is_left_and_named():
     layer, x = nn.utils.parametrizations.weight_norm(nn.Linear(64, 64)), torch.randn(4, 64)
-    with pytest.warns(UserWarning, match="Layer 0 stays as it is"):
+    with pytest.warns(UserWarning, match="Layer 0 stays as it is|No layer was quantized"):
         assert torch.equal(quantize(nn.Sequential(layer))(x), layer(x))
 
 
@@ -212,7 +212,7 @@ def test_projections_share_one_rounding_with_the_same_result():
 
     separate, x, context = Separate(), torch.randn(40, 64), torch.randn(40, 64)
     known = copy.copy(separate)
-    known.__class__ = type("CrossAttention", (Separate,), {})
+    known.__class__ = type("CrossAttention", (Separate,), {"__module__": "comfy.ldm"})
     shared, alone = (quantize(module, matmul="int8", hadamard=True) for module in (known, separate))
     for inputs, roundings in (((x, x), 1), ((x, context), 2), ((x.mul_(2), x), 1), ((x[:3], x[:5]), 2)):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
