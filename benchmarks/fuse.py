@@ -19,7 +19,9 @@ class WanBlock(nn.Module):
 
         super().__init__()
         settings = {"operations": comfy.ops.disable_weight_init}
-        self.blocks = nn.ModuleList([WanAttentionBlock("t2v_cross_attn", WIDTH, 8960, HEADS, operation_settings=settings)])
+        self.blocks = nn.ModuleList(
+            [WanAttentionBlock("t2v_cross_attn", WIDTH, 8960, HEADS, operation_settings=settings)]
+        )
 
     def forward(self, x, time, rotations, context):
         return self.blocks[0](x, time, rotations, context)
