@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import time
 from pathlib import Path
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         )
         ddim(model, noise, 1)
         start = time.perf_counter()
-        images = ddim(model, noise, args.steps, lambda steps, name=name: tqdm(steps, desc=name)).cpu()
+        images = ddim(model, noise, args.steps, functools.partial(tqdm, desc=name)).cpu()
         results[name] = (images, time.perf_counter() - start, _size(model))
     for name, (_, seconds, size) in results.items():
         print(f"{name:>18}: size {size / 1e6:6.1f} MB, time {seconds:5.1f} s")

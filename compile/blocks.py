@@ -35,7 +35,7 @@ def find_blocks(root: nn.Module) -> dict[str, nn.Module]:
 
 
 def _traceable(blocks: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    units = {}
+    units: dict[str, nn.Module] = {}
     for name, block in blocks.items():
         parts = families.TRACEABLE_PARTS.get(type(block).__name__, ("",))
         units |= {f"{name}.{part}".rstrip("."): module for part, module in block.named_modules() if part in parts}

@@ -153,7 +153,7 @@ def _joined_linear(
     """
     parsed = load_specs(specs)
     shape, count = logical_shape(parsed), len(parsed[0].planes)
-    joined = [torch.cat(planes[index::count]) for index in range(count)]
+    joined = [torch.cat(list(planes[index::count])) for index in range(count)]
     factors, start = [], 0
     for spec, branch in zip(parsed, branches, strict=False):
         if pair := unpack_branch(branch, spec.shape):

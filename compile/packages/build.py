@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from .delegate import BUILT, GRAPH
 class Call(NamedTuple):
     arguments: Shape
     inputs: list[torch.Tensor]  # the arguments' tensors, then the weights
-    count: int  # of the arguments' tensors
+    first_weight: int
     varying: list[tuple[int, ...]]  # for each input, the dimensions whose size is left open
 
 
@@ -29,10 +28,10 @@ class _Stateless(nn.Module):
         super().__init__()
 
         def run(inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-            copies = [tensor.clone() for tensor in inputs[: call.count]]  # a block may write into its arguments
+            copies = [tensor.clone() for tensor in inputs[: call.first_weight]]  # a block may write into its arguments
             args, kwargs = unflatten(call.arguments, iter(copies))
             results: list[torch.Tensor] = []
-            with with_weights(block, inputs[call.count :]):
+            with with_weights(block, inputs[call.first_weight :]):
                 outputs.append(flatten(type(block).forward(block, *args, **kwargs), results))
             if any(copy._version and not any(copy is result for result in results) for copy in copies):
                 raise Unsupported("it writes into an argument that it does not return")
@@ -80,6 +79,6 @@ def _to_json(shape: Shape) -> Any:
     if kind is None and items[1].value is None:
         return None
     if kind not in (tuple, list, dict) or (kind is dict and not all(isinstance(key, str) for key, _ in items)):
-        name = kind.__name__ if dataclasses.is_dataclass(kind) else "value that is no tensor"
+        name = "value that is no tensor" if kind is None else kind.__name__
         raise Unsupported(f"it returns a {name}")
     return [kind.__name__, [[key, _to_json(item)] for key, item in items]]
