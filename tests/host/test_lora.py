@@ -149,10 +149,10 @@ def test_hook_loras_in_two_groups(weights_dtype, share, monkeypatch):
         return sample(model, cfg=2.0, **(dict(positive=groups[0], negative=groups[1]) if hooked else {}))
 
     model = quantize(source, weights_dtype)
-    plain, expected, reference = run(model, False), run(source), run(source, False)
+    expected, reference = run(source), run(source, False)
     limit_memory(monkeypatch, share)
     for runner in (model, compiled(model, backend=BACKEND, fullgraph=True)):
-        result = run(runner)
+        plain, result = run(runner, False), run(runner)
         assert error(result, expected) < LIMITS[weights_dtype] * error(plain, reference)
         assert 0.8 < projection(result - plain, expected - reference) < 1.2
         assert torch.equal(run(runner, False), plain)
