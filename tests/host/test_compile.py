@@ -59,7 +59,7 @@ def test_prompts_cfg_and_sizes_compile_nothing(family):
     model = ours(eager)
     sample(model, steps=1)
     changes = [{"tokens": n} for n in (2, 3, 7, 31, 32, 33, 64, 77, 128, 300)] + [{"cfg": 3.0}, {"batch": 3}]
-    for change in changes + [{"size": size} for size in (8, 12, 20, 24, 32)]:
+    for change in changes + [{"size": size} for size in (12, 20, 24, 32, 40)]:
         assert error(sample(model, steps=1, **change), sample(eager, steps=1, **change)) < 1e-4, change
         assert len(graphs) == GRAPHS[family], (change, report(model)["recompiles"])
 
