@@ -1,10 +1,10 @@
-"""Time to the first result, and steady steps, beside the stock TorchCompileModel. Each row is a new process.
+"""Time to the first result, and steady steps, beside the stock TorchCompileModel.
 
-The model is ComfyUI's Flux at full depth (19 + 38 blocks) and small width, in float32 with random weights.
+The model is ComfyUI's Flux at full depth (19 + 38 blocks) and small width, in float32 with random weights. Each first
+result is from a new process. Steady steps are taken in turns in one process, as processes differ by more than they do.
 """
 
 import argparse
-import itertools
 import json
 import os
 import statistics
@@ -28,7 +28,9 @@ ROWS = {
     "Quench, warm cache": ("blocks", "blocks", True),
     "Quench, building packages": ("packages", "building", True),
     "Quench, from packages": ("packages", "empty", False),
+    "steady": ("steady", "stock", True),
 }
+WAYS = {"eager": "eager", "stock": "stock", "blocks": "Quench", "packages": "Quench, from packages"}
 
 
 def flux(width):
@@ -60,30 +62,34 @@ def measure(way, args):
     torch.manual_seed(0)
     model, latent = flux(args.width), torch.zeros(1, 16, args.size // 8, args.size // 8)
     noise, prompt = torch.randn_like(latent), [[torch.randn(1, 256, 1024), {"pooled_output": torch.randn(1, 768)}]]
-    ticks = []
 
-    def sample(steps):
-        settings = dict(callback=lambda *_: ticks.append(time.perf_counter()), disable_pbar=True)
-        return comfy.sample.sample(model, noise, steps, 1.0, "euler", "simple", prompt, prompt, latent, **settings)
-
-    start = time.perf_counter()
-    if way == "stock":
-        model = TorchCompileModel.execute(model, "inductor").result[0]
-    elif way != "eager":
+    def prepare(way):
+        if way in ("eager", "stock"):
+            return model if way == "eager" else TorchCompileModel.execute(model, "inductor").result[0]
         packages = way == "packages"
-        model = QuenchCompile.execute(model, save_packages=packages, strict_packages=packages).result[0]
-    result = sample(1)
-    first = time.perf_counter() - start
-    sample(args.steps + 1)
-    step = statistics.median(later - earlier for earlier, later in itertools.pairwise(ticks[1:]))
-    (args.folder / "result.json").write_text(json.dumps([first, step, (result - noise).flatten()[:4096].tolist()]))
+        return QuenchCompile.execute(model, save_packages=packages, strict_packages=packages).result[0]
+
+    def step(make):
+        start = time.perf_counter()
+        result = comfy.sample.sample(
+            make(), noise, 1, 1.0, "euler", "simple", prompt, prompt, latent, disable_pbar=True
+        )
+        return time.perf_counter() - start, (result - noise).flatten()[:4096].tolist()
+
+    if way == "steady":
+        models = {way: prepare(way) for way in WAYS}
+        rounds = [{way: step(lambda way=way: models[way])[0] for way in WAYS} for _ in range(args.rounds + 1)]
+        found = {way: statistics.median(times[way] for times in rounds[1:]) for way in WAYS}
+    else:
+        found = step(lambda: prepare(way))
+    (args.folder / "result.json").write_text(json.dumps(found))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--size", type=int, default=512, help="of the image, in pixels")
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--way", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -99,13 +105,15 @@ def main():
             command = [sys.executable, __file__, *sys.argv[1:], "--way", way, "--folder", folder]
             subprocess.run(command, env=os.environ | env, check=True)
             results[name] = json.loads(Path(folder, "result.json").read_text())
-            print(f"{name}: {results[name][0]:.1f} s, then {results[name][1]:.3f} s a step", file=sys.stderr)
-    stock, exact = results["stock, warm cache"][1], torch.tensor(results["eager"][2])
+            print(f"{name}: done", file=sys.stderr)
+    steady, exact = results.pop("steady"), torch.tensor(results["eager"][1])
     rows = [
-        [name, f"{first:.1f}", f"{step:.3f}", f"{stock / step:.2f}x", f"{relative_error(torch.tensor(out), exact):.0e}"]
-        for name, (first, step, out) in results.items()
+        [name, f"{first:.1f}", f"{relative_error(torch.tensor(out), exact):.0e}"]
+        for name, (first, out) in results.items()
     ]
-    print(table(["", "first result, s", "steady step, s", "step against stock", "error"], rows))
+    print(table(["", "first result, s", "error"], rows), end="\n\n")
+    rows = [[WAYS[way], f"{seconds:.3f}", f"{steady['stock'] / seconds:.2f}x"] for way, seconds in steady.items()]
+    print(table(["", "steady step, s", "against stock"], rows))
 
 
 if __name__ == "__main__":

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 import torch
 import torch._dynamo
+import torch._inductor.config as inductor_config
 import torch.fx.experimental._config as shape_config
 
 # Older versions of torch keep these settings for the process, not the thread, and the host samples on one thread for
@@ -46,5 +49,14 @@ def _patched() -> Iterator[None]:
         force_nn_module_property_static_shapes=False,  # the side branch's length varies
     )
     # Duck shapes would take two sizes to be equal for good because they are equal now.
-    with dynamo, shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+    shapes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+    with dynamo, shapes, inductor_config.patch(_known_instructions()):
         yield
+
+
+@functools.cache
+def _known_instructions() -> dict[str, bool]:
+    """Inductor spends seconds on trial builds of vector instructions. Of x86's, only AMX is too new for some GCCs."""
+    plain = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and not torch.cpu._is_amx_tile_supported()
+    trusted = plain and sys.platform == "linux" and inductor_config.cpp.vec_isa_ok is None
+    return {"cpp.vec_isa_ok": True} if trusted else {}
