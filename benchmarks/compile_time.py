@@ -33,13 +33,13 @@ ROWS = {
 WAYS = {"eager": "eager", "stock": "stock", "blocks": "Quench", "packages": "Quench, from packages"}
 
 
-def flux(width):
+def flux(width, doubles=19, singles=38):
     import comfy.model_patcher
     import comfy.supported_models
 
     config = comfy.supported_models.Flux(
         dict(image_model="flux", in_channels=16, out_channels=16, patch_size=2, hidden_size=width, mlp_ratio=4.0)
-        | dict(num_heads=width // 128, context_in_dim=1024, vec_in_dim=768, depth=19, depth_single_blocks=38)
+        | dict(num_heads=width // 128, context_in_dim=1024, vec_in_dim=768, depth=doubles, depth_single_blocks=singles)
         | dict(axes_dim=[16, 56, 56], theta=10000, qkv_bias=True, guidance_embed=True, txt_ids_dims=[])
     )
     config.set_inference_dtype(torch.float32, None)

@@ -50,8 +50,6 @@ class Compiler:
 class Runner:
     """Stands in for a block's `forward`. It is bound like a method, so it follows the block into copies."""
 
-    __name__ = "forward"
-
     def __init__(self, name: str, compiler: Compiler, host: Host) -> None:
         self.name, self.compiler, self.host = name, compiler, host
 
@@ -59,13 +57,18 @@ class Runner:
         state = vars(block)
         if "forward" in state and not is_own_method(block, "forward", state["forward"]):
             state[INNER] = state["forward"]
-        self.__signature__ = signature(type(block).forward)  # transformers reads it to decide what to pass
-        state["forward"] = types.MethodType(self, block)
+
+        def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:  # torch 2.11 traces no other kind of method
+            return self(block, *args, **kwargs)
+
+        # transformers reads the signature to decide what to pass.
+        vars(forward).update(quench_runner=self, __signature__=signature(type(block).forward))
+        state["forward"] = types.MethodType(forward, block)
 
     @staticmethod
     def detach(block: nn.Module) -> None:
         state = vars(block)
-        if isinstance(getattr(state.get("forward"), "__func__", None), Runner):
+        if hasattr(getattr(state.get("forward"), "__func__", None), "quench_runner"):
             del state["forward"]
             if INNER in state:
                 state["forward"] = state.pop(INNER)

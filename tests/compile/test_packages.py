@@ -28,7 +28,7 @@ def network():
 
 def packaged(model, **options):
     result = compile_blocks(model, save_packages=True, **options)
-    return result, result.stages[0].forward.__func__.compiler
+    return result, result.stages[0].forward.quench_runner.compiler
 
 
 @pytest.fixture(scope="module")
@@ -165,7 +165,7 @@ from comfyui_quench import compile_blocks, quantize
 from support import networks
 model = compile_blocks(quantize(networks.Network(), "uint4", matmul="off"), save_packages=True)
 model(torch.randn(2, 40, 16))
-assert set(model.stages[0].forward.__func__.compiler.history.ways.values()) == {{"package"}}
+assert set(model.stages[0].forward.quench_runner.compiler.history.ways.values()) == {{"package"}}
 """
     env = os.environ | {"QUENCH_CACHE_DIR": str(store.folder.parent)}
     builders = [subprocess.Popen([sys.executable, "-c", code], env=env, cwd=tmp_path) for _ in range(2)]

@@ -53,7 +53,7 @@ def test_captured_once_per_shape_and_again_when_weights_move(card):
     device, captures = card
     eager = quantize(Network().to(device))
     model = compile_blocks(eager, backend="none", cuda_graphs=True)
-    history = model.stages[0].forward.__func__.compiler.history
+    history = model.stages[0].forward.quench_runner.compiler.history
 
     def check(rows, times):
         inputs = [torch.randn(rows, 16, device=device) for _ in range(times)]
@@ -79,7 +79,7 @@ def test_a_block_with_a_hook_runs_eagerly_and_says_why(card):
     for _ in range(3):
         model(torch.randn(4, 16, device=device))
     assert (len(seen), len(captures)) == (3, 11)
-    assert "a hook" in model.stages[1].forward.__func__.compiler.history.blocks["stages.1"]
+    assert "a hook" in model.stages[1].forward.quench_runner.compiler.history.blocks["stages.1"]
 
 
 def test_declined_up_front_with_the_remedy(monkeypatch):
@@ -93,4 +93,4 @@ def test_torch_compile_takes_priority():
     with pytest.warns(UserWarning, match="torch.compile takes priority"):
         model = compile_blocks(Network(), backend=BACKEND, cuda_graphs=True)
     model(torch.randn(4, 16))
-    assert set(model.stages[0].forward.__func__.compiler.history.ways.values()) == {"torch.compile"}
+    assert set(model.stages[0].forward.quench_runner.compiler.history.ways.values()) == {"torch.compile"}
