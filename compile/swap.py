@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -28,3 +29,20 @@ def swapped(kernels: Sequence[tuple[Any, Kernel]], runners: Sequence[tuple[nn.Mo
                 kernel.shared.held = None
         for block, _ in runners:
             Runner.detach(block)
+
+
+@contextlib.contextmanager
+def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Calls of `module` go to `wrapper(forward, *args, **kwargs)`, where `forward` is what it has now.
+
+    A block's runner stays inside, and does not see the wrapper. One on a part of a compiled block would be traced.
+    """
+    state = vars(module)
+    earlier = state.get("forward")
+    state["forward"] = functools.partial(wrapper, module.forward)
+    try:
+        yield
+    finally:
+        del state["forward"]
+        if earlier is not None:
+            state["forward"] = earlier

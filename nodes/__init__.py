@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
+
 from comfy_api.latest import ComfyExtension, io
 
-from .clip import QuenchLoadCLIP, QuenchQuantizeCLIP
-from .compile import QuenchCompile
-from .load import QuenchLoadModel
-from .quantize import QuenchQuantize
-from .report import QuenchReport
-from .save import QuenchSaveModel
-from .vae import QuenchCompileVAE, QuenchLoadVAE, QuenchQuantizeVAE
-from .warmup import QuenchWarmup
-
-NODES: list[type[io.ComfyNode]] = [
-    QuenchQuantize,
-    QuenchCompile,
-    QuenchReport,
-    QuenchWarmup,
-    QuenchLoadModel,
-    QuenchSaveModel,
-    QuenchLoadCLIP,
-    QuenchQuantizeCLIP,
-    QuenchLoadVAE,
-    QuenchQuantizeVAE,
-    QuenchCompileVAE,
-]
+NODES: list[type[io.ComfyNode]] = []
+for _found in pkgutil.iter_modules(__path__):
+    for _name, _value in vars(importlib.import_module(f".{_found.name}", __name__)).items():
+        if _name.startswith("Quench") and issubclass(_value, io.ComfyNode) and _value not in NODES:
+            NODES.append(_value)
+            globals()[_name] = _value
 
 
 class Quench(ComfyExtension):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,9 +23,11 @@ from ...compile.swap import swapped
 from ...kernels.trace import Trace, recording
 from ...quant.routing import Route, route
 from .blocks import ComfyHost
+from .features import ORDER, Call, Feature
 from .record import KEY, Record, record_of
 
 STOCK_COMPILES = "a later TorchCompileModel node replaced this setting"
+_ARGUMENTS = ("x", "t", "c_concat", "c_crossattn", "control", "transformer_options")  # of apply_model
 
 
 @dataclass(eq=False)
@@ -32,6 +36,7 @@ class Plan:
     compiler: Compiler | None = None
     eager: str | None = None  # why the compiler's blocks run eagerly after all
     notes: tuple[str, ...] = ()
+    features: Mapping[str, Feature] = field(default_factory=dict)
     _layouts: weakref.WeakKeyDictionary[Any, Layout] = field(default_factory=weakref.WeakKeyDictionary, init=False)
 
     def __call__(self, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +54,20 @@ class Plan:
             if self.compiler is not None and self.compiler.settings.nvtx and layout.eager != STOCK_COMPILES:
                 for handle in mark_layers(model.diffusion_model, () if layout.eager else layout.units):
                     hooks.callback(handle.remove)
-            return executor(x, *args, **kwargs)
+            return self._through_features(executor, layout, (x, *args), kwargs)
+
+    def _through_features(self, executor: Any, layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.features:
+            return executor(*args, **kwargs)
+        given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+        options = given["transformer_options"] = dict(given.get("transformer_options") or {})
+        leading = [given.pop(name, None) for name in _ARGUMENTS]
+        proceed = functools.partial(executor, *leading, *args[len(_ARGUMENTS) :], **given)
+        arguments = dict(zip(_ARGUMENTS[2:5], leading[2:5], strict=True)) | given
+        call = Call(executor.class_obj, layout.network, self, layout, leading[0], leading[1], options, arguments)
+        for key in sorted(self.features, key=ORDER.index, reverse=True):
+            proceed = functools.partial(self.features[key].run, call, proceed)
+        return proceed()
 
     def _layout(self, model: Any) -> Layout:
         """Object patches differ between the patchers of one tree, so a layout holds for one patcher."""
@@ -63,7 +81,7 @@ class Layout:
     """A plan applied to one module tree. It holds the network's parts, but not the host's model around them."""
 
     def __init__(self, plan: Plan, network: nn.Module, patcher: Any) -> None:
-        network = getattr(network, "_orig_mod", network)  # inside the stock compile node's wrapper
+        network = self.network = getattr(network, "_orig_mod", network)  # inside the stock compile node's wrapper
         self.patcher = weakref.ref(patcher) if patcher is not None else lambda: None
         self.trace: Trace = plan.record.trace if plan.record else {}
         self.units = find_units(network, plan.compiler.settings) if plan.compiler else {}
@@ -97,10 +115,25 @@ def change_plan(patcher: Any, **changes: Any) -> None:
     plan = dataclasses.replace(plan_of(patcher), record=record_of(patcher), **changes)
     patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
     patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, plan)
-    patcher.remove_callbacks_with_key(CallbacksMP.ON_PRE_RUN, KEY)
-    patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, KEY, _before_sampling)
+    for event, callback in ((CallbacksMP.ON_PRE_RUN, _before_sampling), (CallbacksMP.ON_CLEANUP, _after_sampling)):
+        patcher.remove_callbacks_with_key(event, KEY)
+        patcher.add_callback_with_key(event, KEY, callback)
+
+
+def set_feature(patcher: Any, key: str, feature: Feature | None) -> None:
+    """Replace an earlier setting of this kind, or remove it."""
+    features = {name: other for name, other in plan_of(patcher).features.items() if name != key}
+    change_plan(patcher, features=features | ({key: feature} if feature else {}))
 
 
 def _before_sampling(patcher: Any) -> None:
-    if compiler := plan_of(patcher).compiler:
-        compiler.library.forget_code()
+    plan = plan_of(patcher)
+    if plan.compiler:
+        plan.compiler.library.forget_code()
+    for feature in plan.features.values():
+        feature.begin(patcher)
+
+
+def _after_sampling(patcher: Any) -> None:
+    for feature in plan_of(patcher).features.values():
+        feature.end(patcher)

@@ -8,6 +8,7 @@ from typing import Any
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...compile.history import History, Process
+from .features import ORDER
 from .layers import host_layer_kind
 from .plan import Layout, plan_of
 from .record import Record
@@ -26,6 +27,7 @@ def build_report(patcher: Any) -> dict[str, Any]:
         for name, module in network.named_modules()
         if host_layer_kind(module)
     ]
+    features = {key: feature.report() for key, feature in plan.features.items()}
     return {
         "format_version": FORMAT_VERSION,
         "device": str(patcher.load_device),
@@ -40,7 +42,8 @@ def build_report(patcher: Any) -> dict[str, Any]:
         "blocks_by_runner": dict(collections.Counter(history.ways.values())),
         "packages_built": history.packages_built,
         "packages_loaded": history.packages_loaded,
-        "steps_skipped": 0,
+        "steps_skipped": features.get("step_cache", {}).get("steps_skipped", 0),
+        **features,
         "notes": [*(plan.record.notes if plan.record else ()), *plan.notes, *history.notes],
     }
 
@@ -87,5 +90,6 @@ def readable(report: dict[str, Any]) -> str:
         )
     for reason, count in collections.Counter(block["reason"] for block in report["blocks_eager"]).items():
         lines.append(f"Blocks not compiled: {count} ({reason})")
+    lines += [report[key]["summary"] for key in ORDER if key in report]
     lines += [f"Recompiled at {entry['block']}: {entry['guard']}" for entry in report["recompiles"][-3:]]
     return "\n".join(lines + [f"Note: {note}" for note in report["notes"]])
