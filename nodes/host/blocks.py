@@ -84,7 +84,8 @@ class ComfyHost(Host):
         if not isinstance(options, dict):
             return arguments
         patches = {*options.get("patches", ()), *options.get("patches_replace", ())}
-        if reads is not None and _OVERRIDE not in options and patches <= _OUTSIDE_BLOCKS:
+        stateless = getattr(options.get(_OVERRIDE, _pytorch_attention), "quench_stateless", False)
+        if reads is not None and stateless and patches <= _OUTSIDE_BLOCKS:
             options = {key: value for key, value in options.items() if key not in _BOOKKEEPING or key in reads}
         if _OVERRIDE not in options and replaces_attention(self.device):
             options = options | {_OVERRIDE: _pytorch_attention}
