@@ -12,6 +12,9 @@ from ...kernels.hadamard import rotate
 from ...kernels.packing import pack
 from ...kernels.reference import Backend
 from ...kernels.spec import Segment, Spec
+from ..statistics import LayerStats
+
+EFFORTS = ("auto", "fast", "best")
 
 # Weights rounded at a time. It bounds the scratch memory, and on a CPU keeps it in cache.
 _CHUNK = {"cpu": 1 << 19}
@@ -26,6 +29,9 @@ def fit_segment(
     name: str,
     rng: torch.Generator | None = None,
     previous: Segment | None = None,
+    *,
+    effort: str = "fast",
+    stats: LayerStats | None = None,
 ) -> Segment:
     weight = weight.flatten(1)
     if weight.element_size() == 1:
