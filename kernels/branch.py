@@ -10,10 +10,26 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 
 _SPARE = 2
 
 Factors = tuple[torch.Tensor, torch.Tensor]  # up [dim 0, r] and down [r, the rest]: the weight gains up @ down
+
+
+def placed(factors: Factors, dim: int, start: int, shape: Sequence[int]) -> Factors:
+    """Factors for a part of a weight's rows (dim 0) or columns (dim 1), padded with zeros to its whole shape."""
+    up, down = factors
+    if dim == 0:
+        return F.pad(up, (0, 0, start, shape[0] - start - len(up))), down
+    return up, F.pad(down, (start, shape[1] - start - down.shape[1]))
+
+
+def with_branch(weight: torch.Tensor, factors: Factors | None) -> torch.Tensor:
+    """A float weight of any shape plus its side branch, added in fp32."""
+    if factors is None:
+        return weight
+    return torch.addmm(weight.flatten(1).float(), factors[0].float(), factors[1].float()).view(weight.shape)
 
 
 def pack_branch(factors: Sequence[Factors], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

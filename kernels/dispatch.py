@@ -7,8 +7,10 @@ import functools
 import torch
 
 from ..errors import QuenchError
+from .algorithms import TABLE
 from .encodings import encoding
 from .reference import Backend
+from .spec import Spec
 
 MATMULS = ("auto", "int8", "fp8", "off")
 
@@ -31,6 +33,25 @@ def backend_for(device: torch.device) -> Backend:
 def choose_activations(device: torch.device, matmul: str, dtype: str) -> tuple[str, str | None]:
     """`float`, `int8` or `fp8` for weights of type `dtype`, and the reason if `auto` fell back."""
     return ("float", None) if matmul in ("off", "float") else _choose(backend_for(device), matmul, dtype)
+
+
+def activations_of(device: torch.device, matmul: str, spec: Spec) -> tuple[str, str | None]:
+    """The same for one layer. Under `auto`, one that has an algorithm gets that algorithm's activations."""
+    if matmul == "auto" and spec.algorithm:
+        return _follow(backend_for(device), spec.algorithm)
+    return choose_activations(device, matmul, spec.dtype)
+
+
+@functools.cache
+def _follow(backend: Backend, algorithm: str) -> tuple[str, str | None]:
+    """The user asked for these activations, so only the hardware decides, never a timing."""
+    found, missing = "float", None
+    for activations in TABLE[algorithm].activations:
+        if (lack := backend.lacks(activations)) is None:
+            found = activations
+            break
+        missing = missing or lack
+    return found, missing and f"{algorithm} runs with {found} activations here: {missing}"
 
 
 @functools.cache

@@ -11,10 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from .branch import Factors, pack_branch, unpack_branch
-from .dispatch import backend_for, choose_activations
+from .branch import Factors, pack_branch, placed, unpack_branch, with_branch
+from .dispatch import activations_of, backend_for
 from .hadamard import rotate
 from .reference import Backend, Geometry, LowRank, Ran, Rows
 from .spec import Segment, Spec, dump_specs, load_specs, logical_shape, segments_of
@@ -30,19 +29,29 @@ Tensor = torch.Tensor
 def dense(
     backend: Backend, segments: Sequence[Segment], dtype: torch.dtype, branch: Factors | None = None
 ) -> torch.Tensor:
-    """The float weight in its own shape, with the low-rank term, the rotation and the side branch."""
+    """The float weight in its own shape, with the low-rank term, the rotation, the smoothing and the side branch."""
     parts = []
     for segment in segments:
         spec, planes = segment
-        plain = not (spec.rank or spec.hadamard or branch)
+        plain = not (spec.rank or spec.hadamard or spec.smooth or branch)
         part = spec.from_matrix(backend.decode(segment.matrix, dtype if plain else torch.float32))
         if spec.rank:
             part = torch.addmm(part, planes["up"].float(), planes["down"].float())
-        parts.append(rotate(part, spec.hadamard))
-    weight = parts[0] if len(parts) == 1 else torch.cat(parts)
-    if branch is not None:
-        weight = torch.addmm(weight, branch[0].float(), branch[1].float())
+        parts.append(_unfolded(part, segment))
+    weight = with_branch(parts[0] if len(parts) == 1 else torch.cat(parts), branch)
     return weight.to(dtype).contiguous().view(logical_shape([segment.spec for segment in segments]))
+
+
+def _unfolded(rows: Tensor, segment: Segment) -> Tensor:
+    """Rows of [any, the rest] that meet a smoothed and rotated input, as they would meet the plain one."""
+    spec, planes = segment
+    rows = rotate(rows, spec.hadamard)
+    return (rows.unflatten(1, (spec.shape[1], -1)) * planes["smooth"][:, None]).flatten(1) if spec.smooth else rows
+
+
+def smoothed(x: Tensor, segment: Segment) -> Tensor:
+    """An input with its channels in dim 1, times the segment's smoothing: fp32, so that it cannot overflow."""
+    return x * segment.planes["smooth"].view(-1, *[1] * (x.ndim - 2)) if segment.spec.smooth else x
 
 
 def conv_refusal(specs: Sequence[Spec], groups: int) -> str | None:
@@ -70,9 +79,9 @@ def _flat(x: Tensor) -> Tensor:
 
 
 def _factors(segment: Segment, branch: Factors | None, start: int, dtype: torch.dtype) -> Factors | None:
-    """The segment's low-rank term and its rows of the side branch, stacked, for inputs that are not rotated."""
+    """The segment's low-rank term and its rows of the side branch, stacked, for an input as it arrives."""
     spec, planes = segment
-    found = [(planes["up"], rotate(planes["down"], spec.hadamard))] if spec.rank else []
+    found = [(planes["up"], _unfolded(planes["down"], segment))] if spec.rank else []
     if branch is not None:
         found.append((branch[0][start : start + spec.shape[0]], branch[1]))
     if len(found) < 2:
@@ -81,7 +90,7 @@ def _factors(segment: Segment, branch: Factors | None, start: int, dtype: torch.
 
 
 def _resolve(x: Tensor, spec: Spec, activations: str) -> tuple[str, str | None]:
-    activations, reason = choose_activations(x.device, activations, spec.dtype)
+    activations, reason = activations_of(x.device, activations, spec)
     if activations != "float" and x.numel() < FEW_ROWS * x.shape[-1]:
         return "float", FEW_ROWS_REASON
     return activations, reason
@@ -126,7 +135,11 @@ def _linear(
             wide = backend.float_dtype(x.dtype)
             low_rank = LowRank((flat.to(wide) @ factors[1].to(wide).t()).to(x.dtype), factors[0].contiguous())
         if activations == "float":
-            ran = backend.float_matmul(rotate(flat, rotation).to(x.dtype), segment.matrix, shift, low_rank)
+            source = rotate(smoothed(flat, segment), rotation).to(x.dtype)
+            ran = backend.float_matmul(source, segment.matrix, shift, low_rank)
+        elif segment.spec.smooth:
+            own = backend.quantize_rows(smoothed(flat, segment), code_dtype, rotation)
+            ran = backend.matmul(own, segment.matrix, shift, low_rank, x.dtype)
         else:
             if rotation not in rows:
                 rows[rotation] = backend.quantize_rows(flat, code_dtype, rotation)
@@ -157,7 +170,7 @@ def _joined_linear(
     factors, start = [], 0
     for spec, branch in zip(parsed, branches, strict=False):
         if pair := unpack_branch(branch, spec.shape):
-            factors.append((F.pad(pair[0], (0, 0, start, shape[0] - start - spec.shape[0])), pair[1]))
+            factors.append(placed(pair, 0, start, shape))
         start += spec.shape[0]
     side = pack_branch(factors, x.dtype, x.device) if factors else None
     whole = dump_specs((dataclasses.replace(parsed[0], shape=shape),))
@@ -188,7 +201,7 @@ def _conv(
         weight = dense(backend, segments, backend.float_dtype(x.dtype), side)
         ran = Ran(backend.float_conv(x, weight, bias, geometry), f"weight_only_{backend.name}", backend.reason)
     else:
-        ran = backend.int8_conv(x, segments[0].matrix, bias, geometry)
+        ran = backend.int8_conv(smoothed(x, segments[0]).to(x.dtype), segments[0].matrix, bias, geometry)
         if factors := _factors(segments[0], side, 0, x.dtype):
             left = backend.float_conv(x, factors[1].view(-1, *shape[1:]), None, geometry)
             ran.out.flatten(2).baddbmm_(factors[0].expand(len(x), -1, -1), left.flatten(2))

@@ -121,6 +121,10 @@ class Backend:
         """
         return self.reason or f"no fast {activations} matmul on this {self.device.type} device"
 
+    def lacks(self, activations: str) -> str | None:
+        """Why this device has no instruction for an algorithm's activations; None if it has one."""
+        return f"Quench has no {activations} matmul for {self.device.type} devices"
+
     def describe(self) -> list[tuple[str, str]]:
         """Lines for `quench doctor`: what this device can do, and why not the rest."""
         return [("kernels", self.name + (f" ({self.reason})" if self.reason else ""))]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from .encodings import Encoding, encoding
+from .floats import E4M3, values_of
 from .packing import row_bytes
 
 
@@ -27,6 +28,8 @@ class Spec:
         conv_transpose  [O * taps, I]
 
     As in the SDNQ format, the low-rank term and then the rotation apply to the weight viewed as [dim 0, the rest].
+    The smoothing comes last: each input channel of the weight is multiplied by its factor. So a kernel multiplies
+    its input by the factors, rotates it, and then meets the codes.
     """
 
     dtype: str  # the name of an encoding
@@ -35,8 +38,11 @@ class Spec:
     group: int
     hadamard: int = 0  # block size; see hadamard_matrix
     rank: int = 0
-    scale_dtype: str = "float32"
+    scale_dtype: str = "float32"  # e4m3 scales are kept as bytes, and multiplied by an `outer` scale for each row
     factor_dtype: str = "bfloat16"
+    smooth: bool = False  # never on a transposed convolution
+    block: int = 1  # rows that share their scales
+    algorithm: str = ""  # a key of algorithms.TABLE. It decides how the weight is rounded and what `auto` runs
 
     @functools.cached_property
     def matrix_shape(self) -> tuple[int, int]:
@@ -47,16 +53,20 @@ class Spec:
     def planes(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of each plane, in the order that the ops take them."""
         kind, (rows, columns) = encoding(self.dtype), self.matrix_shape
-        scales = (rows, columns // self.group, *([2**kind.bits] if kind.kind == "codebook" else []))
+        scales = (-(-rows // self.block), columns // self.group, *([2**kind.bits] if kind.kind == "codebook" else []))
         planes = {
             "codes": ((rows, row_bytes(columns, kind.bits)), torch.uint8),
-            "scale": (scales, getattr(torch, self.scale_dtype)),
+            "scale": (scales, torch.uint8 if self.scale_dtype == E4M3 else getattr(torch, self.scale_dtype)),
         }
+        if self.scale_dtype == E4M3:
+            planes["outer"] = ((rows, 1), torch.float32)
         if kind.has_zero_point:
             planes["zero"] = planes["scale"]
         if self.rank:
             planes["up"] = ((self.shape[0], self.rank), getattr(torch, self.factor_dtype))
             planes["down"] = ((self.rank, math.prod(self.shape[1:])), getattr(torch, self.factor_dtype))
+        if self.smooth:
+            planes["smooth"] = ((self.shape[1],), torch.float32)
         return planes
 
     @property
@@ -103,8 +113,27 @@ class Segment(NamedTuple):
 
     @property
     def matrix(self) -> Matrix:
+        """With float scales for every row, however they are stored."""
         spec, planes = self
-        return Matrix(encoding(spec.dtype), spec.matrix_shape[1], planes["codes"], planes["scale"], planes.get("zero"))
+        scale = planes["scale"]
+        if spec.block > 1:
+            scale = scale.repeat_interleave(spec.block, 0)[: spec.shape[0]]
+        if "outer" in planes:
+            scale = values_of(scale, E4M3).mul_(planes["outer"])
+        return Matrix(encoding(spec.dtype), spec.matrix_shape[1], planes["codes"], scale, planes.get("zero"))
+
+    def take(self, rows: slice | torch.Tensor) -> Segment:
+        """Some output channels, exactly. Blocks of scales are kept if the rows start at the edge of one."""
+        spec, planes = self
+        cut = {name: p if name in ("down", "smooth", "scale") else p[rows] for name, p in planes.items()}
+        count, block = len(cut["codes"]), spec.block
+        if block == 1:
+            cut["scale"] = planes["scale"][rows]
+        elif isinstance(rows, slice) and rows.start % block == 0:
+            cut["scale"] = planes["scale"][rows.start // block : -(-(rows.start + count) // block)]
+        else:
+            cut["scale"], block = self.matrix.scale[rows].clone(), 1
+        return Segment(dataclasses.replace(spec, shape=(count, *spec.shape[1:]), block=block), cut)
 
 
 def logical_shape(specs: Sequence[Spec]) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from ..kernels.branch import unpack_branch
 from ..kernels.dispatch import backend_for
 from ..kernels.ops import dense
-from ..kernels.spec import Segment, load_specs, logical_shape, segments_of
+from ..kernels.spec import load_specs, logical_shape, segments_of
 
 
 def look_up(
@@ -32,13 +31,8 @@ def look_up(
         for segment in segments_of(parsed, planes):
             inside = (flat >= start) & (flat < start + segment.spec.shape[0])
             if len(chosen := flat[inside] - start):
-                rows[inside] = dense(backend_for(ids.device), [_gathered(segment, chosen)], torch.float32)
+                rows[inside] = dense(backend_for(ids.device), [segment.take(chosen)], torch.float32)
             start += segment.spec.shape[0]
     if factors := unpack_branch(branch, shape):
         rows = torch.addmm(rows, factors[0][flat].float(), factors[1].float())
     return rows.view(*ids.shape, shape[1])
-
-
-def _gathered(segment: Segment, ids: torch.Tensor) -> Segment:
-    spec = dataclasses.replace(segment.spec, shape=(len(ids), segment.spec.shape[1]))
-    return Segment(spec, {name: plane if name == "down" else plane[ids] for name, plane in segment.planes.items()})

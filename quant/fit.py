@@ -2,33 +2,92 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from ..kernels.spec import Spec
+from ..errors import QuenchError
+from ..kernels.algorithms import TABLE
+from ..kernels.spec import Segment, Spec
+from .algorithms import algorithm_spec, smoothing, uncalibrated
+from .algorithms.scaled_floats import fit_scaled_floats
 from .fitting.rounding import fit_segment
 from .formats import make_spec
 from .packed import PackedWeight
+from .statistics import LayerStats
 
 
 @torch.no_grad()
-def fit(weight: torch.Tensor, specs: Sequence[Spec], name: str = "weight") -> PackedWeight:
-    """Round `weight` on its own device, one segment for each spec."""
-    parts = weight.detach().split([spec.shape[0] for spec in specs])
-    return PackedWeight(tuple(fit_segment(part, spec, name) for part, spec in zip(parts, specs, strict=True)))
+def fit(
+    weight: torch.Tensor,
+    specs: Sequence[Spec],
+    name: str = "weight",
+    *,
+    effort: str = "fast",
+    stats: LayerStats | None = None,
+    smooth: torch.Tensor | None = None,
+) -> PackedWeight:
+    """Round `weight` on its own device, one segment for each spec.
+
+    A spec with `smooth` takes the one given, or else derives it from `stats`, which describe the input as it arrives.
+    """
+    segments = []
+    for part, spec in zip(weight.detach().split([spec.shape[0] for spec in specs]), specs, strict=True):
+        part = part.float() if part.element_size() == 1 else part
+        factors = _smoothing(part, spec, name, stats, smooth) if spec.smooth else None
+        seen = stats if stats is None or factors is None else smoothing.smoothed(stats, factors)
+        segments.append(_round(part, spec, name, factors, effort=effort, stats=seen))
+    return PackedWeight(tuple(segments))
 
 
 @torch.no_grad()
 def refit(weight: torch.Tensor, previous: PackedWeight, seed: int, name: str = "weight") -> PackedWeight:
-    """Round a patched copy of `previous` again, at the same size and with the same low-rank term.
+    """Round a patched copy of `previous` again, at the same size and with the same low-rank term and smoothing.
 
     A weight that moved by less than a step is rounded stochastically, as rounding to nearest would erase the change.
     One that moved further is rounded to nearest, which has half the noise.
     """
     if weight.shape != previous.shape:  # some LoRAs add input channels
-        first = previous.specs[0]
-        return fit(weight, [make_spec(tuple(weight.shape), first.kind, first.dtype)], name)
-    rng = torch.Generator(weight.device).manual_seed(seed)
-    parts = zip(weight.detach().split([spec.shape[0] for spec in previous.specs]), previous.segments, strict=True)
-    return PackedWeight(tuple(fit_segment(part, old.spec, name, rng, old) for part, old in parts))
+        first, shape = previous.specs[0], tuple(weight.shape)
+        if first.algorithm:
+            return fit(weight, [algorithm_spec(first.algorithm, shape, first.kind, calibrated=False)[0]], name)
+        return fit(weight, [make_spec(shape, first.kind, first.dtype)], name)
+    rng, segments = torch.Generator(weight.device).manual_seed(seed), []
+    for part, old in zip(weight.detach().split([s.shape[0] for s in previous.specs]), previous.segments, strict=True):
+        smooth = old.planes["smooth"].to(weight.device) if old.spec.smooth else None
+        segments.append(_round(part, old.spec, name, smooth, rng, old))
+    return PackedWeight(tuple(segments))
+
+
+def _smoothing(
+    weight: torch.Tensor, spec: Spec, name: str, stats: LayerStats | None, smooth: torch.Tensor | None
+) -> torch.Tensor:
+    if smooth is None:
+        if stats is None:
+            raise uncalibrated(spec.algorithm or "SmoothQuant")
+        if len(stats.peak) % spec.shape[1] or not stats.peak.isfinite().all():
+            raise QuenchError(f"The calibration of {name} is for another model, or overflowed. Calibrate again.")
+        return smoothing.derive(weight, spec, stats, name)
+    if smooth.shape != spec.shape[1:2] or not (smooth.isfinite() & (smooth > 0)).all():
+        raise QuenchError(f"{name} needs {spec.shape[1]} positive, finite smoothing factors.")
+    return smooth.to(weight.device, torch.float32).contiguous()
+
+
+def _round(
+    weight: torch.Tensor,
+    spec: Spec,
+    name: str,
+    smooth: torch.Tensor | None,
+    rng: torch.Generator | None = None,
+    previous: Segment | None = None,
+    **search: Any,
+) -> Segment:
+    bare = dataclasses.replace(spec, smooth=False)
+    weight = weight if smooth is None else smoothing.divided(weight, smooth)
+    if spec.algorithm and not TABLE[spec.algorithm].smoothing:
+        planes = fit_scaled_floats(weight, bare, name, rng, previous).planes
+    else:
+        planes = fit_segment(weight, bare, name, rng, previous, **search).planes
+    return Segment(spec, planes if smooth is None else {**planes, "smooth": smooth})

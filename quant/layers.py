@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..kernels import ops
-from ..kernels.branch import unpack_branch
+from ..kernels.branch import unpack_branch, with_branch
 from ..kernels.spec import Spec
 from .embedding import look_up
 from .sharing import SharedInput
@@ -92,8 +92,8 @@ def _decoded(x: torch.Tensor, operands: Operands, kernel: Kernel | None) -> tupl
     if weight is None:
         label = "" if kernel is None else kernel.label
         weight = ops.decode(operands.planes, operands.branch, operands.specs, x.dtype, label)
-    elif factors := unpack_branch(operands.branch, weight.shape):
-        weight = weight + (factors[0] @ factors[1]).view(weight.shape)
+    else:
+        weight = with_branch(weight, unpack_branch(operands.branch, weight.shape))
     return weight.to(x.dtype), None if operands.bias is None else operands.bias.to(x.dtype)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -39,8 +38,13 @@ class PackedWeight:
         segments = [segment for weight in weights for segment in weight.segments]
         if len({(spec.kind, spec.shape[1:]) for spec, _ in segments}) > 1 or segments[0].spec.kind == "conv_transpose":
             raise QuenchError(f"Weights of shapes {[weight.shape for weight in weights]} cannot be joined by rows.")
-        runs = itertools.groupby(segments, lambda segment: dataclasses.replace(segment.spec, shape=(), rank=0))
-        return cls(tuple(_merge(list(run)) for _, run in runs))
+        runs: list[list[Segment]] = []
+        for segment in segments:
+            if runs and _continues(runs[-1][-1], segment):
+                runs[-1].append(segment)
+            else:
+                runs.append([segment])
+        return cls(tuple(_merge(run) for run in runs))
 
     @property
     def specs(self) -> tuple[Spec, ...]:
@@ -70,12 +74,11 @@ class PackedWeight:
         if self.specs[0].kind == "conv_transpose" or not 0 <= start < stop <= self.shape[0]:
             raise QuenchError(f"Rows {start} to {stop} cannot be cut from a weight of shape {self.shape}.")
         segments = []
-        for spec, planes in self.segments:
-            span = range(spec.shape[0])[max(start, 0) : max(stop, 0)]
-            if span:
-                cut = {name: p if name == "down" else p[span.start : span.stop] for name, p in planes.items()}
-                segments.append(Segment(dataclasses.replace(spec, shape=(len(span), *spec.shape[1:])), cut))
-            start, stop = start - spec.shape[0], stop - spec.shape[0]
+        for segment in self.segments:
+            count = segment.spec.shape[0]
+            if span := range(count)[max(start, 0) : max(stop, 0)]:
+                segments.append(segment.take(slice(span.start, span.stop)))
+            start, stop = start - count, stop - count
         return PackedWeight(tuple(segments))
 
     def columns(self, start: int, stop: int) -> PackedWeight:
@@ -83,13 +86,22 @@ class PackedWeight:
         return PackedWeight(tuple(_cut_columns(segment, start, stop) for segment in self.segments))
 
 
+def _continues(above: Segment, below: Segment) -> bool:
+    first, second = (dataclasses.replace(segment.spec, shape=(), rank=0) for segment in (above, below))
+    if first != second or above.spec.shape[0] % first.block:
+        return False
+    return not first.smooth or torch.equal(above.planes["smooth"], below.planes["smooth"])
+
+
 def _merge(run: list[Segment]) -> Segment:
     if len(run) == 1:
         return run[0]
     first = run[0].spec
     shape, rank = logical_shape([spec for spec, _ in run]), sum(spec.rank for spec, _ in run)
-    names = [name for name in first.planes if name not in ("up", "down")]
+    names = [name for name in first.planes if name not in ("up", "down", "smooth")]
     planes = {name: torch.cat([segment.planes[name] for segment in run]) for name in names}
+    if first.smooth:
+        planes["smooth"] = run[0].planes["smooth"]
     if rank:
         codes, dtype = planes["codes"], getattr(torch, first.factor_dtype)
         ups = [part.get("up", codes.new_empty(spec.shape[0], 0, dtype=dtype)) for spec, part in run]
@@ -114,5 +126,7 @@ def _cut_columns(segment: Segment, start: int, stop: int) -> Segment:
             cut[name] = cut[name][:, start // spec.group : stop // spec.group].contiguous()
     if spec.rank:
         cut["down"] = cut["down"][:, start:stop].contiguous()
+    if spec.smooth:
+        cut["smooth"] = cut["smooth"][start:stop].clone()
     group = spec.group if grouped else stop - start
     return Segment(dataclasses.replace(spec, shape=(spec.shape[0], stop - start), group=group), cut)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,19 @@ from torch import nn
 
 from .. import families
 from ..kernels import ops
-from ..kernels.spec import dump_specs
+from ..kernels.spec import Spec, dump_specs
 
 
 def projections(parent: nn.Module) -> tuple[tuple[str, ...], ...]:
     """The groups among a module's children. A class of the same name from elsewhere may call them in another order."""
     known = type(parent).__module__.startswith(families.PROJECTION_PACKAGES)
     return families.PROJECTIONS.get(type(parent).__name__, ()) if known else ()
+
+
+def can_share(specs: Sequence[Spec]) -> bool:
+    """Whether layers with these first segments, and the same `activations`, round an input alike."""
+    forms = {(spec.dtype, spec.hadamard, spec.algorithm) for spec in specs}
+    return len(forms) == 1 and all(spec.kind == "linear" and not spec.smooth for spec in specs)
 
 
 class SharedInput:
@@ -93,6 +99,8 @@ def _can_join(layers: list[Any]) -> bool:
     for layer in layers:
         spec, operands = layer.quench_specs[0], layer.quench_operands
         if spec.kind != "linear" or spec.rank or (operands is not None and operands.dense is not None):
+            return False
+        if spec.smooth or spec.shape[0] % spec.block:  # each has its own input, or a block would span two layers
             return False
         forms.add(
             (dataclasses.replace(spec, shape=spec.shape[1:]), layer.bias is None, layer.quench_kernel.activations)

@@ -94,6 +94,11 @@ class CpuBackend(Backend):
             return f"on this CPU the int8 matmul runs at {speedup:.2f}x the speed of the float one"
         return None
 
+    def lacks(self, activations: str) -> str | None:
+        if activations != "int8":
+            return f"CPUs have no {activations.removesuffix('_block')} matmul"
+        return None if self.kernels or self.uses_int_mm() else self.why_not_auto(activations)
+
     def describe(self) -> list[tuple[str, str]]:
         own = f"C, {self.kernels.variant}, on {self.kernels.threads}" if self.kernels else None
         matmul = "torch._int_mm in tiles" if self.uses_int_mm() else "Quench's own" if own else "in float32"

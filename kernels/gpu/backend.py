@@ -52,6 +52,13 @@ class GpuBackend(Backend):
             self._verdicts[activations] = self._obstacle(activations) or self._too_slow(activations)
         return self._verdicts[activations]
 
+    def lacks(self, activations: str) -> str | None:
+        if activations not in ("int8", "fp8"):
+            return super().lacks(activations)
+        if activations == "fp8" and self.card.fp8 is None:
+            return f"{self.card.name} ({self.card.arch}) has no fp8 matmul"
+        return self._obstacle(activations)
+
     @property
     def _half(self) -> torch.dtype:
         return torch.bfloat16 if self.card.matrix_cores else torch.float16

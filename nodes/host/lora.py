@@ -6,10 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from comfy.weight_adapter.lora import LoRAAdapter
 
-from ...kernels.branch import Factors
+from ...kernels.branch import Factors, placed
 from ...kernels.encodings import encoding
 from ...kernels.spec import Spec
 
@@ -46,12 +45,7 @@ def factors(patch: Patch, shape: tuple[int, ...]) -> Factors:
     up, down, alpha = adapter.weights[:3]
     up = up.flatten(1).float() * (strength * (1.0 if alpha is None else alpha / len(down)))
     down = down.flatten(1)
-    if offset is None:
-        return up, down
-    dim, start, length = offset
-    margins = (start, shape[dim] - start - length)
-    pad = torch.nn.functional.pad
-    return (pad(up, (0, 0, *margins)), down) if dim == 0 else (up, pad(down, margins))
+    return (up, down) if offset is None else placed((up, down), offset[0], offset[1], shape)
 
 
 def _is_plain(patch: Patch, shape: tuple[int, ...]) -> bool:

@@ -87,10 +87,18 @@ def model_dtype(tensors: Iterable[Stored]) -> torch.dtype:
     return sizes.most_common(1)[0][0] if sizes else torch.float32
 
 
+def _finite(plane: torch.Tensor) -> bool:
+    if plane.dtype == torch.uint8:  # e4m3
+        return bool((plane & 127).max() < 127)
+    return all(extreme.isfinite() for extreme in torch.aminmax(plane))
+
+
 def check_finite(planes: Mapping[str, torch.Tensor], what: str) -> None:
     for name, plane in planes.items():
-        if name != "codes" and not all(extreme.isfinite() for extreme in torch.aminmax(plane)):
-            part = {"scale": "scales", "zero": "zero points"}.get(name, "low-rank factors")
+        if name != "codes" and not _finite(plane):
+            part = {"scale": "scales", "outer": "scales", "zero": "zero points", "smooth": "smoothing factors"}.get(
+                name, "low-rank factors"
+            )
             raise QuenchError(f"{what} has NaN or infinite {part}, which would give a black image. {AGAIN}")
 
 

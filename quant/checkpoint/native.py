@@ -1,4 +1,4 @@
-"""Quench's own file format, as docs/file-format.md describes it. Format 1 is permanent."""
+"""Quench's own file format, as docs/file-format.md describes it. Every released format is permanent."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from typing import Any
 import torch
 
 from ...errors import QuenchError
+from ...kernels.algorithms import TABLE
 from ...kernels.encodings import encoding
+from ...kernels.floats import E4M3
 from ...kernels.spec import Segment, Spec, logical_shape
 from ..packed import PackedWeight
 from .atomic import new_file
@@ -22,7 +24,7 @@ from .entry import FLOAT_DTYPES, Contents, Entry, Hint, Item, Value, checked_wei
 from .locate import Located, absolute
 from .tensorfile import AGAIN, Shapes, Stored, checked_shape, dtype_name, parse_object, total_bytes, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest. A file that uses nothing new is written as format 1, which older releases read
 MAX_HADAMARD = 8192  # its matrix takes 256 MB
 
 _PREFIX = "quench."
@@ -33,6 +35,7 @@ _FIELDS = {
     "dtype": str, "kind": str, "shape": list, "group": int, "hadamard": int, "rank": int,
     "scale_dtype": str, "factor_dtype": str,
 }  # fmt: skip
+_SINCE_2: dict[str, Any] = {"smooth": False, "block": 1, "algorithm": ""}  # left out where they have these values
 _PLANE = re.compile(r".*weight\.\d+\.codes")
 
 Progress = Callable[[int, int], None]
@@ -63,7 +66,7 @@ def save_checkpoint(
     entries = {key: value if isinstance(value, Entry) else Entry.of(value) for key, value in tensors.items()}
     records = {key: _record(entry) for key, entry in entries.items() if entry.packed}
     for key, record in records.items():
-        _entry(record, f"{target}: {key}")  # never write what could not be read back
+        _entry(record, f"{target}: {key}", FORMAT_VERSION)  # never write what could not be read back
     shapes = {name: shape for key, entry in entries.items() for name, shape in _shapes(key, entry).items()}
     size = total_bytes(shapes)
     if clash := next((key for key in entries if key not in records and _like_a_plane(key, records)), None):
@@ -71,7 +74,8 @@ def save_checkpoint(
     header = {"format": "pt"} | {k: v for k, v in (metadata or {}).items() if not k.startswith(_PREFIX)}
     if not all(isinstance(value, str) for value in header.values()):
         raise QuenchError(f"{target} cannot be written: metadata values must be text.")
-    header[_VERSION] = str(FORMAT_VERSION)
+    newer = any(_SINCE_2.keys() & segment for record in records.values() for segment in record["segments"])
+    header[_VERSION] = "2" if newer else "1"
     for name, part in {"weights": records, "settings": settings, "config": config}.items():
         try:
             header[_PREFIX + name] = json.dumps(dict(part or {}), separators=(",", ":"))
@@ -102,9 +106,9 @@ def read_native(found: Located, hints: Mapping[str, Hint]) -> Contents:
     path, version = found.path, found.metadata.get(_VERSION)
     if version is None:
         raise QuenchError(f"{path} has Quench's tensors, but another tool removed their metadata. Use the original.")
-    if version != str(FORMAT_VERSION):
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise QuenchError(
-            f"{path} has format version {version:.20}, and this Quench reads version {FORMAT_VERSION}. "
+            f"{path} has format version {version:.20}, and this Quench reads up to version {FORMAT_VERSION}. "
             "Update Quench to load a newer format."
         )
     records, settings, config = (
@@ -114,7 +118,7 @@ def read_native(found: Located, hints: Mapping[str, Hint]) -> Contents:
     rest, items = dict(found.tensors), {}
     for key, record in records.items():
         what = f"{path}: {key:.200}"
-        entry, planes = _entry(record, what), []
+        entry, planes = _entry(record, what, int(version)), []
         for name, needed in _shapes(key, entry).items():
             plane = rest.pop(name, None)
             if plane is None or (plane.shape, plane.dtype) != needed:
@@ -156,7 +160,11 @@ def _shapes(key: str, entry: Entry) -> Shapes:
 
 
 def _record(entry: Entry) -> dict[str, Any]:
-    segments = [{name: kind(getattr(spec, name)) for name, kind in _FIELDS.items()} for spec in entry.specs]
+    segments = [
+        {name: kind(getattr(spec, name)) for name, kind in _FIELDS.items()}
+        | {name: getattr(spec, name) for name, usual in _SINCE_2.items() if getattr(spec, name) != usual}
+        for spec in entry.specs
+    ]
     dtype = entry.dtype if entry.dtype in FLOAT_DTYPES else torch.float32
     return {"dtype": dtype_name(dtype), "matmul": bool(entry.matmul), "segments": segments}
 
@@ -165,26 +173,29 @@ def _has_fields(record: Any, fields: Mapping[str, type]) -> bool:
     return isinstance(record, dict) and {name: type(value) for name, value in record.items()} == fields
 
 
-def _entry(record: Any, what: str) -> Entry:
+def _entry(record: Any, what: str, version: int) -> Entry:
     if not _has_fields(record, {"dtype": str, "matmul": bool, "segments": list}) or record["dtype"] not in _FLOATS:
         raise QuenchError(f"{what} has an invalid description, {record!r:.200}. {AGAIN}")
-    specs = tuple(_spec(segment, what) for segment in record["segments"])
+    specs = tuple(_spec(segment, what, version) for segment in record["segments"])
     if len({(spec.kind, spec.shape[1:]) for spec in specs}) != 1 or (specs[0].kind == "conv_transpose" and specs[1:]):
         raise QuenchError(f"{what} has row segments that do not fit together. {AGAIN}")
     shape = checked_shape(list(logical_shape(specs)), what)
-    names = "+".join(dict.fromkeys(spec.dtype for spec in specs))
+    names = "+".join(dict.fromkeys(spec.algorithm or spec.dtype for spec in specs))
     size = sum(total_bytes(spec.planes) for spec in specs)
     return Entry(shape, _FLOATS[record["dtype"]], specs, record["matmul"], size, names)
 
 
-def _spec(record: Any, what: str) -> Spec:
-    if not _has_fields(record, _FIELDS):
+def _spec(record: Any, what: str, version: int) -> Spec:
+    optional = _SINCE_2 if version >= 2 and isinstance(record, dict) else {}
+    if not _has_fields(record, _FIELDS | {name: type(usual) for name, usual in optional.items() if name in record}):
         raise QuenchError(f"{what} has an invalid segment, {record!r:.200}. {AGAIN}")
     spec = Spec(**record | {"shape": checked_shape(record["shape"], what)})
     try:
         encoding(spec.dtype[:64])
     except KeyError:
         raise QuenchError(f"{what} has the unknown type {spec.dtype!r:.64}. Update Quench.") from None
+    if spec.algorithm and spec.algorithm not in TABLE:
+        raise QuenchError(f"{what} has the unknown algorithm {spec.algorithm!r:.64}. Update Quench.")
     dims = {"linear": (2,), "conv": (3, 4, 5), "conv_transpose": (3, 4, 5)}.get(spec.kind, ())
     if len(spec.shape) not in dims or 0 in spec.shape:
         raise QuenchError(f"{what} cannot be a {spec.kind!r:.40} weight of shape {spec.shape}. {AGAIN}")
@@ -195,10 +206,19 @@ def _spec(record: Any, what: str) -> Spec:
         "hadamard": not block
         or (2 <= block <= MAX_HADAMARD and block.bit_count() == 1 and math.prod(spec.shape[1:]) % block == 0),
         "rank": spec.rank >= 0,
-        "scale_dtype": spec.scale_dtype in _FLOATS,
+        "scale_dtype": spec.scale_dtype == E4M3 if spec.algorithm == "NVFP4" else spec.scale_dtype in _FLOATS,
         "factor_dtype": spec.factor_dtype in _FLOATS,
+        "smooth": not spec.smooth or spec.kind != "conv_transpose",
+        "block": spec.block == 1 or (spec.algorithm == "FP8_BLOCK_SCALES" and spec.block == 128),
+        "algorithm": not spec.algorithm or _follows_algorithm(spec),
     }
     for name, fits in valid.items():
         if not fits:
             raise QuenchError(f"{what} of shape {spec.shape} cannot have the {name} {record[name]!r:.40}. {AGAIN}")
     return spec
+
+
+def _follows_algorithm(spec: Spec) -> bool:
+    algorithm = TABLE[spec.algorithm]
+    scales = spec.scale_dtype in ("float32", E4M3) or bool(algorithm.smoothing)
+    return spec.dtype == algorithm.dtype and spec.kind != "conv_transpose" and scales

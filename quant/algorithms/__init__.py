@@ -1,0 +1,94 @@
+"""The `algorithm` setting: its names, and the spec and activations that it gives a layer. `fit` does the rounding."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+
+from ...errors import QuenchError
+from ...kernels.algorithms import TABLE
+from ...kernels.floats import E2M1, E4M3
+from ...kernels.spec import Spec
+from ..formats import make_spec
+
+ALGORITHMS = ("none", *TABLE)
+
+_SMALLEST_BLOCK = 16  # columns
+
+
+def algorithm_name(name: object) -> str:
+    """The canonical name of an algorithm as a user may write it."""
+    text = str(name).strip().upper()
+    if found := next((known for known in ALGORITHMS if known.upper() == text), None):
+        return found
+    near = difflib.get_close_matches(text, ALGORITHMS, n=1)
+    hint = f" Did you mean {near[0]}?" if near else ""
+    raise QuenchError(f"algorithm: unknown value {name!r}.{hint} Choose one of {', '.join(ALGORITHMS)}.")
+
+
+def needs_calibration(name: str) -> bool:
+    return (name := algorithm_name(name)) != "none" and bool(TABLE[name].smoothing)
+
+
+def uncalibrated(name: str) -> QuenchError:
+    return QuenchError(
+        f"algorithm {name} needs calibration and has none. Connect a Quench Calibrate node to the calibration input "
+        "(in Python, pass calibration=), or choose FP8, FP8_BLOCK_SCALES or NVFP4, which need none."
+    )
+
+
+def algorithm_spec(
+    name: str,
+    shape: tuple[int, ...],
+    kind: str,
+    group_size: int = 0,
+    svd_rank: int = 0,
+    hadamard: bool = False,
+    calibrated: bool = True,
+) -> tuple[Spec, str | None]:
+    """A layer that the algorithm cannot hold gets a plain type of the same width, and the reason comes with it.
+
+    `calibrated` says whether there are statistics for this layer. Only AWQ leaves the group size open.
+    """
+    algorithm = TABLE[name]
+    if obstacle := _obstacle(name, shape, kind, calibrated):
+        dtype = "uint4" if algorithm.dtype == E2M1 else algorithm.dtype
+        return make_spec(shape, kind, dtype, group_size, svd_rank, hadamard), f"{obstacle}, so it is plain {dtype}"
+    group = group_size if algorithm.smoothing == "awq" and group_size else algorithm.group
+    spec = make_spec(shape, kind, algorithm.dtype, group, svd_rank, hadamard)
+    spec = dataclasses.replace(spec, algorithm=name, smooth=bool(algorithm.smoothing))
+    if name == "FP8_BLOCK_SCALES":  # where the last block is narrower, each scale is stored several times
+        return dataclasses.replace(spec, group=_block_width(shape[1], group), block=group), None
+    return dataclasses.replace(spec, scale_dtype=E4M3) if name == "NVFP4" else spec, None
+
+
+def algorithm_activations(spec: Spec, matmul: str) -> str:
+    """What the ops get as `activations` for a layer that has an algorithm.
+
+    For a linear layer `auto` stays: the op reads the algorithm from the spec, and reports a device that lacks its
+    instruction. A convolution has only an int8 kernel, and is still subject to `conv_refusal`.
+    """
+    if matmul == "off":
+        return "float"
+    if spec.kind == "linear":
+        return matmul
+    return "int8" if matmul == "int8" or (matmul == "auto" and "int8" in TABLE[spec.algorithm].activations) else "float"
+
+
+def _block_width(columns: int, size: int) -> int:
+    return columns if columns <= size else math.gcd(columns, size)
+
+
+def _obstacle(name: str, shape: tuple[int, ...], kind: str, calibrated: bool) -> str | None:
+    algorithm = TABLE[name]
+    if kind == "conv_transpose":
+        return f"{name} is not defined for transposed convolutions"
+    if algorithm.smoothing and not calibrated:
+        return f"{name} needs statistics, and this layer did not run during calibration"
+    if name == "FP8_BLOCK_SCALES" and kind != "linear":
+        return f"{name} is not defined for convolutions"
+    ragged = name == "NVFP4" or (name == "FP8_BLOCK_SCALES" and shape[1] > algorithm.group)
+    if ragged and shape[1] % _SMALLEST_BLOCK:
+        return f"{name} needs a multiple of {_SMALLEST_BLOCK} input channels"
+    return None

@@ -1,0 +1,80 @@
+"""FP8, FP8_BLOCK_SCALES and NVFP4: float codes whose scales follow a published rule, with no search."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+
+from ...kernels import floats
+from ...kernels.algorithms import TABLE
+from ...kernels.encodings import encoding
+from ...kernels.hadamard import rotate
+from ...kernels.packing import pack
+from ...kernels.reference import Backend
+from ...kernels.spec import Segment, Spec
+from ..fitting.rounding import fit_segment
+
+_CHUNK = {"cpu": 1 << 18}  # weights rounded at a time
+_LARGE_CHUNK = 1 << 24
+
+
+def fit_scaled_floats(
+    weight: torch.Tensor, spec: Spec, name: str, rng: torch.Generator | None = None, previous: Segment | None = None
+) -> Segment:
+    """Like `fit_segment`. With `previous`, its scales stay where they still cover the weights."""
+    planes = _factors(weight, spec, name, previous)
+    weight = rotate(weight.flatten(1), spec.hadamard)
+    if spec.rank:
+        weight = torch.addmm(weight.float(), planes["up"].float(), planes["down"].float(), alpha=-1)
+    matrix = spec.to_matrix(weight)
+    step = max(1, _CHUNK.get(weight.device.type, _LARGE_CHUNK) // matrix.shape[1])
+    parts = [part.unflatten(1, (-1, spec.group)) for part in matrix.split(step)]
+    peaks = torch.cat([part.float().abs().amax(2) for part in parts])
+    if not peaks.isfinite().all():
+        fit_segment(weight, _plain(spec), name)  # raises, in the words that every type uses
+    planes |= _scales(peaks, spec, previous)
+    planes["codes"] = weight.new_empty(spec.planes["codes"][0], dtype=torch.uint8)
+    segment = Segment(spec, {key: planes[key] for key in spec.planes})
+    scales, old = segment.matrix.scale, None if previous is None else previous.matrix
+    for start, part in zip(range(0, len(matrix), step), parts, strict=True):
+        scale = scales[start : start + step, :, None]
+        values, noise = floats.over(part.float(), scale), None
+        if old is not None:
+            before = Backend(old.codes.device).decode(old.narrow(start, start + step), torch.float32)
+            moved = (part - before.to(part.device).view(part.shape)).abs()
+            noise = torch.rand(part.shape, generator=rng, device=part.device).sub_(0.5)
+            noise *= (moved > 0) & (moved < floats.step_at(values, spec.dtype) * scale)
+        codes = floats.encode(values, spec.dtype, noise).flatten(1)
+        planes["codes"][start : start + step] = pack(codes, encoding(spec.dtype).bits)
+    return segment
+
+
+def _plain(spec: Spec) -> Spec:
+    return dataclasses.replace(spec, dtype="int8", scale_dtype="float32", algorithm="", block=1)
+
+
+def _factors(weight: torch.Tensor, spec: Spec, name: str, previous: Segment | None) -> dict[str, torch.Tensor]:
+    if not spec.rank:
+        return {}
+    source = previous or fit_segment(weight, _plain(spec), name)
+    return {key: source.planes[key].to(weight.device) for key in ("up", "down")}
+
+
+def _scales(peaks: torch.Tensor, spec: Spec, previous: Segment | None) -> dict[str, torch.Tensor]:
+    """From the largest magnitude of each row's groups. A scale for the whole tensor is stored once for each row."""
+
+    def covering(key: str, scale: torch.Tensor) -> torch.Tensor:
+        return scale.contiguous() if previous is None else torch.maximum(scale, previous.planes[key].to(scale.device))
+
+    if spec.algorithm == "FP8_BLOCK_SCALES":
+        repeats = max(1, TABLE[spec.algorithm].group // spec.group) if previous is None else 1
+        blocks = F.max_pool2d(peaks[None], (spec.block, repeats), ceil_mode=True)[0]
+        blocks = blocks.repeat_interleave(repeats, 1)[:, : peaks.shape[1]]
+        return {"scale": covering("scale", blocks / floats.largest(spec.dtype))}
+    peak = peaks.amax().expand(len(peaks), 1) if previous is None else peaks.amax(1, keepdim=True)
+    if spec.algorithm == "FP8":
+        return {"scale": covering("scale", peak.expand_as(peaks) / floats.largest(spec.dtype))}
+    outer = covering("outer", floats.nvfp4_outer(peak))
+    return {"scale": floats.nvfp4_scales(peaks, outer), "outer": outer}

@@ -1,0 +1,87 @@
+"""Move the size of large input channels into the weights: SmoothQuant's formula and AWQ's search.
+
+A layer computes `(x * smooth) @ (W / smooth).T`, so `smooth` is the inverse of what both papers call s.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from ...kernels.algorithms import TABLE
+from ...kernels.dispatch import backend_for
+from ...kernels.ops import dense
+from ...kernels.spec import Spec
+from ..fitting.rounding import fit_segment
+from ..statistics import LayerStats
+
+AWQ_GRID = 20  # exponents from 0 up to 1
+_SEARCHED_ROWS = 512  # of the weight: the loss is a sum over them, so an even sample ranks the exponents alike
+_FLOOR = 1e-4  # of the largest channel: one that was silent in calibration may not be in use
+
+
+def derive(weight: torch.Tensor, spec: Spec, stats: LayerStats, name: str) -> torch.Tensor:
+    """The smoothing that the spec's algorithm asks for; SmoothQuant's if it has none."""
+    if spec.algorithm and TABLE[spec.algorithm].smoothing == "awq" and _ungrouped(stats, spec.shape[1]):
+        return awq(weight, spec, stats, name)
+    return smoothquant(weight, stats)
+
+
+def smoothquant(weight: torch.Tensor, stats: LayerStats, alpha: float = 0.5) -> torch.Tensor:
+    """s = max|x| ** alpha / max|W| ** (1 - alpha), for each input channel."""
+    inputs = stats.peak.to(weight.device).view(-1, weight.shape[1]).amax(0)  # a grouped convolution's groups share it
+    weights = weight.reshape(*weight.shape[:2], -1).abs().amax((0, 2)).float()
+    return _centred(_floored(weights) ** (1 - alpha) / _floored(inputs) ** alpha)
+
+
+def awq(weight: torch.Tensor, spec: Spec, stats: LayerStats, name: str = "weight") -> torch.Tensor:
+    """s = mean|x| ** alpha, with the alpha at which the rounded weight gives the least output error."""
+    sample = weight[:: -(-len(weight) // _SEARCHED_ROWS)].float()
+    trial = dataclasses.replace(spec, shape=tuple(sample.shape), rank=0, smooth=False, algorithm="")
+    rows, magnitude = stats.rows.to(weight.device), _floored(stats.magnitude.to(weight.device))
+    rows = rows / rows.abs().amax().clamp_min(1e-30)
+
+    def loss(smooth: torch.Tensor) -> float:
+        segment = fit_segment(divided(sample, smooth), trial, name)
+        error = divided(dense(backend_for(weight.device), [segment], torch.float32), 1 / smooth) - sample
+        return (trial.to_matrix(error) @ rows.t()).norm().item()
+
+    return min((_centred(magnitude ** -(step / AWQ_GRID)) for step in range(AWQ_GRID)), key=loss)
+
+
+def divided(weight: torch.Tensor, smooth: torch.Tensor) -> torch.Tensor:
+    """The fp32 weight that meets the smoothed input."""
+    return weight.float() / smooth.view(-1, *[1] * (weight.ndim - 2))
+
+
+def smoothed(stats: LayerStats, smooth: torch.Tensor) -> LayerStats:
+    """The statistics of the input once it is multiplied by `smooth`."""
+    smooth = smooth.cpu()
+    channels = smooth.repeat(len(stats.peak) // len(smooth))
+    gram = stats.gram
+    if gram is not None:
+        blocks = smooth.repeat(gram.shape[0] * gram.shape[1] // len(smooth)).view(gram.shape[:2])
+        gram = gram * blocks[:, :, None] * blocks[:, None, :]
+    return dataclasses.replace(
+        stats,
+        peak=stats.peak * channels,
+        magnitude=stats.magnitude * channels,
+        mean=stats.mean * channels,
+        square=stats.square * channels.square(),
+        gram=gram,
+        rows=stats.rows * smooth.repeat(stats.rows.shape[1] // len(smooth)),
+    )
+
+
+def _ungrouped(stats: LayerStats, channels: int) -> bool:
+    return len(stats.peak) == channels and stats.rows.numel() > 0
+
+
+def _floored(sizes: torch.Tensor) -> torch.Tensor:
+    return (sizes / sizes.amax().clamp_min(1e-30)).clamp_min(_FLOOR)
+
+
+def _centred(smooth: torch.Tensor) -> torch.Tensor:
+    """A common factor changes no result. This one keeps both the input and the weight inside float16's range."""
+    return smooth / (smooth.amax() * smooth.amin()).sqrt()
