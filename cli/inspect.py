@@ -7,7 +7,7 @@ import collections
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from ..quant.checkpoint import FORMAT_VERSION, Checkpoint, Entry
+from ..quant.checkpoint import Checkpoint, Entry
 from ..quant.checkpoint.tensorfile import dtype_name
 from .checkpoints import add_source, open_source, size_text
 
@@ -48,7 +48,7 @@ def type_table(entries: Collection[Entry]) -> str:
 def _format(source: Checkpoint) -> str:
     if source.format == "sdnq":
         return f"SDNQ {source.settings.get('sdnq_version') or '(no version)'}"
-    return {"quench": f"Quench format {FORMAT_VERSION}", "comfy_fp8": "ComfyUI scaled fp8"}.get(source.format, "float")
+    return {"quench": f"Quench format {source.version}", "comfy_fp8": "ComfyUI scaled fp8"}.get(source.format, "float")
 
 
 def _type(entry: Entry) -> str:
@@ -58,9 +58,10 @@ def _type(entry: Entry) -> str:
 def _details(entry: Entry) -> str:
     details = []
     for spec in entry.specs:
-        details.append("per row" if spec.group == spec.matrix_shape[1] else f"groups of {spec.group}")
+        groups = "per row" if spec.group == spec.matrix_shape[1] else f"groups of {spec.group}"
+        details.append(f"blocks of {spec.block}x{spec.group}" if spec.block > 1 else groups)
         details += ["codebook"] * spec.dtype.startswith("codebook") + [f"rank {spec.rank}"] * bool(spec.rank)
-        details += [f"Hadamard {abs(spec.hadamard)}"] * bool(spec.hadamard)
+        details += [f"Hadamard {abs(spec.hadamard)}"] * bool(spec.hadamard) + ["smoothed"] * spec.smooth
     details += ["float activations"] * (not entry.matmul) + [entry.doubt or ""]
     return ", ".join(filter(None, dict.fromkeys(details)))
 

@@ -32,12 +32,14 @@ def fit(
     """Round `weight` on its own device, one segment for each spec.
 
     A spec with `smooth` takes the one given, or else derives it from `stats`, which describe the input as it arrives.
+    With `fast`, an algorithm rounds to nearest as published. Other efforts also compensate the error of integer codes.
     """
     segments = []
     for part, spec in zip(weight.detach().split([spec.shape[0] for spec in specs]), specs, strict=True):
         part = part.float() if part.element_size() == 1 else part
         factors = _smoothing(part, spec, name, stats, smooth) if spec.smooth else None
-        seen = stats if stats is None or factors is None else smoothing.smoothed(stats, factors)
+        seen = stats if stats is None or factors is None else stats.scaled(factors)
+        seen = None if spec.algorithm and effort == "fast" else seen
         segments.append(_round(part, spec, name, factors, effort=effort, stats=seen))
     return PackedWeight(tuple(segments))
 
@@ -67,7 +69,7 @@ def _smoothing(
     if smooth is None:
         if stats is None:
             raise uncalibrated(spec.algorithm or "SmoothQuant")
-        if len(stats.peak) % spec.shape[1] or not stats.peak.isfinite().all():
+        if len(stats.peak) != spec.shape[1] or not stats.peak.isfinite().all():
             raise QuenchError(f"The calibration of {name} is for another model, or overflowed. Calibrate again.")
         return smoothing.derive(weight, spec, stats, name)
     if smooth.shape != spec.shape[1:2] or not (smooth.isfinite() & (smooth > 0)).all():

@@ -23,14 +23,14 @@ _FLOOR = 1e-4  # of the largest channel: one that was silent in calibration may 
 
 def derive(weight: torch.Tensor, spec: Spec, stats: LayerStats, name: str) -> torch.Tensor:
     """The smoothing that the spec's algorithm asks for; SmoothQuant's if it has none."""
-    if spec.algorithm and TABLE[spec.algorithm].smoothing == "awq" and _ungrouped(stats, spec.shape[1]):
+    if spec.algorithm and TABLE[spec.algorithm].smoothing == "awq":
         return awq(weight, spec, stats, name)
     return smoothquant(weight, stats)
 
 
 def smoothquant(weight: torch.Tensor, stats: LayerStats, alpha: float = 0.5) -> torch.Tensor:
     """s = max|x| ** alpha / max|W| ** (1 - alpha), for each input channel."""
-    inputs = stats.peak.to(weight.device).view(-1, weight.shape[1]).amax(0)  # a grouped convolution's groups share it
+    inputs = stats.peak.to(weight.device)
     weights = weight.reshape(*weight.shape[:2], -1).abs().amax((0, 2)).float()
     return _centred(_floored(weights) ** (1 - alpha) / _floored(inputs) ** alpha)
 
@@ -53,29 +53,6 @@ def awq(weight: torch.Tensor, spec: Spec, stats: LayerStats, name: str = "weight
 def divided(weight: torch.Tensor, smooth: torch.Tensor) -> torch.Tensor:
     """The fp32 weight that meets the smoothed input."""
     return weight.float() / smooth.view(-1, *[1] * (weight.ndim - 2))
-
-
-def smoothed(stats: LayerStats, smooth: torch.Tensor) -> LayerStats:
-    """The statistics of the input once it is multiplied by `smooth`."""
-    smooth = smooth.cpu()
-    channels = smooth.repeat(len(stats.peak) // len(smooth))
-    gram = stats.gram
-    if gram is not None:
-        blocks = smooth.repeat(gram.shape[0] * gram.shape[1] // len(smooth)).view(gram.shape[:2])
-        gram = gram * blocks[:, :, None] * blocks[:, None, :]
-    return dataclasses.replace(
-        stats,
-        peak=stats.peak * channels,
-        magnitude=stats.magnitude * channels,
-        mean=stats.mean * channels,
-        square=stats.square * channels.square(),
-        gram=gram,
-        rows=stats.rows * smooth.repeat(stats.rows.shape[1] // len(smooth)),
-    )
-
-
-def _ungrouped(stats: LayerStats, channels: int) -> bool:
-    return len(stats.peak) == channels and stats.rows.numel() > 0
 
 
 def _floored(sizes: torch.Tensor) -> torch.Tensor:

@@ -69,6 +69,7 @@ class Contents:
     metadata: dict[str, str]
     settings: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    version: int = 0  # of Quench's own format
 
 
 def plain_items(tensors: Mapping[str, Stored]) -> dict[str, Item]:

@@ -131,7 +131,7 @@ def read_native(found: Located, hints: Mapping[str, Hint]) -> Contents:
         if name in items or _like_a_plane(name, items):
             raise QuenchError(f"{path} holds the leftover tensor {name}, which its header does not explain. {AGAIN}")
     metadata = {name: value for name, value in found.metadata.items() if not name.startswith(_PREFIX)}
-    return Contents("quench", plain_items(rest) | items, config, metadata, settings)
+    return Contents("quench", plain_items(rest) | items, config, metadata, settings, version=int(version))
 
 
 def _like_a_plane(name: str, packed: Container[str]) -> bool:

@@ -30,6 +30,7 @@ class Checkpoint:
     files: every file that holds its tensors
     component, components: which part of a pipeline this is, and all of them; None and () for anything else
     format: `float`, `sdnq`, `comfy_fp8` or `quench`
+    version: that of the `quench` format, else 0
     config: the model's config.json without its quantization_config, or {}
     metadata: the header's entries, other than those that describe the quantization
     settings: those given to save_checkpoint, or the SDNQ config
@@ -46,7 +47,7 @@ class Checkpoint:
         self.path, self.files = found.path, found.files
         self.component, self.components = found.component, found.components
         self.format, self.config, self.metadata = contents.format, contents.config, contents.metadata
-        self.settings, self.warnings = contents.settings, contents.warnings
+        self.settings, self.warnings, self.version = contents.settings, contents.warnings, contents.version
         self.entries = {key: contents.items[key].entry for key in sorted(contents.items, key=_natural)}
         self._untrimmed = 0
         self._trim_after = max(2**23, sum(entry.stored_bytes for entry in self.entries.values()) // 64)

@@ -33,6 +33,8 @@ _MATMUL_TYPES = {"int8": "int8", "fp8": "float8_e4m3fn"}
 
 def sdnq_refusal(name: str, spec: Spec, config: Mapping[str, Any]) -> str | None:
     """Why sdnq could not read a layer, or might not."""
+    if spec.algorithm or spec.smooth:
+        return f"the SDNQ format cannot hold {spec.algorithm or 'smoothing'}"
     block = code_type(spec.dtype).block
     if math.prod(spec.shape) % block:
         return f"sdnq packs {spec.dtype} in blocks of {block} weights"
