@@ -10,6 +10,7 @@ from torch import nn
 from ..errors import QuenchError
 from ..quant.tree import own_copy
 from .blocks import find_units
+from .headers import prepare_headers
 from .host import Host
 from .marks import mark_layers, unmark_layers
 from .options import CompileOptions
@@ -37,6 +38,7 @@ def compile_blocks(module: nn.Module, **options: Any) -> nn.Module:
         units = {}
     if note := priority_note(settings, device):
         warnings.warn(note, stacklevel=2)
+    prepare_headers(settings, device)
     if settings.nvtx:
         mark_layers(result, units)
     for name, unit in units.items():

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 import torch._dynamo
@@ -41,22 +42,35 @@ def tracing_rules() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _patched() -> Iterator[None]:
-    dynamo = torch._dynamo.config.patch(
-        # All blocks of a class share the limit, which is 8, and past it they would silently run eagerly.
-        recompile_limit=1024,
-        accumulated_recompile_limit=1 << 16,
-        skip_nnmodule_hook_guards=False,  # else a hook in one block is lost in the graph that another made
-        force_nn_module_property_static_shapes=False,  # the side branch's length varies
-    )
-    # Duck shapes would take two sizes to be equal for good because they are equal now.
-    shapes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
-    with dynamo, shapes, inductor_config.patch(_known_instructions()):
+    """Not torch's `config.patch`: that defines a class on every use, and leaves a variable in the thread's context."""
+    earlier = [(config, name, getattr(config, name)) for config, name, _ in _rules()]
+    try:
+        for config, name, value in _rules():
+            setattr(config, name, value)
         yield
+    finally:
+        for config, name, value in earlier:
+            setattr(config, name, value)
 
 
 @functools.cache
-def _known_instructions() -> dict[str, bool]:
+def _rules() -> list[tuple[Any, str, Any]]:
+    dynamo = torch._dynamo.config
+    return [
+        # All blocks of a class share the limit, which is 8, and past it they would silently run eagerly.
+        (dynamo, "recompile_limit", 1024),
+        (dynamo, "accumulated_recompile_limit", 1 << 16),
+        (dynamo, "skip_nnmodule_hook_guards", False),  # else a hook in one block is lost in the graph that another made
+        (dynamo, "force_nn_module_property_static_shapes", False),  # the side branch's length varies
+        # Duck shapes would take two sizes to be equal for good because they are equal now.
+        (shape_config, "use_duck_shape", False),
+        # On a CPU, GELU is several times faster with tanh taken from exp. Its absolute error is one fp32 rounding.
+        (inductor_config, "cpp.use_decompose_tanh", True),
+        *([(inductor_config, "cpp.vec_isa_ok", True)] if _instructions_are_known() else []),
+    ]
+
+
+def _instructions_are_known() -> bool:
     """Inductor spends seconds on trial builds of vector instructions. Of x86's, only AMX is too new for some GCCs."""
     plain = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and not torch.cpu._is_amx_tile_supported()
-    trusted = plain and sys.platform == "linux" and inductor_config.cpp.vec_isa_ok is None
-    return {"cpp.vec_isa_ok": True} if trusted else {}
+    return plain and sys.platform == "linux" and inductor_config.cpp.vec_isa_ok is None

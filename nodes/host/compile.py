@@ -10,6 +10,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_api.torch_helpers.torch_compile import COMPILE_KEY, TORCH_COMPILE_KWARGS
 
 from ...compile.blocks import find_blocks, find_units
+from ...compile.headers import prepare_headers
 from ...compile.options import CompileOptions
 from ...compile.runner import Compiler
 from ...compile.toolchain import check_device, priority_note
@@ -48,6 +49,7 @@ def compile_model(source: Any, settings: CompileOptions) -> Any:
         logging.info("Quench: nothing is compiled: %s", eager)
     elif replaces_attention(device):
         notes.append("Compiled blocks use PyTorch attention, as ComfyUI's default on a CPU cannot be traced.")
+    prepare_headers(settings, device)
     out.model_options[TORCH_COMPILE_KWARGS] = settings.torch_arguments()
     change_plan(out, compiler=Compiler(settings), eager=eager, notes=tuple(notes))
     return out
