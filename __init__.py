@@ -13,12 +13,19 @@ if TYPE_CHECKING:
     from .compile.api import compile_blocks
     from .errors import QuenchError
     from .quant.api import quantize
+    from .quant.calibration import Calibration, gather
 
 __version__ = "0.1.0"
-__all__ = ["QuenchError", "comfy_entrypoint", "compile_blocks", "quantize"]
+__all__ = ["Calibration", "QuenchError", "comfy_entrypoint", "compile_blocks", "gather", "quantize"]
 
 _NAME = "comfyui_quench"
-_HOMES = {"quantize": "quant.api", "compile_blocks": "compile.api", "QuenchError": "errors"}
+_HOMES = {
+    "quantize": "quant.api",
+    "compile_blocks": "compile.api",
+    "QuenchError": "errors",
+    "Calibration": "quant.calibration",
+    "gather": "quant.calibration",
+}
 
 
 def _the_one_copy() -> ModuleType:

@@ -46,6 +46,9 @@ MODULATION = (
     "time_emb_proj",
 )
 
+# Convolutions that read a UNet's residual stream, with no norm before them.
+SHORTCUTS = ("conv_shortcut", "nin_shortcut", "skip_connection")
+
 # Attention classes with separate projections, each group in the order of its calls. None of them writes into an input
 # between two projections, so the projections that get the same tensor can share its rounding.
 _QKV = ("to_q", "to_k", "to_v")
