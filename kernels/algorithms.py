@@ -14,6 +14,8 @@ class Algorithm(NamedTuple):
     smoothing: str = ""  # how calibration scales the input channels
 
 
+BY_BLOCKS = ("fp8_block", "nvfp4")  # activations whose scales change along a row, as those of the weight do
+
 # Saved workflows and files hold these names: only ever append.
 TABLE = {
     "FP8": Algorithm(E4M3, -1, ("fp8",)),

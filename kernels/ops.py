@@ -1,7 +1,8 @@
 """The `torch.ops.quench` ops. To the compiler they are opaque, so the choice of kernel never needs a new graph.
 
 Each takes a weight as `planes` and `specs` (see spec.py), a side `branch` (branch.py) and a `label` (trace.py).
-`activations` is `float`, `int8`, `fp8`, or `auto` to let the device decide.
+`activations` is `float`, `int8`, `fp8`, or `auto` to let the device and the weight's algorithm decide. A weight of
+FP8_BLOCK_SCALES also takes `fp8_block`, and one of NVFP4 `nvfp4`: any device can compute those, if slowly.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 
+from .algorithms import BY_BLOCKS
 from .branch import Factors, pack_branch, placed, unpack_branch, with_branch
 from .dispatch import activations_of, backend_for
 from .hadamard import rotate
@@ -50,8 +52,10 @@ def _unfolded(rows: Tensor, segment: Segment) -> Tensor:
 
 
 def smoothed(x: Tensor, segment: Segment) -> Tensor:
-    """An input with its channels in dim 1, times the segment's smoothing: fp32, so that it cannot overflow."""
-    return x * segment.planes["smooth"].view(-1, *[1] * (x.ndim - 2)) if segment.spec.smooth else x
+    """An input with its channels in dim 1, times the segment's smoothing, in one pass and in its own dtype."""
+    if not segment.spec.smooth:
+        return x
+    return torch.mul(x, segment.planes["smooth"].view(-1, *[1] * (x.ndim - 2)), out=torch.empty_like(x))
 
 
 def conv_refusal(specs: Sequence[Spec], groups: int) -> str | None:
@@ -100,7 +104,7 @@ def _quantize_rows(x: Tensor, specs: str, activations: str) -> list[Tensor]:
     """Round `x` once for several layers that are stored alike. Where they would not read it, it is left unwritten."""
     backend, spec = backend_for(x.device), load_specs(specs)[0]
     activations, _ = _resolve(x, spec, activations)
-    if activations == "float":
+    if activations not in ("int8", "fp8"):
         return _fake_quantize_rows(x, specs, activations)
     rows = backend.quantize_rows(_flat(x), _code_dtype(backend, activations), spec.hadamard)
     return [rows.codes.view(torch.uint8), rows.scale, rows.total]  # as bytes: Inductor refuses fp8 on older cards
@@ -123,12 +127,15 @@ def _linear(
     if not x.numel():
         return x.new_empty((*x.shape[:-1], shape[0]))
     backend, flat, side = backend_for(x.device), _flat(x), unpack_branch(branch, shape)
-    activations, reason = _resolve(x, parsed[0], activations)
+    asked, (activations, reason) = activations, _resolve(x, parsed[0], activations)
     code_dtype = _code_dtype(backend, activations)
     rows = {parsed[0].hadamard: Rows(rounded[0].view(code_dtype), *rounded[1:])} if rounded else {}
     outputs, start = [], 0
     for segment in segments_of(parsed, planes):
         rotation, stop = segment.spec.hadamard, start + segment.spec.shape[0]
+        if start and (segment.spec.algorithm or parsed[0].algorithm):  # each part follows its own
+            activations, rows = _resolve(x, segment.spec, asked)[0], {}
+            code_dtype = _code_dtype(backend, activations)
         shift = None if bias is None else bias[start:stop].to(x.dtype).contiguous()
         low_rank = None
         if factors := _factors(segment, side, start, x.dtype):
@@ -137,8 +144,10 @@ def _linear(
         if activations == "float":
             source = rotate(smoothed(flat, segment), rotation).to(x.dtype)
             ran = backend.float_matmul(source, segment.matrix, shift, low_rank)
+        elif activations in BY_BLOCKS:
+            ran = backend.block_matmul(rotate(smoothed(flat, segment), rotation), segment, shift, low_rank, x.dtype)
         elif segment.spec.smooth:
-            own = backend.quantize_rows(smoothed(flat, segment), code_dtype, rotation)
+            own = backend.quantize_rows(flat, code_dtype, rotation, segment.planes["smooth"])
             ran = backend.matmul(own, segment.matrix, shift, low_rank, x.dtype)
         else:
             if rotation not in rows:

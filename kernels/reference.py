@@ -12,10 +12,11 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from . import floats
 from .encodings import value_range, value_table
 from .hadamard import rotate
-from .packing import fields, unpack
-from .spec import Matrix
+from .packing import fields, pack, unpack
+from .spec import Matrix, Segment, Spec
 
 TILE = 1 << 22  # weights that are decoded at a time, so that no float copy of a whole layer is made
 
@@ -91,6 +92,12 @@ def row_bounds(matrix: Matrix) -> torch.Tensor:
     return torch.maximum((scale * low + zero).abs(), (scale * high + zero).abs()).amax(1)
 
 
+def like_rows(spec: Spec, count: int) -> Spec:
+    """How `count` rows of activations are stored to meet a weight of FP8_BLOCK_SCALES or NVFP4."""
+    shape = (count, spec.shape[1])
+    return Spec(spec.dtype, "linear", shape, spec.group, scale_dtype=spec.scale_dtype, algorithm=spec.algorithm)
+
+
 def tiles(matrix: Matrix, size: int = TILE) -> Iterator[tuple[slice, Matrix]]:
     step = max(32, size // matrix.columns // 32 * 32)
     for start in range(0, matrix.rows, step):
@@ -163,9 +170,11 @@ class Backend:
         codes = (unpack(matrix.codes, kind.bits, matrix.columns) - middle).view(torch.int8)
         return RowScaled(codes, scale, None if matrix.zero is None else matrix.zero[:, 0].float() + middle * scale)
 
-    def quantize_rows(self, x: torch.Tensor, dtype: torch.dtype, hadamard: int) -> Rows:
-        """Rotate, scale and round a float [M, K] whose last dimension is contiguous."""
-        x = rotate(x, hadamard).float()
+    def quantize_rows(
+        self, x: torch.Tensor, dtype: torch.dtype, hadamard: int, smooth: torch.Tensor | None = None
+    ) -> Rows:
+        """Smooth, rotate, scale and round a float [M, K] whose last dimension is contiguous."""
+        x = rotate(x if smooth is None else x * smooth, hadamard).float()
         scale = (x.abs().amax(1) / limit(dtype)).clamp_min_(torch.finfo(torch.float32).tiny)
         codes = round_to(x / scale[:, None], dtype).contiguous()
         return Rows(codes, scale, codes.float().sum(1) * scale)
@@ -185,6 +194,30 @@ class Backend:
                 tile.addmm_(low_rank.left.float(), low_rank.up[span].float().t())
             out[:, span] = tile if bias is None else tile.add_(bias[span])
         return Ran(out, "int8_torch" if rows.codes.dtype == torch.int8 else "fp8_torch", self.reason)
+
+    def round_blocks(self, x: torch.Tensor, spec: Spec) -> Segment:
+        """Round a float [M, K] in the groups of a weight's `spec`. No token's result depends on another token."""
+        spec = like_rows(spec, len(x))
+        if spec.algorithm != "NVFP4":
+            rows = self.quantize_rows(x.reshape(-1, spec.group), torch.float8_e4m3fn, 0)
+            codes = rows.codes.view(torch.uint8).view(spec.shape)
+            return Segment(spec, {"codes": codes, "scale": rows.scale.view(len(x), -1)})
+        groups = x.float().unflatten(1, (-1, spec.group))
+        peaks = groups.abs().amax(2)
+        outer = floats.nvfp4_outer(peaks.amax(1, keepdim=True))
+        scale = floats.nvfp4_scales(peaks, outer)
+        values = floats.over(groups, (floats.values_of(scale, floats.E4M3) * outer)[:, :, None])
+        codes = pack(floats.encode(values, spec.dtype).flatten(1), 4)
+        return Segment(spec, {"codes": codes, "scale": scale, "outer": outer})
+
+    def block_matmul(
+        self, x: torch.Tensor, weight: Segment, bias: torch.Tensor | None, low_rank: LowRank | None, dtype: torch.dtype
+    ) -> Ran:
+        """`x` rounded by `round_blocks`, times the weight as it is stored."""
+        rounded = self.decode(self.round_blocks(x, weight.spec).matrix, torch.float32)
+        wide = None if low_rank is None else LowRank(low_rank.left.float(), low_rank.up.float())
+        out = self.float_matmul(rounded, weight.matrix, None if bias is None else bias.float(), wide).out
+        return Ran(out.to(dtype), "nvfp4_torch" if weight.spec.algorithm == "NVFP4" else "fp8_block_torch", self.reason)
 
     def float_matmul(self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, low_rank: LowRank | None) -> Ran:
         """A float [M, K] times the decoded weight."""

@@ -113,7 +113,7 @@ def _merge(run: list[Segment]) -> Segment:
 def _cut_columns(segment: Segment, start: int, stop: int) -> Segment:
     spec, planes = segment
     width, bits = spec.shape[1], encoding(spec.dtype).bits
-    grouped = spec.group < width
+    grouped = spec.group < width or "outer" in planes
     units = [spec.group if grouped else 1, abs(spec.hadamard) or 1]
     if spec.kind != "linear" or not 0 <= start < stop <= width or any(at % n for at in (start, stop) for n in units):
         raise QuenchError(

@@ -5,6 +5,7 @@ typedef struct {
     i64 dtype, rows, columns, stride, hadamard, step;
     int8_t *codes;
     float *scale, *total;
+    const float *smooth; /* a factor for each column, or NULL */
 } Rounding;
 
 /* Entries `(at + lane) ^ flip`. */
@@ -38,6 +39,10 @@ static void round_rows_task(const void *data, i64 index, void *scratch) {
     for (i64 m = index * job->step; m < MIN(job->rows, (index + 1) * job->step); m++) {
         float *row = scratch;
         read_floats(row, job->x, m * job->stride, count, job->dtype);
+        if (job->smooth) {
+            for (i64 i = 0; i < whole; i += LANES) store(row + i, load(row + i) * load(job->smooth + i));
+            for (i64 i = whole; i < count; i++) row[i] *= job->smooth[i];
+        }
         if (job->hadamard) row = rotate_row(row, row + ROUND_UP(count, LANES), count, job->hadamard);
         vi largest = {0}, sum = {0};
         for (i64 i = 0; i < count; i += LANES) largest = larger(largest, magnitude(load(row + i)));

@@ -121,10 +121,10 @@ class CpuBackend(Backend):
             return self.kernels.row_scaled(matrix)
         return super().row_scaled(matrix, dtype)
 
-    def quantize_rows(self, x: Tensor, dtype: torch.dtype, hadamard: int) -> Rows:
+    def quantize_rows(self, x: Tensor, dtype: torch.dtype, hadamard: int, smooth: Tensor | None = None) -> Rows:
         if self.kernels and dtype == torch.int8 and x.dtype in DTYPES and x.numel():
-            return self.kernels.quantize_rows(x, hadamard)
-        return super().quantize_rows(x, dtype, hadamard)
+            return self.kernels.quantize_rows(x, hadamard, smooth)
+        return super().quantize_rows(x, dtype, hadamard, smooth)
 
     def matmul(
         self, rows: Rows, matrix: Matrix, bias: Tensor | None, low_rank: LowRank | None, dtype: torch.dtype

@@ -31,9 +31,9 @@ EXPORT const char *quench_start(Launch launcher) {
     return VARIANT;
 }
 
-EXPORT int quench_round_rows(const void *x, i64 dtype, i64 rows, i64 columns, i64 stride, i64 hadamard, int8_t *codes,
-                             float *scale, float *total, i64 threads) {
-    Rounding job = {x, dtype, rows, columns, stride, hadamard, rows_per_task(columns), codes, scale, total};
+EXPORT int quench_round_rows(const void *x, i64 dtype, i64 rows, i64 columns, i64 stride, i64 hadamard,
+                             const float *smooth, int8_t *codes, float *scale, float *total, i64 threads) {
+    Rounding job = {x, dtype, rows, columns, stride, hadamard, rows_per_task(columns), codes, scale, total, smooth};
     prefer_large_pages(codes, rows * columns);
     return run(round_rows_task, &job, CEIL_DIV(rows, job.step), 2 * ROUND_UP(columns, LANES) * sizeof(float), threads);
 }

@@ -24,7 +24,7 @@ _INT8, _OFFSET, _UNSIGNED, _FP8, _TABLE = range(5)
 
 # The arguments before the number of threads: p for a pointer, i an integer, w a weight and r a result.
 _SIGNATURES = {
-    "round_rows": "piiiiippp",
+    "round_rows": "piiiiipppp",
     "round_pixels": "piiiipp",
     "decode": "wpi",
     "row_scaled": "wppp",
@@ -141,13 +141,14 @@ class Kernels:
         if self._functions[name](*arguments, torch.get_num_threads()):
             raise MemoryError(f"No memory is left for the scratch buffers of the CPU kernel {name}.")
 
-    def quantize_rows(self, x: Tensor, hadamard: int) -> Rows:
+    def quantize_rows(self, x: Tensor, hadamard: int, smooth: Tensor | None = None) -> Rows:
         count, columns = x.shape
         if hadamard and (columns % hadamard or abs(hadamard).bit_count() != 1):
             raise RuntimeError(f"Rows of {columns} cannot be rotated in blocks of {abs(hadamard)}.")
         rows = Rows(_empty(count, columns, dtype=torch.int8), _empty(count), _empty(count))
         source = _rows_address(x, columns), DTYPES[x.dtype], count, columns, x.stride(0)
-        self._call("round_rows", *source, hadamard, *(part.data_ptr() for part in rows))
+        factors = _address(smooth, (columns,), torch.float32)
+        self._call("round_rows", *source, hadamard, factors, *(part.data_ptr() for part in rows))
         return rows
 
     def decode(self, matrix: Matrix, dtype: torch.dtype) -> Tensor:

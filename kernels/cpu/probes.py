@@ -103,6 +103,7 @@ def disagreement(backend: Backend) -> str | None:
                 {
                     "rounding": side.quantize_rows(x, torch.int8, 0).codes,
                     "rotation": side.quantize_rows(x, torch.int8, 8).scale,
+                    "smoothing": side.quantize_rows(x, torch.int8, 0, floats(216)).codes,
                     "decode": side.decode(weight, dtype),
                     "int8 matmul": side.matmul(rows, weight, bias, low_rank, dtype).out,
                     "float matmul": side.float_matmul(x, weight, bias, low_rank).out,

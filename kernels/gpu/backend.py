@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from .. import switches
+from ..algorithms import BY_BLOCKS
 from ..reference import Backend, Geometry, LowRank, Ran, Rows, RowScaled, is_direct, tiles
 from ..spec import Matrix
 from ..store import remembered
@@ -53,11 +54,15 @@ class GpuBackend(Backend):
         return self._verdicts[activations]
 
     def lacks(self, activations: str) -> str | None:
-        if activations not in ("int8", "fp8"):
-            return super().lacks(activations)
-        if activations == "fp8" and self.card.fp8 is None:
-            return f"{self.card.name} ({self.card.arch}) has no fp8 matmul"
-        return self._obstacle(activations)
+        card = f"{self.card.name} ({self.card.arch})"
+        if activations == "nvfp4" and not self.card.nvfp4:
+            return f"{card} has no nvfp4 matmul, which needs NVIDIA compute capability 10.0"
+        if activations.startswith("fp8") and self.card.fp8 is None:
+            return f"{card} has no fp8 matmul"
+        return self._why_no_blocks(activations) if activations in BY_BLOCKS else self._obstacle(activations)
+
+    def _why_no_blocks(self, activations: str) -> str | None:
+        return f"rounding activations in blocks needs Triton ({self.reason})"
 
     @property
     def _half(self) -> torch.dtype:

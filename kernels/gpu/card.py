@@ -46,6 +46,11 @@ class Card:
         return not self.sm and not self.matrix_cores
 
     @property
+    def nvfp4(self) -> bool:
+        """Blackwell multiplies e2m1 with an e4m3 scale for each 16. AMD's fp4 takes other scales."""
+        return self.sm >= 100
+
+    @property
     def fp8(self) -> torch.dtype | None:
         """The type that its matrix instructions multiply."""
         if self.arch.startswith("gfx94"):

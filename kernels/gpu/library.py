@@ -1,4 +1,4 @@
-"""torch's own int8 and fp8 matmuls, with the padding and layouts that they need on a GPU.
+"""torch's own int8, fp8 and fp4 matmuls, with the padding and layouts that they need on a GPU.
 
 `_scaled_mm` wants a row-major left side, a column-major right side, K and N in multiples of 16, and bf16 output with
 row scales. `_int_mm` wants more than 16 rows and multiples of 8; cuBLAS refuses some layouts unless M is one of 32.
@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from ..reference import LowRank, Rows, RowScaled
+from ..spec import Segment
 
 Tensor = torch.Tensor
 Finish = Callable[[Tensor, Rows, RowScaled, Tensor | None, Tensor], None]
@@ -94,3 +95,31 @@ def rowwise_mm(
         out_dtype=dtype,
     )
     return add_low_rank(out[:, :outputs].contiguous(), low_rank)
+
+
+def swizzled(scale: Tensor) -> Tensor:
+    """The bytes of e4m3 scales in cuBLAS's order: tiles of 128 rows by 4, with rows 32 apart side by side."""
+    scale = padded(scale, 128, 4)
+    tiles = scale.view(len(scale) // 128, 4, 32, -1, 4).permute(0, 3, 2, 1, 4)
+    return tiles.flatten().view(torch.float8_e4m3fn)
+
+
+def nvfp4_mm(
+    rows: Segment, weight: Segment, bias: Tensor | None, low_rank: LowRank | None, dtype: torch.dtype, *, finish: Finish
+) -> Tensor:
+    """`_scaled_mm` with the e4m3 scales, and then the outer ones in a pass of their own. Raw sums overflow fp16."""
+    count, outputs = rows.spec.shape[0], weight.spec.shape[0]
+    out = weight.planes["outer"].new_empty((count, outputs), dtype=dtype)
+    right = padded(weight.planes["codes"], 16, 16).view(torch.float4_e2m1fn_x2).t()
+    right_scale = swizzled(weight.planes["scale"])
+    by_output = RowScaled(right, weight.planes["outer"].view(-1), None)
+    step = max(128, CHUNK // outputs // 128 * 128)
+    for start in range(0, count, step):
+        codes, scale, outer = (rows.planes[name][start : start + step] for name in ("codes", "scale", "outer"))
+        left = padded(codes, 1, 16).view(torch.float4_e2m1fn_x2)
+        sums = torch._scaled_mm(left, right, swizzled(scale), right_scale, out_dtype=torch.bfloat16)
+        finish(
+            sums[:, :outputs], Rows(left, outer.view(-1), outer.view(-1)), by_output, bias, out[start : start + step]
+        )
+        del sums
+    return add_low_rank(out, low_rank)

@@ -78,9 +78,18 @@ def _scaled(sums, token, output, row_scales, totals, scales, zeros, bias):
 
 
 @triton.jit
-def _store(out, result, token, output, count, outputs):
+def store_tile(out, result, token, output, count, outputs):
     at = token.to(tl.int64)[:, None] * outputs + output[None, :]
     tl.store(out + at, result.to(out.dtype.element_ty), (token < count)[:, None] & (output < outputs)[None, :])
+
+
+@triton.jit
+def tile_corner(count, outputs, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Programs go down a few row blocks before they move across, so that those running together share tiles in L2."""
+    per_group = _GROUP_M * tl.cdiv(outputs, BLOCK_N)
+    first = tl.program_id(0) // per_group * _GROUP_M
+    height = tl.minimum(tl.cdiv(count, BLOCK_M) - first, _GROUP_M)
+    return (first + tl.program_id(0) % per_group % height) * BLOCK_M, tl.program_id(0) % per_group // height * BLOCK_N
 
 
 @triton.jit(do_not_specialize=["count", "rank_blocks"])
@@ -91,12 +100,7 @@ def matmul_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """out = (x @ weight.T) * row_scales * scales + totals * zeros + bias + left @ up.T"""
-    # Programs go down a few row blocks before they move across, so that those running together share tiles in L2.
-    per_group = _GROUP_M * tl.cdiv(outputs, BLOCK_N)
-    first = tl.program_id(0) // per_group * _GROUP_M
-    height = tl.minimum(tl.cdiv(count, BLOCK_M) - first, _GROUP_M)
-    top = (first + tl.program_id(0) % per_group % height) * BLOCK_M
-    side = tl.program_id(0) % per_group // height * BLOCK_N
+    top, side = tile_corner(count, outputs, BLOCK_M, BLOCK_N)
     # Past an edge, rows are read again from the start and never stored, so the loop needs no mask for them.
     token = (top + tl.arange(0, BLOCK_M)) % count
     output = (side + tl.arange(0, BLOCK_N)) % outputs
@@ -129,7 +133,7 @@ def matmul_kernel(
     result = _scaled(sums, token, output, row_scales, totals, scales, zeros, bias)
     if out.dtype.element_ty != tl.float32:
         result = add_low_rank(result, left, up, token, output, rank_blocks)
-    _store(out, result, top + tl.arange(0, BLOCK_M), side + tl.arange(0, BLOCK_N), count, outputs)
+    store_tile(out, result, top + tl.arange(0, BLOCK_M), side + tl.arange(0, BLOCK_N), count, outputs)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -144,7 +148,7 @@ def finish_kernel(
     inside = (token < count)[:, None] & (output < outputs)[None, :]
     tile = tl.load(sums + token.to(tl.int64)[:, None] * stride + output[None, :], inside)
     result = _scaled(tile, token % count, output % outputs, row_scales, totals, scales, zeros, bias)
-    _store(out, result, token, output, count, outputs)
+    store_tile(out, result, token, output, count, outputs)
 
 
 def matmul(

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Rotate, scale and round activations in one kernel.
+"""Smooth, rotate, scale and round activations in one kernel.
 
 Codes are made with integer arithmetic and stored as bytes. So no fp8 type reaches the compiler, and ties go to even on
 every card, whatever its conversion instructions do.
@@ -82,9 +82,17 @@ def _rotate(x, STAGES: tl.constexpr, BY_FOURS: tl.constexpr):
     return x
 
 
+@triton.jit
+def _smoothed(tile, smooth, column, columns):
+    tile = tile.to(tl.float32)
+    if smooth is not None:
+        tile *= tl.load(smooth + column, column < columns, 0.0)
+    return tile
+
+
 @triton.jit(do_not_specialize=["count"])
 def quantize_kernel(
-    x, codes, scales, totals, count, columns, batch_stride, row_stride, column_stride,
+    x, smooth, codes, scales, totals, count, columns, batch_stride, row_stride, column_stride,
     LIMIT: tl.constexpr, LOWEST: tl.constexpr, STAGES: tl.constexpr, BY_FOURS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -100,7 +108,7 @@ def quantize_kernel(
     for start in range(0, columns, BLOCK_K):
         column = start + tl.arange(0, BLOCK_K)[None, :]
         tile = tl.load(source + column.to(tl.int64) * column_stride, live[:, None] & (column < columns), 0.0)
-        largest = tl.maximum(largest, magnitude(_rotate(tile.to(tl.float32), STAGES, BY_FOURS)))
+        largest = tl.maximum(largest, magnitude(_rotate(_smoothed(tile, smooth, column, columns), STAGES, BY_FOURS)))
     scale = scale_for(tl.max(largest, 1), LIMIT)
 
     total = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
@@ -108,14 +116,15 @@ def quantize_kernel(
         column = start + tl.arange(0, BLOCK_K)[None, :]
         inside = live[:, None] & (column < columns)
         tile = tl.load(source + column.to(tl.int64) * column_stride, inside, 0.0)
-        code, value = round_codes(_rotate(tile.to(tl.float32), STAGES, BY_FOURS) / scale[:, None], LOWEST)
+        tile = _rotate(_smoothed(tile, smooth, column, columns), STAGES, BY_FOURS)
+        code, value = round_codes(tile / scale[:, None], LOWEST)
         tl.store(codes + row[:, None] * columns + column, code, inside)
         total += value
     tl.store(scales + row, scale, live)
     tl.store(totals + row, tl.sum(total, 1) * scale, live)
 
 
-def quantize_rows(x: torch.Tensor, dtype: torch.dtype, hadamard: int) -> Rows:
+def quantize_rows(x: torch.Tensor, dtype: torch.dtype, hadamard: int, smooth: torch.Tensor | None = None) -> Rows:
     """`x` is [M, K], or [B, M, K] with any strides, such as an image with its channels moved last."""
     batches, count, columns = (1, *x.shape) if x.ndim == 2 else x.shape
     codes = x.new_empty((batches * count, columns), dtype=torch.uint8)
@@ -124,7 +133,7 @@ def quantize_rows(x: torch.Tensor, dtype: torch.dtype, hadamard: int) -> Rows:
     block_k = max(abs(hadamard), min(power_of_two(columns), 1024 if x.stride(-1) == 1 else 32))
     block_m = max(1, 1024 // block_k) if x.stride(-1) == 1 else 2048 // block_k
     quantize_kernel[(batches * -(-count // block_m),)](
-        x, codes, scale, total, count, columns, 0 if x.ndim == 2 else x.stride(0), x.stride(-2), x.stride(-1),
+        x, smooth, codes, scale, total, count, columns, 0 if x.ndim == 2 else x.stride(0), x.stride(-2), x.stride(-1),
         **target(dtype), STAGES=max(0, hadamard.bit_length() - 1) >> by_fours, BY_FOURS=by_fours,
         BLOCK_M=block_m, BLOCK_K=block_k, num_warps=4,
     )  # fmt: skip

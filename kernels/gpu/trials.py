@@ -5,13 +5,14 @@ They keep every size that selects compiled code, so the kernel that is checked i
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 
 from ..encodings import encoding, value_range
-from ..reference import Backend, Geometry, LowRank, Rows, RowScaled, limit, round_to
-from ..spec import Matrix
+from ..reference import Backend, Geometry, LowRank, Rows, RowScaled, like_rows, limit, round_to
+from ..spec import Matrix, Segment, Spec
 from .tuning import Trial
 
 CPU = torch.device("cpu")
@@ -55,6 +56,16 @@ class Random:
         scale = self.scales(rows, 1, size=columns**-0.5 / limit(dtype))
         return Matrix(encoding(str(dtype).removeprefix("torch.")), columns, codes, scale, None)
 
+    def blocks(self, spec: Spec) -> Segment:
+        """Of FP8_BLOCK_SCALES or NVFP4, at a size that gives products near 1."""
+        size, shapes = spec.shape[1] ** -0.25, {name: shape for name, (shape, _) in spec.planes.items()}
+        if spec.algorithm == "NVFP4":
+            scale = self.bytes(*shapes["scale"]) % 24 + 96  # from 32 to 240
+            planes = self.bytes(*shapes["codes"]), scale, self.scales(*shapes["outer"], size=size / 600)
+            return Segment(spec, dict(zip(shapes, planes, strict=True)))
+        codes = self.codes(spec.shape[0], spec.shape[1], torch.float8_e4m3fn).view(torch.uint8)
+        return Segment(spec, {"codes": codes, "scale": self.scales(*shapes["scale"], size=size / 200)})
+
     def low_rank(self, rows: int, outputs: int, dtype: torch.dtype) -> LowRank:
         return LowRank(self.normal(rows, 24, dtype=dtype) / 8, self.normal(outputs, 24, dtype=dtype))
 
@@ -83,14 +94,16 @@ def _same_rounding(actual: Rows | RowScaled, expected: Rows | RowScaled) -> bool
     return _close(actual.scale, expected.scale, 1e-4)
 
 
-def quantize_rows(x: torch.Tensor, dtype: torch.dtype, hadamard: int) -> Trial:
-    sample = Random(x.device).normal(37, x.shape[1], dtype=x.dtype)
-    expected = _REFERENCE.quantize_rows(sample.cpu(), dtype, hadamard)
+def quantize_rows(x: torch.Tensor, dtype: torch.dtype, hadamard: int, smooth: torch.Tensor | None = None) -> Trial:
+    random = Random(x.device)
+    sample = random.normal(37, x.shape[1], dtype=x.dtype)
+    smooth = None if smooth is None else random.scales(x.shape[1], size=1.0)
+    expected = _REFERENCE.quantize_rows(sample.cpu(), dtype, hadamard, _on_cpu(smooth))
 
     def agrees(rows: Rows) -> bool:
         return _same_rounding(rows, expected) and _close(rows.total, rows.codes.float().sum(1) * rows.scale)
 
-    return Trial((sample, dtype, hadamard), agrees)
+    return Trial((sample, dtype, hadamard, smooth), agrees)
 
 
 def decode(like: Matrix, dtype: torch.dtype) -> Trial:
@@ -153,3 +166,31 @@ def conv(x: torch.Tensor, like: Matrix, bias: torch.Tensor | None, geometry: Geo
     arguments = (sample, random.matrix(like, outputs), shift, geometry)
     expected = _REFERENCE.int8_conv(*map(_on_cpu, arguments)).out
     return Trial(arguments, lambda out: _close(out, expected, 2e-2))
+
+
+def round_blocks(x: torch.Tensor, spec: Spec) -> Trial:
+    sample = Random(x.device).normal(37, x.shape[1], dtype=x.dtype)
+    expected = _decoded(_REFERENCE.round_blocks(sample.cpu(), spec))
+    return Trial((sample, spec), lambda rows: _close(_decoded(rows), expected, 5e-2))  # a tie may go the other way
+
+
+def _decoded(segment: Segment) -> torch.Tensor:
+    return _REFERENCE.decode(_on_cpu(segment.matrix), torch.float32)
+
+
+def block_matmul(like: Segment, bias: torch.Tensor | None, dtype: torch.dtype) -> Trial:
+    random, outputs = Random(like.planes["codes"].device), _like(like.spec.shape[0], 272)
+    rows = random.blocks(like_rows(like.spec, _ROWS))
+    weight = random.blocks(dataclasses.replace(like_rows(like.spec, outputs), block=like.spec.block))
+    shift, low_rank = (
+        None if bias is None else random.normal(outputs, dtype=dtype),
+        random.low_rank(_ROWS, outputs, dtype),
+    )
+    left, up = (factor.cpu().float() for factor in low_rank)
+    expected = _decoded(rows) @ _decoded(weight).t() + left @ up.t() + (0.0 if shift is None else shift.cpu())
+
+    def timed(count: int) -> tuple[Any, ...]:
+        count = min(count, max(1024, _TIMED_OUTPUTS // like.spec.shape[0] // 256 * 256))
+        return random.blocks(like_rows(like.spec, count)), like, bias, None, dtype
+
+    return Trial((rows, weight, shift, low_rank, dtype), lambda out: _close(out, expected), timed)

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from .. import switches
 from ..ops import FEW_ROWS
 from ..reference import Geometry, LowRank, Ran, Rows, RowScaled, by_tap, is_direct
-from ..spec import Matrix
-from . import conv, library, matmul, rounding, trials, weights
+from ..spec import Matrix, Segment, Spec
+from . import blocks, conv, library, matmul, rounding, trials, weights
 from .backend import Candidates, GpuBackend
 from .probe import triton_version
 
@@ -57,13 +57,51 @@ class TritonBackend(GpuBackend):
         }
         return ours if self.triton_mm else ours | rivals
 
-    def quantize_rows(self, x: Tensor, dtype: torch.dtype, hadamard: int) -> Rows:
+    def quantize_rows(self, x: Tensor, dtype: torch.dtype, hadamard: int, smooth: Tensor | None = None) -> Rows:
+        arguments = x, dtype, hadamard, smooth
         if abs(hadamard) <= rounding.WIDEST_ROTATION:
-            key = ("quantize_rows", x.shape[1], x.dtype, dtype, hadamard)
-            trial = functools.partial(trials.quantize_rows, x, dtype, hadamard)
-            if ran := self.tuner.run(key, {"triton": rounding.quantize_rows}, trial, (x, dtype, hadamard)):
+            key = ("quantize_rows", x.shape[1], x.dtype, dtype, hadamard, smooth is None)
+            trial = functools.partial(trials.quantize_rows, *arguments)
+            if ran := self.tuner.run(key, {"triton": rounding.quantize_rows}, trial, arguments):
                 return ran[1]
-        return super().quantize_rows(x, dtype, hadamard)
+        return super().quantize_rows(*arguments)
+
+    def _why_no_blocks(self, activations: str) -> str | None:
+        if activations == "nvfp4":
+            return None
+        if self.card.fp8 != torch.float8_e4m3fn:
+            return f"{self.card.arch} multiplies another fp8 type than e4m3fn"
+        return self._why_no_dot()
+
+    def block_candidates(self, spec: Spec, dtype: torch.dtype) -> Candidates:
+        """What may multiply this FP8_BLOCK_SCALES or NVFP4 weight into `dtype`, on a card that has the instruction."""
+        kernel = "nvfp4_triton" if spec.algorithm == "NVFP4" else "fp8_block_triton"
+        tiles = [] if self.triton_mm is False else blocks.tiles_for(self.card, spec)
+        found: Candidates = {f"{kernel}:{tile}": functools.partial(blocks.matmul, tile=tile) for tile in tiles}
+        if spec.algorithm == "NVFP4" and not self.triton_mm and (dtype == torch.bfloat16 or not found):
+            found["nvfp4_scaled_mm"] = functools.partial(library.nvfp4_mm, finish=self._finish)
+        return found
+
+    def round_blocks(self, x: Tensor, spec: Spec) -> Segment:
+        if spec.algorithm == "NVFP4":
+            key, trial = ("round_blocks", x.shape[1], x.dtype), functools.partial(trials.round_blocks, x, spec)
+            if ran := self.tuner.run(key, {"triton": blocks.quantize_nvfp4}, trial, (x, spec)):
+                return ran[1]
+        return super().round_blocks(x, spec)
+
+    def block_matmul(
+        self, x: Tensor, weight: Segment, bias: Tensor | None, low_rank: LowRank | None, dtype: torch.dtype
+    ) -> Ran:
+        spec = weight.spec
+        kind = (spec.algorithm, spec.shape, spec.group, spec.block, dtype)
+        if kind not in self._candidates:
+            self._candidates[kind] = self.block_candidates(spec, dtype)
+        key, trial = ("block_matmul", *kind, bias is None), functools.partial(trials.block_matmul, weight, bias, dtype)
+        arguments = (self.round_blocks(x, spec), weight, bias, low_rank, dtype)
+        if ran := self.tuner.run(key, self._candidates[kind], trial, arguments, len(x)):
+            return Ran(ran[1], ran[0].split(":")[0])
+        reason = f"{spec.algorithm} runs with float activations here: {self.tuner.failure(key)}"
+        return self.float_matmul(x.to(dtype), weight.matrix, bias, low_rank)._replace(reason=reason)
 
     def decode(self, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         if weights.supported(matrix.encoding) and dtype in (torch.float32, torch.bfloat16, torch.float16):

@@ -32,7 +32,7 @@ def smoothquant(weight: torch.Tensor, stats: LayerStats, alpha: float = 0.5) -> 
     """s = max|x| ** alpha / max|W| ** (1 - alpha), for each input channel."""
     inputs = stats.peak.to(weight.device)
     weights = weight.reshape(*weight.shape[:2], -1).abs().amax((0, 2)).float()
-    return _centred(_floored(weights) ** (1 - alpha) / _floored(inputs) ** alpha)
+    return _levelled(_floored(weights) ** (1 - alpha) / _floored(inputs) ** alpha, stats)
 
 
 def awq(weight: torch.Tensor, spec: Spec, stats: LayerStats, name: str = "weight") -> torch.Tensor:
@@ -47,7 +47,7 @@ def awq(weight: torch.Tensor, spec: Spec, stats: LayerStats, name: str = "weight
         error = divided(dense(backend_for(weight.device), [segment], torch.float32), 1 / smooth) - sample
         return (trial.to_matrix(error) @ rows.t()).norm().item()
 
-    return min((_centred(magnitude ** -(step / AWQ_GRID)) for step in range(AWQ_GRID)), key=loss)
+    return min((_levelled(magnitude ** -(step / AWQ_GRID), stats) for step in range(AWQ_GRID)), key=loss)
 
 
 def divided(weight: torch.Tensor, smooth: torch.Tensor) -> torch.Tensor:
@@ -59,6 +59,7 @@ def _floored(sizes: torch.Tensor) -> torch.Tensor:
     return (sizes / sizes.amax().clamp_min(1e-30)).clamp_min(_FLOOR)
 
 
-def _centred(smooth: torch.Tensor) -> torch.Tensor:
-    """A common factor changes no result. This one keeps both the input and the weight inside float16's range."""
-    return smooth / (smooth.amax() * smooth.amin()).sqrt()
+def _levelled(smooth: torch.Tensor, stats: LayerStats) -> torch.Tensor:
+    """A common factor changes no result. For float16's sake, centre them on 1 unless the largest input would grow."""
+    growth = (smooth * _floored(stats.peak.to(smooth.device))).amax()
+    return smooth / torch.maximum((smooth.amax() * smooth.amin()).sqrt(), growth)

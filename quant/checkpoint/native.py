@@ -221,4 +221,5 @@ def _spec(record: Any, what: str, version: int) -> Spec:
 def _follows_algorithm(spec: Spec) -> bool:
     algorithm = TABLE[spec.algorithm]
     scales = spec.scale_dtype in ("float32", E4M3) or bool(algorithm.smoothing)
+    scales = scales and (spec.algorithm != "NVFP4" or spec.group == algorithm.group)
     return spec.dtype == algorithm.dtype and spec.kind != "conv_transpose" and scales

@@ -65,6 +65,7 @@ def _start():
 
     interpreter._patch_lang_tensor = patch_for_new_numpy
     _mend_bfloat16(interpreter)
+    interpreter.InterpreterBuilder.create_dot_scaled = functools.partial(_nvfp4_dot, interpreter.TensorHandle)
     assert sys.modules["comfyui_quench"].__path__ == [str(ROOT)]
 
 
@@ -89,6 +90,19 @@ def _mend_bfloat16(interpreter):
         return dot(self, a, b, *rest)
 
     builder.cast_impl, builder.create_dot = rounding_cast, widening_dot
+
+
+def _nvfp4_dot(handle, left, left_scale, _, right, right_scale, *rest):
+    """Blackwell's instruction as PTX defines it. The interpreter lacks it, or reads every scale as a power of two."""
+
+    def values(pairs, scale):
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        codes = torch.stack([pairs & 15, pairs >> 4], 2).flatten(1).long()
+        scale = torch.tensor(scale.data).view(torch.float8_e4m3fn).float()
+        return torch.cat([sizes, -sizes])[codes] * scale.repeat_interleave(16, 1)
+
+    product = values(torch.tensor(left.data), left_scale) @ values(torch.tensor(right.data).t(), right_scale).t()
+    return handle(product.numpy() + rest[-1].data, rest[-1].dtype.scalar)
 
 
 _tests_in = functools.cache(runpy.run_path)
