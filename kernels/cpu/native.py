@@ -20,7 +20,7 @@ Tensor = torch.Tensor
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _CPU = torch.device("cpu")
-_INT8, _OFFSET, _UNSIGNED, _FP8, _TABLE = range(5)
+_INT8, _OFFSET, _UNSIGNED, _FP8, _TABLE, _FP4 = range(6)
 
 # The arguments before the number of threads: p for a pointer, i an integer, w a weight and r a result.
 _SIGNATURES = {
@@ -81,7 +81,8 @@ def _meaning(kind: Encoding) -> tuple[Tensor, int, tuple[float, ...]]:
     if kind.kind == "fp8":
         mantissa = 3 if "e4m3" in kind.name else 2
         layout = (mantissa, 1 - round(math.log2(values[1 << mantissa])), int(values[:128].argmax()))
-    code = {"int": _OFFSET if kind.offset else _INT8, "uint": _UNSIGNED, "fp8": _FP8}.get(kind.kind, _TABLE)
+    other = _FP4 if kind.signed and kind.bits == 4 else _TABLE
+    code = {"int": _OFFSET if kind.offset else _INT8, "uint": _UNSIGNED, "fp8": _FP8}.get(kind.kind, other)
     return values, code, (*layout, *value_range(kind.name))
 
 

@@ -5,7 +5,7 @@
  */
 #define RUN 3072
 
-enum { INT8, OFFSET, UNSIGNED, FP8, TABLE };
+enum { INT8, OFFSET, UNSIGNED, FP8, TABLE, FP4 };
 
 typedef struct {
     const uint8_t *codes;
@@ -115,6 +115,13 @@ INLINE vf fp8_values(const Weight *w, const uint8_t *codes) {
 
 INLINE vf table_values(const float *values, const uint8_t *codes, int mask) { BY_LANE(vf, values[codes[i] & mask]); }
 
+/* A sign and one of 8 magnitudes, which a register holds. */
+INLINE vf fp4_values(const float *values, const uint8_t *codes) {
+    if (LANES < 8) return table_values(values, codes, 15);
+    vi code = load_uint8(codes);
+    return (vf)((vu)permute(load(values), code & 7) | (vu)(code & 8) << 28);
+}
+
 INLINE vf weights_of(const Weight *w, int kind, const uint8_t *codes, vf scale, vf zero, int exact) {
     switch (kind) {
     case INT8: return to_float(load_int8(codes)) * scale;
@@ -122,6 +129,7 @@ INLINE vf weights_of(const Weight *w, int kind, const uint8_t *codes, vf scale, 
     case UNSIGNED:
         return exact ? to_float(load_uint8(codes)) * scale + zero : fmadd(to_float(load_uint8(codes)), scale, zero);
     case FP8: return fp8_values(w, codes) * scale;
+    case FP4: return fp4_values(w->values, codes) * scale;
     default: return table_values(w->values, codes, (1 << w->bits) - 1) * scale + zero;
     }
 }
@@ -132,6 +140,7 @@ INLINE vf weights_of(const Weight *w, int kind, const uint8_t *codes, vf scale, 
      : (w)->kind == OFFSET   ? function(OFFSET, __VA_ARGS__) \
      : (w)->kind == UNSIGNED ? function(UNSIGNED, __VA_ARGS__) \
      : (w)->kind == FP8      ? function(FP8, __VA_ARGS__) \
+     : (w)->kind == FP4      ? function(FP4, __VA_ARGS__) \
                              : function(TABLE, __VA_ARGS__))
 
 INLINE void scale_codes(int kind, Weight w, const Groups *groups, const uint8_t *codes, i64 count, float *out) {

@@ -113,8 +113,7 @@ def tiles_for(card: Card, spec: Spec) -> list[Tile]:
     depth = max(32, power_of_two(spec.group))
     if spec.group % 16:  # these operands are rearranged byte by byte, in registers
         return [Tile(32, 64, depth, 8, 1)]
-    stages = 3 if card.sm else 2
-    return [Tile(64, 128, depth, 8, stages), Tile(128, 128, depth, 8, stages)]
+    return [Tile(64, 128, depth, 8, 3), Tile(128, 128, depth, 8, 3)] if card.sm else [Tile(64, 128, depth, 8, 2)]
 
 
 def quantize_nvfp4(x: torch.Tensor, spec: Spec) -> Segment:

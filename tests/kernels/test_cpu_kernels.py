@@ -184,3 +184,10 @@ def test_any_convolution(backend, axes, name, images, channels, width, dtype, la
 def test_convolutions_beyond_one_block(backend, channels, kernel, length):
     geometry = Geometry((kernel,), (1,), (1,), (1,), 1)
     check_conv(backend, packed("uint8", (9, channels, kernel)), torch.randn(2, channels, length), geometry)
+
+
+@pytest.mark.parametrize(("columns", "dtype"), list(zip((5, 203, 192), DTYPES, strict=True)))
+def test_smoothing_inside_the_rounding(backend, columns, dtype):
+    x, smooth = torch.randn(9, columns).to(dtype), torch.rand(columns) + 0.1
+    expected = REFERENCE.quantize_rows(x.float() * smooth, torch.int8, 0)
+    assert all(map(torch.equal, backend.quantize_rows(x, torch.int8, 0, smooth), expected))

@@ -9,7 +9,7 @@ import torch
 from comfyui_quench.kernels.reference import Geometry, LowRank, Rows
 from comfyui_quench.quant.formats import WEIGHT_TYPES
 from support.gpu import needs_triton
-from support.gpu_targets import TARGETS, compiling, empty, empty_matrix
+from support.gpu_targets import TARGETS, assert_fit, compiling, empty, empty_matrix
 
 pytestmark = needs_triton
 
@@ -27,14 +27,6 @@ def rows_of(count, columns, dtype):
 
 def named(built, name):
     return [one for one in built if one.name == f"{name}_kernel"]
-
-
-def assert_fit(built, arch):
-    assert built
-    for one in built:
-        assert one.kernel.metadata.shared <= TARGETS[arch].shared, (one.name, one.constants)
-        assert (getattr(one.kernel.metadata, "tmem_size", 0) or 0) <= 512
-        assert one.resources()[1] == 0, f"{one.name} {one.constants} spills"
 
 
 def int8_instruction(arch):

@@ -1,4 +1,4 @@
-"""A decoder of format 1 in plain numpy, written from docs/file-format.md. It shares no code with Quench."""
+"""A decoder of formats 1 and 2 in plain numpy, written from docs/file-format.md. It shares no code with Quench."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 _STORAGE = {"U8": "u1", "I64": "<i8", "F16": "<f2", "F32": "<f4", "BF16": "<u2"}
+_PLANES = ("codes", "scale", "zero", "up", "down", "outer", "smooth")
 
 
 def decode_file(path):
@@ -13,7 +14,7 @@ def decode_file(path):
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start])
     metadata, tensors = header.pop("__metadata__"), {}
-    assert metadata["quench.format_version"] == "1"
+    assert metadata["quench.format_version"] in ("1", "2")
     for name, record in header.items():
         first, last = record["data_offsets"]
         array = np.frombuffer(data[start + first : start + last], _STORAGE[record["dtype"]]).reshape(record["shape"])
@@ -21,7 +22,7 @@ def decode_file(path):
     for key, record in json.loads(metadata["quench.weights"]).items():
         parts = []
         for number, segment in enumerate(record["segments"]):
-            planes = {p: tensors.pop(f"{key}.{number}.{p}", None) for p in ("codes", "scale", "zero", "up", "down")}
+            planes = {p: tensors.pop(f"{key}.{number}.{p}", None) for p in _PLANES}
             parts.append(_segment(segment, **planes))
         tensors[key] = np.concatenate(parts)
     return tensors
@@ -39,11 +40,14 @@ def unpack_rows(packed, bits, columns):
     return codes[:, :columns]
 
 
-def _segment(record, codes, scale, zero, up, down):
+def _segment(record, codes, scale, zero, up, down, outer, smooth):
     name, shape, kind = record["dtype"], record["shape"], record["kind"]
     columns = shape[0] if kind == "conv_transpose" else int(np.prod(shape[1:]))
     bits = int(re.search(r"\d+", name)[0])
     codes = unpack_rows(codes, bits, columns).reshape(len(codes), -1, record["group"])
+    scale = np.repeat(scale, record.get("block", 1), 0)[: len(codes)]
+    if outer is not None:
+        scale = _values(record["scale_dtype"], 8, scale.astype(np.int64)) * outer
     if name.startswith("codebook"):
         matrix = np.take_along_axis(scale, codes, 2).astype(np.float64)
     else:
@@ -62,6 +66,8 @@ def _segment(record, codes, scale, zero, up, down):
         while len(rotation) < size:
             rotation = np.kron(rotation, seed)
         weight = weight.reshape(-1, size) @ rotation / np.sqrt(size)
+    if smooth is not None:
+        weight = weight.reshape(*shape[:2], -1) * smooth[:, None]
     return weight.reshape(shape)
 
 

@@ -101,6 +101,14 @@ def compiling(arch):
         yield backend, built
 
 
+def assert_fit(built, arch):
+    assert built
+    for one in built:
+        assert one.kernel.metadata.shared <= TARGETS[arch].shared, (one.name, one.constants)
+        assert (getattr(one.kernel.metadata, "tmem_size", 0) or 0) <= 512
+        assert one.resources()[1] == 0, f"{one.name} {one.constants} spills"
+
+
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device=META)
 
