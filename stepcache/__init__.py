@@ -1,0 +1,1 @@
+"""Skip a model's blocks on steps where their result has barely changed."""

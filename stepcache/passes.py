@@ -1,0 +1,184 @@
+"""One call of the network, seen from its blocks.
+
+A stage's residual is its last block's output less an anchor: its first block's input or, where that block is the probe
+and always runs, its output. On a skipped step the blocks hand their inputs on, and the last answers with the new anchor
+plus the residual. That drops what was added between the blocks on this step, as the residual holds it already.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from ..compile.swap import wrapped
+from .memory import Memory, Place
+from .stages import Inputs, Outline, tensors_in
+
+Indicator = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], torch.Tensor]  # of the first block and its arguments
+
+
+class Diverged(Exception):
+    """This call's blocks or shapes are not those of the call that was stored."""
+
+
+@dataclass
+class Stack:
+    stages: dict[str, dict[str, nn.Module]]
+    outlines: dict[Hashable, Outline | None] = field(default_factory=dict)  # by block and way of calling it
+
+
+@dataclass
+class Pass:
+    stack: Stack
+    memories: Sequence[Memory]  # one for each equal part of the batch
+    sigma: float
+    indicator: Indicator | None  # None for the first block's residual
+    decide: Callable[[Callable[[], torch.Tensor]], list[bool]]  # which parts are skipped
+
+    def __post_init__(self) -> None:
+        self.skips: list[bool] = []
+        self.residuals: dict[Place, torch.Tensor] = {}
+        self.served: set[Place] = set()
+        self.ends: dict[str, str] = {}
+        self._expected = next((memory.ends for memory in self.memories if memory.ends), {})
+        self._starts: dict[str, str] = {}
+        self._anchors: dict[str, list[Any]] = {}
+        self._calls: collections.Counter[str] = collections.Counter()
+
+    @property
+    def skipping(self) -> bool:
+        return bool(self.skips) and all(self.skips)
+
+    @property
+    def complete(self) -> bool:
+        """Whether every stage ended on the block that was expected to end it."""
+        return all(name == self._end_of(stage) for stage, name in self.ends.items())
+
+    def run(self, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
+        try:
+            with self._watching():
+                out = proceed()
+        finally:
+            self._anchors.clear()
+        for memory, skip in zip(self.memories, self.skips, strict=False):
+            if skip and (self.ends != memory.ends or self.served != memory.entries[-1].residuals.keys()):
+                raise Diverged
+        return out
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as wrappers:
+            for stage, blocks in self.stack.stages.items():
+                for name, block in blocks.items():
+                    wrappers.enter_context(wrapped(block, functools.partial(self._block, stage, name)))
+            yield
+
+    def _end_of(self, stage: str) -> str:
+        return self._expected.get(stage) or next(reversed(self.stack.stages[stage]))
+
+    def _block(self, stage: str, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inputs, run = tensors_in(args, kwargs), functools.partial(forward, *args, **kwargs)
+        self.ends[stage] = name
+        self._calls[name] += 1
+        if not self.skips and self.indicator is None:
+            result = self._probe(stage, name, inputs, run)
+        else:
+            if not self.skips and (indicator := self.indicator) is not None:
+                self.skips = self.decide(lambda: indicator(self.stack.stages[stage][name], args, kwargs))
+            if self._starts.setdefault(stage, name) == name:
+                result = self._open(stage, name, inputs, run)
+            else:
+                result = self._inner(name, inputs, run)
+        return self._close(stage, name, result) if name == self._end_of(stage) else result
+
+    def _probe(self, stage: str, name: str, inputs: Inputs, run: Callable[[], Any]) -> Any:
+        self._starts[stage] = name
+        result, carried = self._run_first(name, inputs, run)
+        outputs = self._anchors[stage] = _copy(tree_flatten(result)[0])
+
+        def residual() -> torch.Tensor:
+            """Of the picture, which blocks take first."""
+            outline, order = self.stack.outlines.get((name, *inputs)), list(inputs)
+            if outline is None:
+                return next(output for output in outputs if _is_float(output))
+            floats = [index for index, output in enumerate(outputs) if _is_float(output)]
+            first = min(floats, key=lambda index: order.index(outline.slots[index] or ()))
+            return outputs[first] - carried[first]
+
+        self.skips = self.decide(residual)
+        return result
+
+    def _open(self, stage: str, name: str, inputs: Inputs, run: Callable[[], Any]) -> Any:
+        if self.skipping and (outline := self.stack.outlines.get((name, *inputs))):
+            self._anchors[stage] = outline.carried(inputs)
+            return tree_unflatten(_copy(self._anchors[stage]), outline.structure)  # ControlNets add in place
+        result, self._anchors[stage] = self._run_first(name, inputs, run)
+        return result
+
+    def _run_first(self, name: str, inputs: Inputs, run: Callable[[], Any]) -> tuple[Any, list[Any]]:
+        """Also returns the input that each output carries on, as it was: blocks write into their inputs."""
+        key, outlines = (name, *inputs), self.stack.outlines
+        if key in outlines:
+            outline = outlines[key]
+            carried = _copy(outline.carried(inputs)) if outline else []
+            return run(), carried
+        before = _copy(inputs)
+        result = run()
+        outline = outlines[key] = Outline.of(result, inputs, before)
+        return result, outline.carried(before) if outline else []
+
+    def _inner(self, name: str, inputs: Inputs, run: Callable[[], Any]) -> Any:
+        key, outlines = (name, *inputs), self.stack.outlines
+        if self.skipping and (outline := outlines.get(key)):
+            return tree_unflatten(outline.carried(inputs), outline.structure)
+        result = run()
+        if key not in outlines:
+            outlines[key] = Outline.of(result, inputs)
+        return result
+
+    def _close(self, stage: str, name: str, result: Any) -> Any:
+        outputs, structure = tree_flatten(result)
+        anchors = dict(enumerate(self._anchors[stage]))
+        for index, output in enumerate(outputs):
+            if not _is_float(output):
+                continue
+            place, anchor = (name, self._calls[name], index), anchors.get(index)
+            if not _is_float(anchor) or anchor.shape != output.shape:  # type: ignore[union-attr]
+                anchor = output.new_zeros(()).expand_as(output)
+            assert anchor is not None
+            if not self.skipping:
+                self.residuals[place] = output - anchor
+            if any(self.skips):
+                outputs[index] = self._estimate(place, anchor, output)
+        return tree_unflatten(outputs, structure)
+
+    def _estimate(self, place: Place, anchor: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        """A part that is skipped gets its estimate even if its batch ran, so that batching changes nothing."""
+        count = len(self.memories)
+        parts = list(output.tensor_split(count))
+        for index, base in enumerate(anchor.tensor_split(count)):
+            if self.skips[index]:
+                residual = self.memories[index].estimate(place, self.sigma)
+                if residual is None or residual.shape != base.shape:
+                    raise Diverged
+                parts[index] = residual + base
+                if residual.dtype == torch.float16:  # some models run at the very end of its range
+                    parts[index].clamp_(-65504, 65504)
+        self.served.add(place)
+        return parts[0] if count == 1 else torch.cat(parts)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 0
+
+
+def _copy(values: Any) -> Any:
+    return tree_map_only(torch.Tensor, torch.clone, values)
