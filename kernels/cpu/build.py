@@ -38,7 +38,7 @@ def compilers() -> Iterator[list[str]]:
     yield from ([path] for path in {os.path.realpath(path): path for path in found if path}.values())
 
 
-def load(compiler: Sequence[str], extra: Sequence[str] = ()) -> ctypes.CDLL:
+def load(compiler: Sequence[str], extra: Sequence[str] = (), source: Path = SOURCE) -> ctypes.CDLL:
     """The library for this CPU, built first unless it is in the cache. Raises QuenchError with the cause."""
     target, macros = _target(compiler, extra)
     flags = [*FLAGS, *target, *extra, "-shared"]
@@ -48,15 +48,15 @@ def load(compiler: Sequence[str], extra: Sequence[str] = ()) -> ctypes.CDLL:
         flags.append("-Wa,-muse-unaligned-vector-move")  # MinGW does not align the stack for wide vectors
     # The macros name the compiler's version and each feature of the CPU, so machines can share a cache folder.
     digest = hashlib.sha256(repr((flags, sorted(macros.splitlines()), sys.platform)).encode())
-    for path in sorted(SOURCE.parent.glob("*.[ch]")):
+    for path in sorted({source, *SOURCE.parent.glob("*.h")}):
         digest.update(path.read_bytes())
-    name = f"kernels-{digest.hexdigest()[:24]}{'.dll' if os.name == 'nt' else '.so'}"
+    name = f"{source.stem}-{digest.hexdigest()[:24]}{'.dll' if os.name == 'nt' else '.so'}"
     try:
-        return _load_from(cache_dir() / "cpu" / name, [*compiler, str(SOURCE), *flags])
+        return _load_from(cache_dir() / "cpu" / name, [*compiler, str(source), *flags])
     except OSError:  # the cache is read-only, full or mounted without the right to execute
         try:
             with tempfile.TemporaryDirectory(prefix="quench-", ignore_cleanup_errors=True) as folder:
-                return _load_from(Path(folder) / name, [*compiler, str(SOURCE), *flags])
+                return _load_from(Path(folder) / name, [*compiler, str(source), *flags])
         except OSError as error:
             raise QuenchError(f"the kernels cannot be stored ({error}); QUENCH_CACHE_DIR names the folder") from error
 
