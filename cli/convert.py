@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import collections
+import dataclasses
 import textwrap
 
+from ..quant.algorithms import ALGORITHMS
 from ..quant.checkpoint import open_checkpoint
 from ..quant.checkpoint.convert import convert_to_file, convert_to_folder
 from ..quant.checkpoint.locate import absolute
@@ -13,7 +15,7 @@ from ..quant.options import QuantOptions
 from .checkpoints import add_source, open_source, size_text, warn, writing
 from .inspect import type_table
 
-_OPTIONS = ("weights_dtype", "group_size", "svd_rank", "hadamard", "quant_conv", "skip", "overrides", "matmul")
+_OPTIONS = [field.name for field in dataclasses.fields(QuantOptions) if field.name != "lora"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip", action="append", metavar="PATTERNS", help="layers to leave in float: names or globs, with commas")
     add("--overrides", action="append", metavar="'PATTERN: TYPE'", help="other types for some layers, with commas")
     add("--matmul", help="auto (default), int8, fp8 or off")
+    add("--fit", help="how hard to search for scales: auto (default), fast or best")
+    add("--algorithm", help=f"in place of --weights-dtype: {', '.join(ALGORITHMS[1:])}")
+    add("--budget-gb", type=float, metavar="GB", help="choose each layer's type so that the network fits in this size")
+    add("--calibration", metavar="FILE", help="statistics that Quench Calibrate or `gather` saved")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -42,12 +48,10 @@ def run(args: argparse.Namespace) -> int:
     warn(plan.notes)
     if not (to_folder or named_as_file):
         warn([f"ComfyUI will list {target.name} only if its name ends in .safetensors."])
-    by_reason = collections.defaultdict(list)
-    for name, reason in plan.skipped.items():
-        by_reason[reason].append(name)
-    for reason, names in by_reason.items():
-        print(f"Not quantized ({reason}):")
-        print(textwrap.fill(", ".join(names), 120, initial_indent="  ", subsequent_indent="  ", break_long_words=False))
+    _list("Not quantized", plan.skipped)
+    if plan.recipe:
+        _list("Stored differently", plan.recipe.remarks)
+        _list("Float activations", plan.recipe.exact)
     written = open_checkpoint(target / (source.component or "") if to_folder else target).entries.values()
     before, after = (sum(entry.stored_bytes for entry in entries) for entries in (source.entries.values(), written))
     print(f"\n{type_table(written)}\n")
@@ -55,3 +59,12 @@ def run(args: argparse.Namespace) -> int:
         f"Wrote {target} in {'the SDNQ' if to_folder else 'Quench'} format: {size_text(before)} to {size_text(after)}."
     )
     return 0
+
+
+def _list(title: str, reasons: dict[str, str]) -> None:
+    by_reason = collections.defaultdict(list)
+    for name, reason in reasons.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        print(f"{title} ({reason}):")
+        print(textwrap.fill(", ".join(names), 120, initial_indent="  ", subsequent_indent="  ", break_long_words=False))

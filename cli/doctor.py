@@ -14,7 +14,7 @@ import torch
 from .. import __version__
 from ..compile.toolchain import missing_toolchain
 from ..kernels import switches
-from ..kernels.dispatch import backend_for, choose_activations
+from ..kernels.dispatch import backend_for, choose_activations, conv_activations
 from ..kernels.gpu.probe import brief, fitting_triton, triton_version
 from ..kernels.store import cache_dir
 
@@ -84,6 +84,8 @@ def _abilities(device: torch.device) -> Iterator[Line]:
     for weights, dtype in (("integer", "int8"), ("fp8", "float8_e4m3fn")):
         activations, reason = choose_activations(device, "auto", dtype)
         yield f"auto, {weights} weights", f"{activations} activations" + (f", as {reason}" if reason else "")
+    activations, reason = conv_activations(device, "auto", "int8")
+    yield "auto, convolutions", f"{activations} activations" + (f", as {reason}" if reason else "")
     for activations in ("int8", "fp8"):
         if refusal := backend.refusal(activations):
             yield f"matmul={activations}", f"refused: {refusal}"

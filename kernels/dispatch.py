@@ -35,6 +35,16 @@ def choose_activations(device: torch.device, matmul: str, dtype: str) -> tuple[s
     return ("float", None) if matmul in ("off", "float") else _choose(backend_for(device), matmul, dtype)
 
 
+def conv_activations(device: torch.device, matmul: str, dtype: str) -> tuple[str, str | None]:
+    """`float` or `int8` for a convolution that `conv_refusal` allows. The device times it apart from the matmul."""
+    if matmul != "auto":
+        return matmul, None
+    if not ((kind := encoding(dtype)).bits <= 8 and kind.kind in ("int", "uint", "fp8")):
+        return "float", f"the int8 convolution is not made for {dtype} weights"
+    reason = backend_for(device).why_not_auto_conv()
+    return "float" if reason else "int8", reason
+
+
 def activations_of(device: torch.device, matmul: str, spec: Spec) -> tuple[str, str | None]:
     """The same for one layer. Under `auto`, one that has an algorithm gets that algorithm's activations."""
     if matmul == "auto" and spec.algorithm:

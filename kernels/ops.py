@@ -15,7 +15,7 @@ import torch
 
 from .algorithms import BY_BLOCKS
 from .branch import Factors, pack_branch, placed, unpack_branch, with_branch
-from .dispatch import activations_of, backend_for
+from .dispatch import activations_of, backend_for, conv_activations
 from .hadamard import rotate
 from .reference import Backend, Geometry, LowRank, Ran, Rows
 from .spec import Segment, Spec, dump_specs, load_specs, logical_shape, segments_of
@@ -199,16 +199,19 @@ def _conv(
     activations: str,
     label: str,
 ) -> Tensor:
-    """A zero-padded convolution of a batch. `activations` is `float`, or `int8` where `conv_refusal` allows it."""
+    """A zero-padded convolution of a batch. `activations` is `float`, unless `conv_refusal` allows int8."""
     parsed = load_specs(specs)
     shape = logical_shape(parsed)
     _check_input(x, x.shape[1], shape[1] * groups, planes, label)
     backend, segments, side = backend_for(x.device), segments_of(parsed, planes), unpack_branch(branch, shape)
     geometry = Geometry(shape[2:], tuple(stride), tuple(padding), tuple(dilation), groups)
     bias = None if bias is None else bias.to(x.dtype).contiguous()
+    activations, reason = conv_activations(x.device, activations, parsed[0].dtype)
     if activations == "float" or not x.numel() or min(geometry.output_size(x.shape[2:])) < 1:
         weight = dense(backend, segments, backend.float_dtype(x.dtype), side)
-        ran = Ran(backend.float_conv(x, weight, bias, geometry), f"weight_only_{backend.name}", backend.reason)
+        ran = Ran(
+            backend.float_conv(x, weight, bias, geometry), f"weight_only_{backend.name}", reason or backend.reason
+        )
     else:
         ran = backend.int8_conv(smoothed(x, segments[0]).to(x.dtype), segments[0].matrix, bias, geometry)
         if factors := _factors(segments[0], side, 0, x.dtype):

@@ -57,6 +57,9 @@ class Geometry(NamedTuple):
         return tuple((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in zip(size, *self[:4], strict=True))
 
 
+THREE_BY_THREE = Geometry((3, 3), (1, 1), (1, 1), (1, 1), 1)  # on which `auto` times convolutions
+
+
 class Ran(NamedTuple):
     """A result with the kernel that made it, for the report. `reason` says why it was not the fastest one."""
 
@@ -127,6 +130,10 @@ class Backend:
         The answer changes the picture, so it must be the same every time on one device.
         """
         return self.reason or f"no fast {activations} matmul on this {self.device.type} device"
+
+    def why_not_auto_conv(self) -> str | None:
+        """The same for convolutions in int8."""
+        return self.reason or f"no fast int8 convolution on this {self.device.type} device"
 
     def lacks(self, activations: str) -> str | None:
         """Why this device has no instruction for an algorithm's activations; None if it has one."""
@@ -238,6 +245,13 @@ class Backend:
         convolve = (F.conv1d, F.conv2d, F.conv3d)[len(geometry.kernel) - 1]
         out = convolve(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype), *geometry[1:])
         return out.to(x.dtype).contiguous()
+
+    def decoded_conv(
+        self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, geometry: Geometry
+    ) -> torch.Tensor:
+        """What `int8_conv` computes, with float activations."""
+        weight = self.decode(matrix, x.dtype).view(matrix.rows, *geometry.kernel, -1).movedim(-1, 1).contiguous()
+        return self.float_conv(x, weight, bias, geometry)
 
     def int8_conv(self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, geometry: Geometry) -> Ran:
         """An ungrouped convolution of [B, I, ...] with each input pixel rounded to int8 across its channels.

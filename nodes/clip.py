@@ -36,7 +36,7 @@ class QuenchQuantizeCLIP(io.ComfyNode):
                 *shared_inputs("weights_dtype"),
                 _matmul(),
                 option(io.Boolean, "quant_embedding", True, "Store the vocabulary's table in int8."),
-                *shared_inputs("group_size", "svd_rank", "hadamard", "skip", "overrides", "lora"),
+                *shared_inputs("group_size", "svd_rank", "hadamard", "skip", "overrides", "lora", "fit"),
             ],
             outputs=[io.Clip.Output()],
         )
@@ -80,7 +80,7 @@ class QuenchLoadCLIP(io.ComfyNode):
                 choice("clip_name2", (NONE, *names), "A second encoder, for a model that has two.", advanced=False),
                 _matmul(),
                 *loader_inputs()[1:3],
-                *shared_inputs("lora", "group_size", "svd_rank", "hadamard", "skip", "overrides"),
+                *shared_inputs("lora", "group_size", "svd_rank", "hadamard", "skip", "overrides", "fit"),
             ],
             outputs=[io.Clip.Output()],
         )

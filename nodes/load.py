@@ -74,6 +74,7 @@ class QuenchLoadModel(io.ComfyNode):
                     "How LoRAs are applied, as in Quench Quantize. as_saved is the setting in a Quench file, or auto.",
                 ),
                 *shared_inputs("group_size", "svd_rank", "hadamard", "quant_conv", "skip", "overrides"),
+                *shared_inputs("fit", "algorithm", "budget_gb", "calibration"),
             ],
         )
 

@@ -6,6 +6,8 @@ from comfy_api.latest import io
 
 from ..errors import QuenchError
 from ..kernels.dispatch import MATMULS
+from ..quant.algorithms import ALGORITHMS
+from ..quant.fitting.rounding import EFFORTS
 from ..quant.formats import ALIASES, WEIGHT_TYPES, weight_type
 from ..quant.options import LORA_MODES, QuantOptions
 from .host.version import require_versions
@@ -61,6 +63,34 @@ def quantize_inputs() -> list[Any]:
             LORA_MODES,
             "merge rounds LoRAs into the weights: no cost per step, but noisy below 8 bits. side_branch runs them "
             "beside the weights, exactly. auto merges at 8 bits when the layer is resident, and otherwise does not.",
+        ),
+        choice(
+            "fit",
+            EFFORTS,
+            "How hard to search for the scales. fast rounds plainly. auto does so at 6 bits and above, and searches "
+            "briefly below. best is a little closer to the original and many times slower. The size is the same.",
+        ),
+        choice(
+            "algorithm",
+            ALGORITHMS,
+            "A published scheme, in place of weights_dtype. The two AWQ ones and SmoothQuant (SQ) need calibration.",
+        ),
+        option(
+            io.Float,
+            "budget_gb",
+            0.0,
+            "The most that the MODEL's weights may take, in GB. Each layer gets the type that it needs, in place of "
+            "weights_dtype and algorithm. Leave room for sampling. 0 is off.",
+            advanced=False,
+            min=0.0,
+            max=4096.0,
+            step=0.01,
+            round=False,
+        ),
+        io.Custom("QUENCH_CALIBRATION").Input(
+            "calibration",
+            optional=True,
+            tooltip="From Quench Calibrate. Less error at the same size, most of all below 6 bits.",
         ),
     ]
 

@@ -24,6 +24,7 @@ class QuenchQuantizeVAE(io.ComfyNode):
             inputs=[
                 io.Vae.Input("vae", tooltip="Any VAE. It is left unchanged."),
                 *shared_inputs("weights_dtype", "matmul", "group_size", "svd_rank", "hadamard", "skip", "overrides"),
+                *shared_inputs("fit"),
             ],
             outputs=[io.Vae.Output()],
         )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,11 +15,11 @@ from torch import nn
 from ..errors import QuenchError
 from ..kernels.dispatch import choose_activations
 from .buffers import install
-from .fit import fit
 from .layers import Storage, layer_kind
 from .options import QuantOptions
+from .recipe import Recipe, Weights
 from .routing import route
-from .selection import LayerInfo, select
+from .selection import LayerInfo
 from .tree import own_copy
 
 
@@ -31,19 +33,24 @@ def quantize(module: nn.Module, weights_dtype: str = "int8", **options: Any) -> 
     settings = QuantOptions.parse(weights_dtype=weights_dtype, **options)
     result = own_copy(module)
     layers, notes = _candidates(result)
-    selection = select(layers, settings)
-    if not selection.specs:
+    if settings.calibration is not None:
+        settings.calibration.check(result)
+    read: Any = lambda name: result.get_submodule(name).weight  # noqa: E731
+    recipe = Recipe(Weights(layers, read, lambda: _sizes(result, layers)), settings)
+    if not recipe.specs and not settings.budget_gb:
         notes.append("No layer was quantized: none is a torch Linear or Conv that is large enough and not skipped.")
-    for note in notes + selection.notes:
+    for note in notes + recipe.notes:
         warnings.warn(note, stacklevel=2)
-    for name, spec in selection.specs.items():
-        layer = result.get_submodule(name)
-        weight: Any = layer.weight
+    for name, spec in recipe.specs.items():
+        layer, weight = result.get_submodule(name), read(name)
         choose_activations(weight.device, settings.matmul, spec.dtype)  # refuse an impossible choice now
-        packed = fit(weight.to(work_device(weight.device)), [spec], f"Layer {name or type(layer).__name__}")
+        packed = recipe.fit(name, weight.to(work_device(weight.device)), f"Layer {name or type(layer).__name__}")
         install(layer, packed.to(weight.device), weight.dtype)
+        vars(layer).update(quench_exact=recipe.exact.get(name), quench_remark=recipe.remarks.get(name))
+    # Layers that an earlier call packed, and this one skipped, keep what was found then.
+    exact = {name: why for name, layer in result.named_modules() if (why := vars(layer).get("quench_exact"))}
     # Blocks share a compiled graph only if their labels are equal, so labels leave out the path to the block.
-    for layer, kernel, _ in route(result, settings.matmul, lambda name: re.sub(r"^.*\d\.", "", name)).values():
+    for layer, kernel, _ in route(result, settings.matmul, lambda name: re.sub(r"^.*\d\.", "", name), exact).values():
         layer.quench_kernel = kernel
     return result
 
@@ -51,6 +58,15 @@ def quantize(module: nn.Module, weights_dtype: str = "int8", **options: Any) -> 
 def work_device(device: torch.device) -> torch.device:
     """Where to round a weight that is kept on `device`: on a GPU if there is one."""
     return torch.device("cuda") if device.type == "cpu" and torch.cuda.is_available() else device
+
+
+def _sizes(root: nn.Module, layers: Iterable[str]) -> tuple[int, dict[str, int]]:
+    def weight_bytes(layer: Any) -> int:
+        names = getattr(layer, "quench_planes", ("weight",))
+        return sum(getattr(layer, name).nbytes for name in names)
+
+    total = sum(tensor.nbytes for tensor in itertools.chain(root.parameters(), root.buffers()))
+    return total, {name: weight_bytes(root.get_submodule(name)) for name in layers}
 
 
 def _candidates(root: nn.Module) -> tuple[dict[str, LayerInfo], list[str]]:

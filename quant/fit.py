@@ -45,18 +45,18 @@ def fit(
 
 
 @torch.no_grad()
-def refit(weight: torch.Tensor, previous: PackedWeight, seed: int, name: str = "weight") -> PackedWeight:
+def refit(weight: torch.Tensor, previous: PackedWeight, seed: int | None, name: str = "weight") -> PackedWeight:
     """Round a patched copy of `previous` again, at the same size and with the same low-rank term and smoothing.
 
     A weight that moved by less than a step is rounded stochastically, as rounding to nearest would erase the change.
-    One that moved further is rounded to nearest, which has half the noise.
+    One that moved further is rounded to nearest, which has half the noise. Without a seed, all are.
     """
     if weight.shape != previous.shape:  # some LoRAs add input channels
         first, shape = previous.specs[0], tuple(weight.shape)
         if first.algorithm:
             return fit(weight, [algorithm_spec(first.algorithm, shape, first.kind, calibrated=False)[0]], name)
         return fit(weight, [make_spec(shape, first.kind, first.dtype)], name)
-    rng, segments = torch.Generator(weight.device).manual_seed(seed), []
+    rng, segments = None if seed is None else torch.Generator(weight.device).manual_seed(seed), []
     for part, old in zip(weight.detach().split([s.shape[0] for s in previous.specs]), previous.segments, strict=True):
         smooth = old.planes["smooth"].to(weight.device) if old.spec.smooth else None
         segments.append(_round(part, old.spec, name, smooth, rng, old))

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import QuenchError
 from ..kernels.dispatch import MATMULS
+from .algorithms import algorithm_name, needs_calibration, uncalibrated
+from .fitting.rounding import EFFORTS
 from .formats import weight_type
 from .patterns import split_patterns
+
+if TYPE_CHECKING:
+    from .calibration import Calibration
 
 LORA_MODES = ("auto", "merge", "side_branch")
 
@@ -54,11 +61,15 @@ class QuantOptions:
     skip: tuple[str, ...] = ()
     overrides: tuple[tuple[str, str], ...] = ()  # pattern and type; the first match wins
     lora: str = "auto"
+    fit: str = "auto"
+    algorithm: str = "none"
+    budget_gb: float = 0.0
+    calibration: Calibration | None = None
 
     @classmethod
     def parse(cls, **options: Any) -> QuantOptions:
         given = with_defaults(cls, options)
-        return cls(
+        parsed = cls(
             weights_dtype=weight_type(given["weights_dtype"]),
             matmul=one_of("matmul", given["matmul"], MATMULS),
             group_size=whole_number("group_size", given["group_size"], -1, "0 (automatic), -1 (per row) or a size"),
@@ -68,7 +79,39 @@ class QuantOptions:
             skip=split_patterns(given["skip"], "skip"),
             overrides=_overrides(given["overrides"]),
             lora=one_of("lora", given["lora"], LORA_MODES),
+            fit=one_of("fit", given["fit"], EFFORTS),
+            algorithm=algorithm_name(given["algorithm"]),
+            budget_gb=_gigabytes(given["budget_gb"]),
+            calibration=_calibration(given["calibration"]),
         )
+        if needs_calibration(parsed.algorithm) and parsed.calibration is None and not parsed.budget_gb:
+            raise uncalibrated(parsed.algorithm)
+        return parsed
+
+    def without_calibration(self) -> QuantOptions:
+        """For what outlives the quantizing, as the statistics can take gigabytes."""
+        return dataclasses.replace(self, calibration=None)
+
+
+def _gigabytes(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value < math.inf:
+        raise QuenchError(f"budget_gb: {value!r} is not allowed. Use 0 (off) or a size in GB, such as 7.5.")
+    return float(value)
+
+
+def _calibration(value: object) -> Calibration | None:
+    if value is None:
+        return None
+    from .calibration import Calibration  # its files need the checkpoint code, which needs these options
+
+    if isinstance(value, (str, os.PathLike)):
+        return Calibration.load(value)
+    if not isinstance(value, Calibration):
+        raise QuenchError(
+            f"calibration: expected what Quench Calibrate or `gather` gives, or the path of a saved one, but got "
+            f"{type(value).__name__}."
+        )
+    return value
 
 
 def _overrides(value: str | Mapping[str, str] | Iterable[Any]) -> tuple[tuple[str, str], ...]:

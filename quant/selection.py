@@ -11,6 +11,7 @@ from typing import NamedTuple
 from .. import families
 from ..kernels.ops import conv_refusal
 from ..kernels.spec import Spec
+from .algorithms import algorithm_activations, algorithm_spec
 from .formats import make_spec
 from .options import QuantOptions
 from .patterns import matches
@@ -27,36 +28,50 @@ class Selection(NamedTuple):
     specs: dict[str, Spec]  # by layer name, which has no `.weight`
     skipped: dict[str, str]  # layer name -> reason
     notes: list[str]  # patterns that matched nothing
+    remarks: dict[str, str]  # layer name -> why it is not stored as was asked
+    overridden: set[str]
 
 
 def select(layers: Mapping[str, LayerInfo], options: QuantOptions) -> Selection:
-    """Names count from the top of the network: `double_blocks.0.img_attn.qkv`."""
+    """Names count from the top of the network: `double_blocks.0.img_attn.qkv`.
+
+    Under a budget, int8 stands in for the types that are yet to be chosen.
+    """
     inside = _inside_blocks(layers)
-    selection = Selection({}, {}, [])
+    selection = Selection({}, {}, [], {}, set())
+    algorithm = "none" if options.budget_gb else options.algorithm
     for name, layer in layers.items():
         skip = next((pattern for pattern in options.skip if matches(pattern, name)), None)
         override = next((dtype for pattern, dtype in options.overrides if matches(pattern, name)), None)
-        spec = make_spec(
-            layer.shape,
-            layer.kind,
-            override or options.weights_dtype,
-            options.group_size,
-            options.svd_rank,
-            options.hadamard,
-            matmul=options.matmul != "off",
+        spec, remark = (
+            spec_for(layer, override or ("int8" if options.budget_gb else options.weights_dtype), options),
+            None,
         )
+        if override is None and algorithm != "none":
+            calibrated = options.calibration is not None and name in options.calibration
+            settings = options.group_size, options.svd_rank, options.hadamard
+            spec, remark = algorithm_spec(algorithm, layer.shape, layer.kind, *settings, calibrated)
         if skip is not None:
             selection.skipped[name] = f"skip: {skip}"
         elif override is None and (reason := _left_by_default(name, spec, inside, options)):
             selection.skipped[name] = reason
         else:
             selection.specs[name] = spec
+            selection.remarks.update({name: remark} if remark else {})
+            selection.overridden.update([name] if override else [])
+    if algorithm != options.algorithm:
+        selection.notes.append(f"algorithm {options.algorithm} is not used, as budget_gb chooses the types.")
     for field, patterns in (("skip", options.skip), ("overrides", [pattern for pattern, _ in options.overrides])):
         for pattern in patterns:
             if not any(matches(pattern, name) for name in layers):
                 example = next(iter(inside or layers), "")
                 selection.notes.append(f"{field}: {pattern!r} matches no layer. Layer names look like {example!r}.")
     return selection
+
+
+def spec_for(layer: LayerInfo, dtype: str, options: QuantOptions) -> Spec:
+    settings = options.group_size, options.svd_rank, options.hadamard
+    return make_spec(layer.shape, layer.kind, dtype, *settings, matmul=options.matmul != "off")
 
 
 def activations_for(name: str, specs: tuple[Spec, ...], groups: int, matmul: str) -> tuple[str, str | None]:
@@ -69,9 +84,11 @@ def activations_for(name: str, specs: tuple[Spec, ...], groups: int, matmul: str
         return matmul, None
     if refusal := conv_refusal(specs, groups):
         return "float", refusal
-    if matmul != "int8":
-        return "float", "convolutions keep float activations unless matmul is int8, as rounding them costs accuracy"
-    return "int8", None
+    if matmul == "fp8":
+        return "float", "convolutions have no fp8 kernel, so they keep float activations"
+    if specs[0].algorithm and algorithm_activations(specs[0], matmul) == "float":
+        return "float", f"{specs[0].algorithm} keeps float activations in convolutions"
+    return "int8" if specs[0].algorithm else matmul, None
 
 
 def _left_by_default(name: str, spec: Spec, inside: set[str], options: QuantOptions) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from ..reference import Backend, Geometry, LowRank, Ran, Rows, RowScaled
+from ..reference import THREE_BY_THREE, Backend, Geometry, LowRank, Ran, Rows, RowScaled
 from ..spec import Matrix
 from ..store import remembered
 from . import int_mm, probes
@@ -19,6 +19,7 @@ Tensor = torch.Tensor
 GEMV_ROWS = 32  # from here on, decoding tiles for torch's float matmul is faster
 _MARGIN = 1.1  # by which a way must win, so that noise does not decide
 _TRIAL = (384, 1536, 512)  # M, K and N of timed matmuls
+_CONV_TRIAL = (192, 32)  # channels and side
 
 
 class CpuBackend(Backend):
@@ -92,6 +93,23 @@ class CpuBackend(Backend):
             return self.reason or "torch has no fast int8 matmul for this CPU"
         if (speedup := self.int8_speedup()) <= _MARGIN:
             return f"on this CPU the int8 matmul runs at {speedup:.2f}x the speed of the float one"
+        return None
+
+    def why_not_auto_conv(self) -> str | None:
+        if self.kernels is None:
+            return super().why_not_auto_conv()
+
+        def measure() -> float:
+            channels, side = _CONV_TRIAL
+            x = probes.floats(1, channels, side, side, dtype=self.float_dtype(torch.bfloat16))
+            weight = probes.matrix("int8", channels, 9 * channels, 9)
+            return probes.speedup(
+                lambda: self.int8_conv(x, weight, None, THREE_BY_THREE),
+                lambda: self.decoded_conv(x, weight, None, THREE_BY_THREE),
+            )
+
+        if (speedup := self._speedup("int8 over float convolution", measure)) <= _MARGIN:
+            return f"on this CPU the int8 convolution runs at {speedup:.2f}x the speed of the float one"
         return None
 
     def lacks(self, activations: str) -> str | None:

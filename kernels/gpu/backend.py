@@ -9,7 +9,7 @@ import torch
 
 from .. import switches
 from ..algorithms import BY_BLOCKS
-from ..reference import Backend, Geometry, LowRank, Ran, Rows, RowScaled, is_direct, tiles
+from ..reference import THREE_BY_THREE, Backend, Geometry, LowRank, Ran, Rows, RowScaled, is_direct, tiles
 from ..spec import Matrix
 from ..store import remembered
 from . import library, trials
@@ -22,6 +22,8 @@ Candidates = dict[str, Callable[..., Tensor]]  # by "kernel" or "kernel:variant"
 
 LONGEST_INT8_ROW = 2**31 // (127 * 128)  # beyond it the int32 sum can overflow
 AUTO_SHAPE = (4096, 3072, 3072)  # M, K, N
+AUTO_CONV = (640, 64)  # channels and side
+_CONV = "int8 convolution"
 AUTO_GAIN = 1.1  # rounding activations adds error, so a tie goes to float
 
 
@@ -52,6 +54,11 @@ class GpuBackend(Backend):
         if activations not in self._verdicts:
             self._verdicts[activations] = self._obstacle(activations) or self._too_slow(activations)
         return self._verdicts[activations]
+
+    def why_not_auto_conv(self) -> str | None:
+        if _CONV not in self._verdicts:
+            self._verdicts[_CONV] = self._why_no_conv() or self._obstacle("int8") or self._too_slow(_CONV)
+        return self._verdicts[_CONV]
 
     def lacks(self, activations: str) -> str | None:
         card = f"{self.card.name} ({self.card.arch})"
@@ -103,17 +110,29 @@ class GpuBackend(Backend):
         with selected(self.device), torch.autocast(self.device.type, enabled=False):
             if capturing(self.device):
                 raise Undecided
-            random, codes, (count, columns, outputs) = trials.Random(self.device), self._codes(activations), AUTO_SHAPE
-            x, matrix = random.normal(count, columns, dtype=self._half), random.direct_matrix(outputs, columns, codes)
-            calls = [
-                lambda: self.float_matmul(x, matrix, None, None),
-                lambda: self.matmul(self.quantize_rows(x, codes, 0), matrix, None, None, x.dtype),
-            ]
+            calls = self._conv_rivals() if activations == _CONV else self._matmul_rivals(self._codes(activations))
             _, ran = [call() for call in calls]  # compile and tune
             if ran.reason != self.reason:  # the time of a fallback is no fact about the card
                 raise RuntimeError(ran.reason)
             plain, rounded = best_times(self.device, calls)
         return plain / rounded
+
+    def _matmul_rivals(self, codes: torch.dtype) -> list[Callable[[], Ran]]:
+        random, (count, columns, outputs) = trials.Random(self.device), AUTO_SHAPE
+        x, matrix = random.normal(count, columns, dtype=self._half), random.direct_matrix(outputs, columns, codes)
+        return [
+            lambda: self.float_matmul(x, matrix, None, None),
+            lambda: self.matmul(self.quantize_rows(x, codes, 0), matrix, None, None, x.dtype),
+        ]
+
+    def _conv_rivals(self) -> list[Callable[[], Ran]]:
+        random, (channels, side) = trials.Random(self.device), AUTO_CONV
+        x = random.normal(2, channels, side, side, dtype=self._half)
+        matrix = random.direct_matrix(channels, 9 * channels, torch.int8)
+        return [
+            lambda: self._float_conv(x, matrix, None, THREE_BY_THREE, None),
+            lambda: self.int8_conv(x, matrix, None, THREE_BY_THREE),
+        ]
 
     def describe(self) -> list[tuple[str, str]]:
         lines = [("card", f"{self.card.name} ({self.card.arch})"), *super().describe()]
@@ -195,5 +214,4 @@ class GpuBackend(Backend):
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, geometry: Geometry, reason: str | None
     ) -> Ran:
         """With no int8 kernel, rounding the input would only add error, time and fp32 copies."""
-        weight = self.decode(matrix, x.dtype).view(matrix.rows, *geometry.kernel, -1).movedim(-1, 1).contiguous()
-        return Ran(self.float_conv(x, weight, bias, geometry), f"weight_only_{self.name}", reason)
+        return Ran(self.decoded_conv(x, matrix, bias, geometry), f"weight_only_{self.name}", reason)

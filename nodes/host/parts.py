@@ -19,6 +19,7 @@ from ...compile.options import CompileOptions
 from ...compile.runner import Compiler, Runner
 from ...compile.toolchain import check_device
 from ...errors import QuenchError
+from ...quant.layers import layer_kind
 from ...quant.options import QuantOptions
 from ...quant.routing import route
 from .fork import fork, seal
@@ -56,8 +57,11 @@ def with_tables(options: QuantOptions, tables: Collection[str]) -> QuantOptions:
 
 def route_for_good(patcher: Any) -> None:
     if record := record_of(patcher):
+        # Under `auto` a VAE's convolutions stay in float: their noise would land in the picture with no step after it.
+        convs = [name for name, layer in patcher.model.named_modules() if layer_kind(layer) == "conv"]
+        exact = dict.fromkeys(convs if record.options.matmul == "auto" else (), "matmul is not int8") | record.exact
         # Blocks share a compiled graph only if their labels are equal.
-        routes = route(patcher.model, record.options.matmul, lambda name: name.rpartition(".")[2], record.exact)
+        routes = route(patcher.model, record.options.matmul, lambda name: name.rpartition(".")[2], exact)
         for layer, kernel, _ in routes.values():
             layer.quench_kernel = kernel
 

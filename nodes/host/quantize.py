@@ -17,15 +17,19 @@ from torch import nn
 
 from ...errors import QuenchError
 from ...kernels.dispatch import choose_activations
-from ...quant.fit import fit
+from ...quant.fit import refit
+from ...quant.fitting.cache import remembered
 from ...quant.options import QuantOptions
-from ...quant.selection import LayerInfo, select
+from ...quant.recipe import Recipe, Weights
+from ...quant.selection import LayerInfo
+from ...quant.tree import frozen
 from . import lora
 from .fork import fork, seal
 from .layers import HostStorage, host_layer_kind, install
 from .patcher import keep_codes
 from .plan import change_plan
 from .record import KEY, Record, record_of
+from .weights import unwrap, wrap
 
 _SCRATCH_BYTES_PER_WEIGHT = 16  # the layer in fp32, with room for a LoRA's product or the low-rank term
 
@@ -46,23 +50,27 @@ def quantize_patcher(
     for weights_dtype in {options.weights_dtype, *(override for _, override in options.overrides)}:
         choose_activations(source.load_device, options.matmul, weights_dtype)  # refuse now, not in the sampler
     base, out = _float_fork(source)
-    record = Record(options, base.model_size(), root, source=weakref.ref(base) if base is source else None)
+    record = Record(options.without_calibration(), base.model_size(), root)
+    record.source = weakref.ref(base) if base is source else None
     if earlier := record_of(source):
         record.source_bytes, record.source = earlier.source_bytes, earlier.source
     layers = _candidates(out, record, tables)
-    selection = select(layers, options)
-    record.skipped |= selection.skipped
-    record.notes += selection.notes
     if not layers:
         raise QuenchError(
             "This model has no linear or conv layer that Quench can read; another pack may have packed it. "
             "Load the float or fp8 checkpoint with a stock loader."
         )
-    largest = max((math.prod(spec.shape) for spec in selection.specs.values()), default=0)
+    if options.calibration is not None:
+        options.calibration.check(out.model.get_submodule(root))
+    recipe = Recipe(_weights(out, root, layers, base.model), options)
+    if earlier and base is source:  # layers that stay packed as they were keep what was found then
+        record.exact = {name: why for name, why in earlier.exact.items() if name not in recipe.specs}
+    record.take(recipe)
+    largest = max((math.prod(spec.shape) for spec in recipe.specs.values()), default=0)
     if not management.is_device_cpu(out.load_device):
         management.free_memory(largest * _SCRATCH_BYTES_PER_WEIGHT, out.load_device)
-    progress = comfy.utils.ProgressBar(len(selection.specs))
-    for name, spec in selection.specs.items():
+    progress = comfy.utils.ProgressBar(len(recipe.specs))
+    for name, spec in recipe.specs.items():
         management.throw_exception_if_processing_interrupted()
         path = f"{root}.{name}".strip(".")
         layer, key = out.model.get_submodule(path), f"{path}.weight"
@@ -72,13 +80,58 @@ def quantize_patcher(
         if baked:
             record.baked[key] = len(baked)
             record.baked_later[key] = baked[len(base.patches.get(key, [])) :]
-        weight = _float_weight(layer, key, baked, out.load_device)
-        install(layer, fit(weight, [spec], f"Layer {name}"), dtype, out.offload_device)
+        if recipe.searches(name) and spec.shape == tuple(layer.weight.shape):
+            _install_fitted(out, base.model, recipe, name, key, baked, dtype)
+        else:
+            weight = _float_weight(layer, key, baked, out.load_device)
+            install(layer, recipe.fit(name, weight, f"Layer {name}"), dtype, out.offload_device)
         progress.update(1)
     for note in record.notes:
         logging.warning("Quench: %s", note)
     adopt(out, record)
     return out
+
+
+def _install_fitted(
+    patcher: Any, owner: Any, recipe: Recipe, name: str, key: str, baked: list[lora.Patch], dtype: torch.dtype
+) -> None:
+    """The weight is fitted without its patches and remembered, so that another LoRA costs no second search."""
+    layer, label = patcher.model.get_submodule(key.rpartition(".")[0]), f"Layer {name}"
+    weight = _float_weight(layer, key, [], patcher.load_device)
+
+    def search() -> QuantizedTensor:
+        return wrap(recipe.fit(name, weight, label), dtype, patcher.offload_device)
+
+    settings = recipe.specs[name], recipe.options.fit, dtype, patcher.offload_device
+    fitted = remembered(owner, key, weight, settings, search, recipe.stats(name))
+    if baked:
+        merged = _float_weight(layer, key, baked, patcher.load_device)
+        install(layer, refit(merged, unwrap(fitted).to(merged.device), None, label), dtype, patcher.offload_device)
+    else:
+        install(layer, unwrap(fitted), dtype, patcher.offload_device)
+        layer._parameters["weight"] = frozen(fitted)  # one buffer for the cache and the MODEL
+
+
+def _weights(patcher: Any, root: str, layers: dict[str, LayerInfo], owner: Any) -> Weights:
+    """Without their patches, so that no choice depends on a LoRA, unless it changes a layer's shape."""
+    network = patcher.model.get_submodule(root)
+
+    def read(name: str) -> torch.Tensor:
+        management.throw_exception_if_processing_interrupted()
+        layer, key = network.get_submodule(name), f"{root}.{name}.weight".lstrip(".")
+        patches = [] if layers[name].shape == tuple(layer.weight.shape) else patcher.patches[key]
+        return _float_weight(layer, key, patches, layer.weight.device)
+
+    def weight_bytes(layer: Any) -> int:
+        bias = getattr(layer, "bias", None)
+        return management.module_size(layer) - (0 if bias is None else bias.nbytes)
+
+    def sizes() -> tuple[int, dict[str, int]]:
+        return management.module_size(patcher.model), {
+            name: weight_bytes(network.get_submodule(name)) for name in layers
+        }
+
+    return Weights(layers, read, sizes, owner=owner)
 
 
 def adopt(patcher: Any, record: Record) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...kernels.trace import Trace
 from ...quant.options import QuantOptions
+from ...quant.recipe import Recipe
 
 KEY = "quench"  # of our wrapper, callback and attachment
 
@@ -18,13 +19,20 @@ class Record:
     source_bytes: int
     root: str = "diffusion_model"  # layer names count from this module
     skipped: dict[str, str] = field(default_factory=dict)  # layer name -> reason
-    exact: frozenset[str] = frozenset()  # layers whose checkpoint asks for float activations
+    exact: dict[str, str] = field(default_factory=dict)  # layer name -> why it keeps float activations
+    remarks: dict[str, str] = field(default_factory=dict)  # layer name -> how and why it is stored unlike the rest
     notes: list[str] = field(default_factory=list)
     baked: dict[str, int] = field(default_factory=dict)  # weight key -> patches that went in before rounding
     baked_later: dict[str, list[Any]] = field(default_factory=dict)  # those of them that the float MODEL lacks
     loras: dict[str, str] = field(default_factory=dict)  # weight key -> how later patches were last applied
     trace: Trace = field(default_factory=dict)
     source: weakref.ref[Any] | None = None  # the float MODEL; weak, so that its memory can be freed
+
+    def take(self, recipe: Recipe) -> None:
+        self.skipped |= recipe.skipped
+        self.exact |= recipe.exact
+        self.remarks |= recipe.remarks
+        self.notes += recipe.notes
 
 
 def record_of(patcher: Any) -> Any:

@@ -8,15 +8,18 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ...errors import QuenchError
-from ..fit import fit
+from ...kernels.spec import Spec
+from ..budget import held_bytes
 from ..options import QuantOptions
 from ..packed import PackedWeight
-from ..selection import LayerInfo, select
+from ..recipe import Recipe, Weights
+from ..safeguards import FLOAT_ACTIVATIONS
+from ..selection import LayerInfo
 from .atomic import durable, new_file, new_folder
 from .entry import FLOAT_DTYPES, Entry, Value
 from .locate import absolute, holds_weights, list_folder
@@ -31,12 +34,15 @@ _WRAPPERS = ("model.", "net.")
 # Modules whose weight is a matrix but multiplies nothing.
 _TABLES = re.compile(r"shared|wte|wpe|relative_attention_bias|embed_(tokens|positions)|.*emb(ed(dings?)?)?")
 _NORMS = re.compile(r"(.*_)?(layer|group)?norm(\d*|_[qk]|_added_[qk])")
+_UNSAVED_BYTES = 1 << 16  # room for what ComfyUI counts and no file holds: the sampler's sigmas
 
 
 class Plan(NamedTuple):
     entries: dict[str, Entry]  # as they will be written
     skipped: dict[str, str]  # layer -> why it is not quantized
     notes: list[str]
+    recipe: Recipe | None = None
+    prefix: str = ""  # of the keys of its layers
 
 
 def file_layers(entries: Mapping[str, Entry]) -> tuple[str, dict[str, LayerInfo]]:
@@ -62,30 +68,48 @@ def file_layers(entries: Mapping[str, Entry]) -> tuple[str, dict[str, LayerInfo]
 
 def plan_quantizing(source: Checkpoint, options: QuantOptions, for_sdnq: bool = False) -> Plan:
     prefix, layers = file_layers(source.entries)
-    selection = select(layers, options)
-    plan = Plan(dict(source.entries), dict(selection.skipped), list(selection.notes))
-    for name, spec in selection.specs.items():
-        if for_sdnq and (refusal := sdnq_refusal(name, spec, source.config)):
-            plan.skipped[name] = refusal
-            continue
-        key = f"{prefix}{name}.weight"
-        entry = source.entries[key]
-        dtype = entry.dtype if entry.dtype in FLOAT_DTYPES else torch.bfloat16
-        specs = (sdnq_spec(spec, dtype) if for_sdnq else spec,)
-        plan.entries[key] = Entry(entry.shape, dtype, specs, entry.matmul)
-    if len(plan.skipped) == len(layers):
-        reasons = "; ".join(dict.fromkeys(plan.skipped.values())) or "it has no linear or conv weights"
+    keys = {name: f"{prefix}{name}.weight" for name in layers}
+
+    def float_dtype(name: str) -> torch.dtype:
+        dtype = source.entries[keys[name]].dtype
+        return dtype if dtype in FLOAT_DTYPES else torch.bfloat16
+
+    def stored(name: str, spec: Spec) -> Spec | str:
+        return (sdnq_refusal(name, spec, source.config) or sdnq_spec(spec, float_dtype(name))) if for_sdnq else spec
+
+    def sizes() -> tuple[int, dict[str, int]]:
+        network = {key: entry for key, entry in source.entries.items() if key.startswith(prefix)}
+        held = {key: held_bytes(entry.specs) or entry.nbytes for key, entry in network.items()}
+        return sum(held.values()) + _UNSAVED_BYTES, {name: held[key] for name, key in keys.items()}
+
+    recipe = Recipe(Weights(layers, lambda name: source.read_dense(keys[name]), sizes, stored), options)
+    if not recipe.specs:
+        reasons = "; ".join(dict.fromkeys(recipe.skipped.values())) or "it has no linear or conv weights"
         raise QuenchError(f"No layer of {source.path} would be quantized: {reasons}.")
-    return plan
+    entries = dict(source.entries)
+    for name, spec in recipe.specs.items():
+        entry = entries[keys[name]]
+        entries[keys[name]] = Entry(entry.shape, float_dtype(name), (spec,), entry.matmul and name not in recipe.exact)
+    return Plan(entries, recipe.skipped, recipe.notes, recipe, prefix)
 
 
-def read_as(source: Checkpoint, key: str, entry: Entry) -> Value:
+def read_as(source: Checkpoint, key: str, plan: Plan) -> Value:
     """One tensor as a plan has it: rounded, unless it is already stored that way."""
     value = source.read(key)
-    if entry.specs == source.entries[key].specs:
+    if plan.recipe is None or plan.entries[key].specs == source.entries[key].specs:
         return value
     weight = value.decode() if isinstance(value, PackedWeight) else value
-    return fit(weight, entry.specs, f"{source.path}: {key}")
+    return plan.recipe.fit(key.removeprefix(plan.prefix).removesuffix(".weight"), weight, f"{source.path}: {key}")
+
+
+def _settings(source: Checkpoint, plan: Plan) -> dict[str, Any]:
+    recipe = plan.recipe
+    assert recipe is not None
+    settings = dataclasses.asdict(recipe.options.without_calibration())
+    settings["calibration"] = recipe.options.calibration is not None
+    if source.format == "float":  # or some layers may stay packed as they are, unexamined
+        settings[FLOAT_ACTIVATIONS] = {f"{plan.prefix}{name}.weight": why for name, why in recipe.exact.items()}
+    return settings
 
 
 def convert_to_file(
@@ -97,15 +121,15 @@ def convert_to_file(
         plan = Plan(source.entries, {}, ["The source is already quantized: its codes are kept exactly."])
         settings = source.settings if source.format == "quench" else {}
     else:
-        options = options or QuantOptions.parse()
-        plan, settings = plan_quantizing(source, options), dataclasses.asdict(options)
+        plan = plan_quantizing(source, options or QuantOptions.parse())
+        settings = _settings(source, plan)
         if quantized:
             plan.notes.append("The source is already quantized. Starting from the float model would be more accurate.")
     save_checkpoint(
         path,
         plan.entries,
         settings,
-        produce=lambda key: read_as(source, key, plan.entries[key]),
+        produce=lambda key: read_as(source, key, plan),
         metadata=source.metadata,
         config=source.config,
         progress=progress,
@@ -123,6 +147,8 @@ def convert_to_folder(
     if not source.config:
         raise QuenchError(f"{folder / 'config.json'} is missing or empty, and sdnq needs it. {to_file}")
     options = options or QuantOptions.parse()
+    if options.algorithm != "none" and not options.budget_gb:
+        raise QuenchError(f"The SDNQ format cannot hold {options.algorithm}. {to_file}")
     plan = plan_quantizing(source, options, for_sdnq=True)
     model, root = SdnqModel(plan.entries, options), folder.parent if source.component else folder
     copies = {}
@@ -143,7 +169,7 @@ def convert_to_folder(
             progress(done, total)
 
     def produce(key: str) -> Value:
-        value = read_as(source, key, plan.entries[key])
+        value = read_as(source, key, plan)
         advance(total_bytes(model.shapes[key]))
         return value
 

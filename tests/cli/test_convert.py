@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from comfyui_quench.cli.main import main
-from comfyui_quench.quant.checkpoint import convert, open_checkpoint, sdnq_write
+from comfyui_quench.quant import recipe
+from comfyui_quench.quant.checkpoint import open_checkpoint, sdnq_write
 from comfyui_quench.quant.fit import fit
 from support import error
 from support.checkpoints import WEIGHTS, need_sdnq, same
@@ -161,16 +162,16 @@ def test_scaled_fp8_is_decoded_before_rounding(tmp_path):
 def test_a_failure_leaves_nothing(pipeline, tmp_path, monkeypatch, capsys, name, fault):
     calls = []
 
-    def failing(weight, *args):
+    def failing(weight, *args, **options):
         calls.append(weight)
         if len(calls) == 3 and fault == "full":
             raise OSError(errno.ENOSPC, "No space left on device")
         if len(calls) == 3 and fault == "terminated":
             assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
             signal.raise_signal(signal.SIGTERM)
-        return fit(weight * torch.nan if len(calls) == 3 else weight, *args)
+        return fit(weight * torch.nan if len(calls) == 3 else weight, *args, **options)
 
-    monkeypatch.setattr(convert, "fit", failing)
+    monkeypatch.setattr(recipe, "fit", failing)
     assert run(pipeline, tmp_path / "new" / name) == (130 if fault == "terminated" else 1)
     assert {"full": "disk is full", "terminated": "interrupted", "nan": ".weight holds NaN"}[
         fault

@@ -17,10 +17,13 @@ from torch import nn
 from ....errors import QuenchError
 from ....kernels.dispatch import MATMULS, choose_activations
 from ....kernels.spec import Spec
-from ....quant.fit import fit
+from ....quant.budget import held_bytes
 from ....quant.options import QuantOptions, one_of
 from ....quant.packed import PackedWeight
-from ....quant.selection import LayerInfo, Selection, select
+from ....quant.recipe import Recipe, Weights
+from ....quant.safeguards import FLOAT_ACTIVATIONS, conv_hazard
+from ....quant.selection import LayerInfo
+from ....quant.sensitivity import column_sizes
 from ....quant.tree import frozen
 from ..fork import seal
 from ..layers import host_layer_kind, install
@@ -43,7 +46,8 @@ class LoadOptions:
     def parse(cls, sdnq_version: str | None = None, **options: Any) -> LoadOptions:
         one_of("matmul", options.get("matmul") or AS_SAVED, (AS_SAVED, *MATMULS))
         given = {name: value for name, value in options.items() if value not in (None, AS_SAVED)}
-        parsed, quantize = QuantOptions.parse(**given), "weights_dtype" in given
+        parsed = QuantOptions.parse(**given)
+        quantize = "weights_dtype" in given or parsed.algorithm != "none" or parsed.budget_gb > 0
         for name in () if quantize else given.keys() - {"matmul", "lora"}:
             if getattr(parsed, name) != getattr(QuantOptions, name):
                 raise QuenchError(f"{name} does nothing while weights_dtype is as_saved. Clear it, or choose a type.")
@@ -63,45 +67,50 @@ def fill(
 
     Returns the record that the patcher now has, or None if all of it is float.
     """
-    network, record = patcher.model.get_submodule(root), Record(options, 0, root)
+    network, record = patcher.model.get_submodule(root), Record(options.without_calibration(), 0, root)
     layers = {
         name: LayerInfo(kind, at.slot.shape)
         for key, at in placed.items()
         if (name := key.removesuffix(".weight")) != key
         and (kind := "linear" if name in tables else host_layer_kind(at.slot.module))
     }
-    selection = select(layers, options) if quantize else Selection({}, {}, [])
-    _prepare(patcher, placed, selection, options.matmul)
-    packed, exact, again, widened = set(), set(), 0, 0
+    if options.calibration is not None:
+        options.calibration.check(network)
+    recipe = Recipe(_weights(patcher, placed, layers), options) if quantize else None
+    specs = recipe.specs if recipe else {}
+    _prepare(patcher, placed, specs, options.matmul)
+    if recipe:
+        record.take(recipe)
+    packed, again, widened = set(), 0, 0
     progress = comfy.utils.ProgressBar(len(placed))
-    for key, (slot, source, origin, view) in placed.items():
+    for key, at in placed.items():
         management.throw_exception_if_processing_interrupted()
-        name, value, entries = key.removesuffix(".weight"), source.read(origin), source.entries(origin)
+        slot, source, origin, _ = at
+        name, entries = key.removesuffix(".weight"), source.entries(origin)
+        value = _read(at, layers.get(name))
         was_packed = any(entry.stored_type for entry in entries)
-        record.source_bytes += math.prod(slot.shape) * slot.dtype.itemsize
-        if view is not None:
-            value = decoded(value).as_strided(view.shape, view.stride(), view.storage_offset())
-        if isinstance(value, PackedWeight) and (name not in layers or value.specs[0].kind != layers[name].kind):
-            value = value.decode()
-        if (spec := selection.specs.get(name)) and not _stored_as(value, spec):
+        record.source_bytes += _float_bytes(slot)
+        if recipe and name in specs and not (isinstance(value, PackedWeight) and recipe.accepts(name, value.specs)):
             again += was_packed
-            value = fit(decoded(value).to(patcher.load_device), [spec], f"{source.path}: {source.label(origin)}")
+            value = recipe.fit(name, decoded(value).to(patcher.load_device), f"{source.path}: {source.label(origin)}")
+        else:
+            record.remarks.pop(name, None)
         if isinstance(value, PackedWeight):
             install(slot.module, value, dtype, patcher.offload_device)
             packed.add(name)
-            exact.update([] if all(entry.matmul for entry in entries) else [name])
+            if why := _why_exact(name, at, None if name in specs else value):
+                record.exact[name] = why
         else:
             _assign(slot, value, patcher.offload_device)
             widened += was_packed and name in layers
             if name in layers:
                 stored = "its type on disk, or a float part of it, has no packed form" if was_packed else None
-                record.skipped[name] = selection.skipped.get(name) or stored or "it is float in the file"
+                record.skipped[name] = record.skipped.get(name) or stored or "it is float in the file"
         del value
         progress.update(1)
     _finish(network, placed, patcher.offload_device)
-    record.exact = frozenset(exact)
     files = {id(at.source): at.source.checkpoint for at in placed.values()}
-    record.notes += [*(warning for file in files.values() for warning in file.warnings), *selection.notes]
+    record.notes[:0] = [warning for file in files.values() for warning in file.warnings]
     if again:
         record.notes.append(f"{again} layers were quantized in the file already, so the two errors add up.")
     if widened:
@@ -115,20 +124,58 @@ def fill(
     return record
 
 
-def _prepare(patcher: Any, placed: Mapping[str, Placement], selection: Selection, matmul: str) -> None:
+def _read(at: Placement, layer: LayerInfo | None) -> torch.Tensor | PackedWeight:
+    """Packed only if the layer can hold it so."""
+    value, view = at.source.read(at.name), at.view
+    if view is not None:
+        return decoded(value).as_strided(view.shape, view.stride(), view.storage_offset())
+    if isinstance(value, PackedWeight) and (layer is None or value.specs[0].kind != layer.kind):
+        return value.decode()
+    return value
+
+
+def _weights(patcher: Any, placed: Mapping[str, Placement], layers: Mapping[str, LayerInfo]) -> Weights:
+    def read(name: str) -> torch.Tensor | PackedWeight:
+        management.throw_exception_if_processing_interrupted()
+        return _read(placed[f"{name}.weight"], layers[name])
+
+    def sizes() -> tuple[int, dict[str, int]]:
+        total, each = sum(map(_float_bytes, slots_of(patcher.model).values())), {}
+        for name in layers:
+            at = placed[f"{name}.weight"]
+            value = read(name) if any(entry.packed for entry in at.source.entries(at.name)) else None
+            each[name] = held_bytes(value.specs) if isinstance(value, PackedWeight) else _float_bytes(at.slot)
+            total += each[name] - _float_bytes(at.slot)
+        return total, each
+
+    return Weights(layers, lambda name: decoded(read(name)).reshape(layers[name].shape), sizes)
+
+
+def _float_bytes(slot: Slot) -> int:
+    return math.prod(slot.shape) * slot.dtype.itemsize
+
+
+def _why_exact(name: str, at: Placement, unseen: PackedWeight | None) -> str | None:
+    """A file that Quench examined says which layers keep float activations. Convolutions of others are examined now."""
+    reasons = at.source.checkpoint.settings.get(FLOAT_ACTIVATIONS)
+    if not all(entry.matmul for entry in at.source.entries(at.name)):
+        saved = reasons.get(at.source.parts[at.name][0]) if isinstance(reasons, dict) else None
+        return saved if isinstance(saved, str) else "the checkpoint asks for float activations"
+    if reasons is None and unseen is not None and unseen.specs[0].kind == "conv" and not unseen.specs[0].smooth:
+        return conv_hazard(name, column_sizes(unseen.decode()))
+    return None
+
+
+def _prepare(patcher: Any, placed: Mapping[str, Placement], specs: Mapping[str, Spec], matmul: str) -> None:
     """Refuse an impossible matmul before reading, not in the sampler; and make room to round on the device."""
     stored = [spec for at in placed.values() for entry in at.source.entries(at.name) for spec in entry.specs]
-    if matmul in ("int8", "fp8") and not (stored or selection.specs):
+    if matmul in ("int8", "fp8") and not (stored or specs):
         raise QuenchError(f"matmul={matmul} needs quantized weights, and these are float. Choose a weights_dtype too.")
-    for weights_dtype in {spec.dtype for spec in (*stored, *selection.specs.values())}:
+    for weights_dtype in {spec.dtype for spec in (*stored, *specs.values())}:
         choose_activations(patcher.load_device, matmul, weights_dtype)
-    largest = max((math.prod(spec.shape) for spec in selection.specs.values()), default=0)
+    largest = max((math.prod(spec.shape) for spec in specs.values()), default=0)
     if largest and not management.is_device_cpu(patcher.load_device):
         management.free_memory(largest * _SCRATCH_BYTES_PER_WEIGHT, patcher.load_device)
-
-
-def _stored_as(value: torch.Tensor | PackedWeight, spec: Spec) -> bool:
-    return isinstance(value, PackedWeight) and all(stored.dtype == spec.dtype for stored in value.specs)
 
 
 def _assign(slot: Slot, value: torch.Tensor, device: torch.device) -> None:

@@ -1,0 +1,72 @@
+"""How much rounding changes a layer's output, measured on a sample of its rows so that a large model takes seconds."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import torch
+
+from ..kernels.hadamard import rotate
+from ..kernels.spec import Spec
+from .fit import fit
+from .statistics import LayerStats
+
+_WEIGHTS = 1 << 16  # in a sample, but never under `_OUTPUTS` rows
+_OUTPUTS = 32
+_INPUTS = 256
+_FEWEST_ENTRIES = 16  # in a column whose size is to mean anything
+
+
+def column_sizes(weight: torch.Tensor) -> torch.Tensor:
+    """The RMS of the weights that read each input channel, as a multiple of the median. fp32, on the CPU."""
+    channels = weight.shape[1]
+    if weight.numel() < _FEWEST_ENTRIES * channels:
+        return torch.ones(channels)
+    sizes = weight.detach().to("cpu", torch.float32).square().sum((0, *range(2, weight.ndim))).sqrt()
+    live = sizes[sizes > 0]
+    return (sizes / live.median()).nan_to_num(1.0, 1.0) if len(live) else torch.ones(channels)
+
+
+class Probe:
+    """Some outputs of one layer. Errors are relative; without `stats` they are those of the weights themselves.
+
+    It works on the CPU, so that what is decided from it is the same wherever the weight resides.
+    """
+
+    def __init__(self, weight: torch.Tensor, kind: str, stats: LayerStats | None, name: str) -> None:
+        dim = int(kind == "conv_transpose")
+        outputs = weight.shape[dim]
+        count = min(outputs, max(_OUTPUTS, _WEIGHTS * outputs // weight.numel()))
+        chosen = torch.randperm(outputs, generator=torch.Generator().manual_seed(0))[:count]
+        self.weight = weight.detach().movedim(dim, 0)[chosen].movedim(0, dim).to("cpu", torch.float32).contiguous()
+        self.name = name
+        self.inputs = None  # [rows, taps, channels]
+        if stats is not None and kind != "conv_transpose":
+            rows = stats.rows[:: math.ceil(len(stats.rows) / _INPUTS)]
+            self.inputs = rows.float().unflatten(1, (-1, weight.shape[1]))
+        self._energy = self._outputs(self.inputs, self.weight).square().sum(1)
+
+    def weight_error(self, spec: Spec, smooth: torch.Tensor | None = None) -> float:
+        """The low-rank term is left out, as it would fit so few rows exactly."""
+        spec = dataclasses.replace(spec, shape=tuple(self.weight.shape), rank=0)
+        rounded = fit(self.weight, [spec], self.name, smooth=smooth).decode()
+        return self._relative(self._outputs(self.inputs, rounded - self.weight))
+
+    def activation_error(self, spec: Spec, smooth: torch.Tensor | None = None) -> float:
+        """Of int8 activations, with one scale for each token or pixel."""
+        assert self.inputs is not None
+        factor = 1.0 if smooth is None else smooth
+        x = rotate(self.inputs * factor, spec.hadamard)
+        step = (x.abs().amax(2, keepdim=True) / 127).clamp_min_(torch.finfo(torch.float32).tiny)
+        noise = rotate((x / step).round_().mul_(step).sub_(x), spec.hadamard) / factor
+        return self._relative(self._outputs(noise, self.weight))
+
+    @staticmethod
+    def _outputs(inputs: torch.Tensor | None, weight: torch.Tensor) -> torch.Tensor:
+        return weight.view(1, -1) if inputs is None else inputs.flatten(1) @ weight.movedim(1, -1).flatten(1).t()
+
+    def _relative(self, change: torch.Tensor) -> float:
+        """Token by token, or a few huge ones would hide the rest. Tiny ones count as if they were of median size."""
+        energy = self._energy.clamp_min(self._energy.median().clamp_min(torch.finfo(torch.float32).tiny))
+        return (change.square().sum(1) / energy).mean().sqrt().item()
