@@ -187,7 +187,7 @@ def test_a_file_that_does_not_fit(change, message, models):
 
 def test_the_defaults_that_the_frontend_sends_change_nothing(models):
     saved = with_lora(quantize(stock(models / FLUX), "uint4", matmul="off", lora="merge"), make_lora())
-    defaults = {entry.id: entry.default for entry in QuenchLoadModel.define_schema().inputs[1:]}
+    defaults = {entry.id: getattr(entry, "default", None) for entry in QuenchLoadModel.define_schema().inputs[1:]}
     assert torch.equal(sample(load(save(saved)[0], **defaults)), sample(saved))
 
 
