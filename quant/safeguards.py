@@ -8,14 +8,12 @@ from typing import NamedTuple
 
 import torch
 
+from ..families import SHORTCUTS
 from ..kernels.spec import Spec
 from .formats import make_spec
 from .patterns import matches
 from .sensitivity import Probe
 from .statistics import LayerStats
-
-# Convolutions that read a UNet's residual stream with no norm before them, and write straight into it.
-SHORTCUTS = ("conv_shortcut", "nin_shortcut", "skip_connection")
 
 FLOAT_ACTIVATIONS = "float_activations"  # in a file's settings: why, by the key of each weight that keeps them
 
