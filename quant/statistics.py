@@ -18,7 +18,7 @@ class LayerStats:
     """fp32, on the CPU. C is the layer's input channels, and K the columns of its codes (see `Spec`): taps times C.
 
     The groups of a grouped convolution are pooled, so its C is that of one group. For a convolution, `rows` is in the
-    order of the codes (channels last), and `gram` in that of `weight.flatten(1)`, which keeps a channel's taps together.
+    order of the codes (channels last), and `gram` in that of `weight.flatten(1)`, where a channel's taps adjoin.
     """
 
     count: int  # of the input rows seen

@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import torch
 
 from ...errors import QuenchError
-from ...kernels.encodings import Encoding, encoding, value_range, value_table
+from ...kernels.encodings import Encoding, encoding
 from ...kernels.hadamard import rotate
-from ...kernels.packing import pack
 from ...kernels.reference import Backend
 from ...kernels.spec import Segment, Spec
 from ..statistics import LayerStats
+from .compensation import compensate
+from .levels import Dither, Scales, better_scales, encode, plain_scales, rounded, stretched_scales
+from .low_rank import alternate, leading_factors
+from .search import Search, column_importance, search_scales
 
 EFFORTS = ("auto", "fast", "best")
+
+_ROUNDS = {"auto": (4, 1), "best": (49, 16, 9, 1)}
+_CLIP = 1.0  # in steps. Without statistics any weight may be the one that matters, so none is clipped further
+_CALIBRATED_CLIP = 4.0
 
 # Weights rounded at a time. It bounds the scratch memory, and on a CPU keeps it in cache.
 _CHUNK = {"cpu": 1 << 19}
 _LARGE_CHUNK = 1 << 24
 
-Dither = Callable[[torch.Tensor], torch.Tensor]  # from the size of a step to where in it each weight rounds up
+
+def searches(dtype: str, effort: str) -> bool:
+    """Whether scales are searched. Float codes have the same relative error at any scale, and so gain nothing."""
+    kind = encoding(dtype)
+    return kind.integer and kind.bits <= {"fast": 0, "auto": 5, "best": 8}[effort]
 
 
 def fit_segment(
@@ -33,6 +44,52 @@ def fit_segment(
     effort: str = "fast",
     stats: LayerStats | None = None,
 ) -> Segment:
+    """`effort` says how hard scales are searched. With `stats`, of the unrotated input, errors are also compensated.
+
+    With `previous` nothing is fitted: its low-rank term stays, and so do its scales where they still serve. Then with
+    `rng`, `weight` is a patched copy of what `previous` decodes to; without, of the float weight that it was made from.
+    """
+    if effort not in EFFORTS:
+        raise QuenchError(f"fit: unknown value {effort!r}. Choose one of {', '.join(EFFORTS)}.")
+    weight = _checked(weight, spec, name, stats)
+    kind, dtype = encoding(spec.dtype), getattr(torch, spec.scale_dtype)
+    stats = stats if previous is None and kind.kind != "codebook" else None
+    search = None
+    if previous is None and searches(spec.dtype, effort):
+        search = Search(_ROUNDS[effort], _CLIP if stats is None else _CALIBRATED_CLIP)
+    guessed = (search is not None and stats is None) or (previous is not None and rng is None)
+    importance = _importance(weight, spec) if guessed else weight.new_empty(0)
+
+    def choose(groups: torch.Tensor, importance: torch.Tensor) -> Scales:
+        if search is None:
+            return plain_scales(groups, kind, dtype)
+        parts = groups.split(_rows_at_once(groups))
+        found = [search_scales(part, importance, kind, dtype, search) for part in parts]
+        return {key: torch.cat([each[key] for each in found]) for key in found[0]}
+
+    planes = {key: weight.new_empty(shape, dtype=dtype) for key, (shape, dtype) in spec.planes.items()}
+    if spec.rank:
+        weight = rotate(weight, spec.hadamard).float()
+        factors = (previous.planes["up"], previous.planes["down"]) if previous else leading_factors(weight, spec.rank)
+        if search is not None and effort == "best" and stats is None:
+            factors = alternate(weight, factors, _Trial(spec, importance))
+        for key, factor in zip(("up", "down"), factors, strict=True):
+            planes[key].copy_(factor)
+        weight = torch.addmm(weight, planes["up"].float(), planes["down"].float(), alpha=-1)
+    for rows, groups in _chunks(weight, spec, 0 if spec.rank else spec.hadamard, whole=stats is not None):
+        dither = None
+        if previous is not None:
+            scales, dither = _kept(groups, previous, rows, rng, importance)
+        elif stats is not None:
+            scales = compensate(groups.flatten(1), spec, stats, choose)
+        else:
+            scales = choose(groups, importance)
+        for key, plane in encode(groups, scales, kind, dither).items():
+            planes[key][rows] = plane
+    return Segment(spec, planes)
+
+
+def _checked(weight: torch.Tensor, spec: Spec, name: str, stats: LayerStats | None) -> torch.Tensor:
     weight = weight.flatten(1)
     if weight.element_size() == 1:
         weight = weight.float()
@@ -41,114 +98,71 @@ def fit_segment(
             f"{name} holds NaN or infinite weights, which would give a black image. The checkpoint or a LoRA is "
             "damaged, or overflowed in float16: download it again, or load it in another precision."
         )
-    planes = {key: weight.new_empty(shape, dtype=dtype) for key, (shape, dtype) in spec.planes.items()}
-    if spec.rank:
-        weight = rotate(weight, spec.hadamard).float()
-        factors = (previous.planes["up"], previous.planes["down"]) if previous else _low_rank(weight, spec.rank)
-        for key, factor in zip(("up", "down"), factors, strict=True):
-            planes[key].copy_(factor)
-        weight = torch.addmm(weight, planes["up"].float(), planes["down"].float(), alpha=-1)
-    whole = spec.kind == "conv_transpose"  # its rows of codes run across dim 0
-    step = len(weight) if whole else max(1, _CHUNK.get(weight.device.type, _LARGE_CHUNK) // weight.shape[1])
+    if stats is not None and stats.rows.shape[1] != spec.matrix_shape[1]:
+        raise QuenchError(
+            f"calibration: it was made for another model. {name} has {spec.matrix_shape[1]} inputs, and "
+            f"{stats.rows.shape[1]} in the calibration. Calibrate this model, or disconnect the calibration."
+        )
+    return weight
+
+
+def _importance(weight: torch.Tensor, spec: Spec) -> torch.Tensor:
+    """[G, g]. A rotation mixes the columns, so that none stands out."""
+    if spec.kind == "conv_transpose":
+        return column_importance(weight.t()).view(-1, spec.group)
+    power = weight.new_ones(weight.shape[1], dtype=torch.float32) if spec.hadamard else column_importance(weight)
+    return spec.to_matrix(power[None]).reshape(-1, spec.group)
+
+
+def _rows_at_once(weight: torch.Tensor) -> int:
+    return max(1, _CHUNK.get(weight.device.type, _LARGE_CHUNK) // weight[0].numel() // 16) * 16
+
+
+def _chunks(
+    weight: torch.Tensor, spec: Spec, hadamard: int, whole: bool = False
+) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Rows of the matrix, each time as a new fp32 [N, G, g]."""
+    whole = whole or spec.kind == "conv_transpose"  # its rows of codes run across dim 0
+    step = len(weight) if whole else _rows_at_once(weight)
     for start in range(0, len(weight), step):
-        part = weight[start : start + step]
-        matrix = spec.to_matrix(part if spec.rank else rotate(part, spec.hadamard))
-        groups = matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format).unflatten(
-            1, (-1, spec.group)
-        )
-        dither = None
-        if previous is not None and rng is not None:
-            old = Backend(previous.planes["codes"].device).decode(
-                previous.matrix.narrow(start, start + len(matrix)), torch.float32
-            )
-            dither = _dither(groups - old.to(groups.device).view(groups.shape), rng)
-        for key, plane in _round_groups(groups, encoding(spec.dtype), planes["scale"].dtype, dither).items():
-            planes[key][start : start + len(matrix)] = plane
-    return Segment(spec, planes)
+        matrix = spec.to_matrix(rotate(weight[start : start + step], hadamard))
+        matrix = matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        yield slice(start, start + len(matrix)), matrix.unflatten(1, (-1, spec.group))
 
 
-def _low_rank(weight: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A randomized SVD with a generator of its own: it repeats exactly and leaves the user's seed alone."""
-    size = weight.abs().amax().clamp_min(1e-30)
-    probe = torch.randn(weight.shape[1], min(rank + 8, *weight.shape), generator=torch.Generator().manual_seed(0))
-    basis = probe.to(weight.device)
-    for _ in range(4):
-        basis = torch.linalg.qr(weight.t() @ torch.linalg.qr(weight @ basis / size).Q / size).Q
-    left, values, right = torch.linalg.svd(weight @ basis / size, full_matrices=False)
-    root = (values[:rank] * size).sqrt()
-    return left[:, :rank] * root, root[:, None] * (right[:rank] @ basis.t())
+def _kept(
+    groups: torch.Tensor, previous: Segment, rows: slice, rng: torch.Generator | None, importance: torch.Tensor
+) -> tuple[Scales, Dither | None]:
+    old = previous.matrix.narrow(rows.start, rows.stop)
+    kind: Encoding = old.encoding
+    pairs = (("scale", old.scale), ("zero", old.zero))
+    scales = {key: plane.to(groups.device).unsqueeze(2) for key, plane in pairs if plane is not None}
+    table = plain_scales(groups, kind, old.scale.dtype) if kind.kind == "codebook" else None
+    if rng is None:
+        return table or better_scales(groups, importance, scales, kind), None
+    moved = groups - Backend(old.codes.device).decode(old, torch.float32).to(groups.device).view(groups.shape)
 
-
-def _dither(moved: torch.Tensor, rng: torch.Generator) -> Dither:
     def threshold(step: torch.Tensor) -> torch.Tensor:
-        return torch.where(moved.abs() < step.abs(), torch.rand(moved.shape, generator=rng, device=moved.device), 0.5)
+        # Away from the ends of a step, or float rounding would now and then flip a code that has not moved.
+        chance = torch.rand(moved.shape, generator=rng, device=moved.device).clamp_(2**-12, 1 - 2**-12)
+        return torch.where(moved.abs() < step.abs(), chance, 0.5)
 
-    return threshold
-
-
-def _round_groups(
-    groups: torch.Tensor, kind: Encoding, scale_dtype: torch.dtype, dither: Dither | None
-) -> dict[str, torch.Tensor]:
-    """Scales and codes for fp32 [N, G, g], which it overwrites."""
-    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
-    top = value_range(kind.name)[1]
-    planes = {}
-    if kind.signed:
-        planes["scale"] = (torch.maximum(high, -low) / top).to(scale_dtype)
-    else:
-        planes["zero"] = low.to(scale_dtype)
-        groups -= planes["zero"]
-        planes["scale"] = (high / top - planes["zero"].float() / top).to(scale_dtype)
-    if kind.integer and kind.bits <= 2 and dither is None:
-        _settle_levels(groups, planes, kind, top)
-    scale = planes["scale"].float()
-    groups /= torch.where(scale == 0, 1.0, scale)
-    codes = (_float_codes if kind.kind in ("fp8", "minifloat") else _integer_codes)(groups, scale, kind, top, dither)
-    if kind.kind == "codebook":  # only a patched checkpoint comes here: evenly spaced levels are a valid table
-        planes = {"scale": planes["zero"] + scale * torch.arange(top + 1, device=scale.device)}
-    return {"codes": pack(codes.flatten(1), kind.bits)} | {key: plane.squeeze(2) for key, plane in planes.items()}
+    return table or stretched_scales(groups, moved, scales, kind), threshold
 
 
-def _settle_levels(groups: torch.Tensor, planes: dict[str, torch.Tensor], kind: Encoding, top: float) -> None:
-    """With four levels or fewer, putting two on the extremes wastes them. Refit by least squares, in place."""
-    scale, shift = planes["scale"].float(), torch.zeros_like(planes["scale"], dtype=torch.float32)
-    for _ in range(4):
-        codes = (
-            ((groups - shift) / torch.where(scale == 0, 1.0, scale)).round_().clamp_(-top if kind.signed else 0, top)
-        )
-        middle = 0.0 if kind.signed else codes.mean(2, keepdim=True)
-        codes -= middle
-        spread = codes.square().sum(2, keepdim=True)
-        scale = torch.where(spread > 0, (codes * groups).sum(2, keepdim=True) / spread, scale)
-        shift = shift if kind.signed else groups.mean(2, keepdim=True) - scale * middle
-    planes["scale"] = scale.to(planes["scale"].dtype)
-    if not kind.signed:
-        zero = (planes["zero"] + shift).to(planes["zero"].dtype)
-        groups -= zero.float() - planes["zero"].float()
-        planes["zero"] = zero
+class _Trial:
+    """A quick rounding for `alternate`, which keeps its levels between calls."""
 
+    def __init__(self, spec: Spec, importance: torch.Tensor) -> None:
+        self.spec, self.importance = spec, importance
+        self.scales: dict[int, Scales] = {}
 
-def _integer_codes(
-    values: torch.Tensor, scale: torch.Tensor, kind: Encoding, top: float, dither: Dither | None
-) -> torch.Tensor:
-    values = values.round_() if dither is None else values.add_(dither(scale)).floor_()
-    values.clamp_(-top if kind.signed else 0, top)
-    if kind.name == "int8":
-        return values.to(torch.int8).view(torch.uint8)
-    return (values.add_(kind.offset) if kind.offset else values).to(torch.uint8 if kind.bits <= 8 else torch.int32)
-
-
-def _float_codes(
-    values: torch.Tensor, scale: torch.Tensor, kind: Encoding, top: float, dither: Dither | None
-) -> torch.Tensor:
-    values.clamp_(-top, top)
-    if kind.kind == "fp8" and dither is None and values.device.type != "mps":
-        return values.to(getattr(torch, kind.name)).view(torch.uint8)
-    # A stable sort puts code 0 first among the codes that read as zero, and only the first of equal levels is kept.
-    levels, codes = value_table(kind.name, values.device).sort(stable=True)
-    distinct = torch.cat([levels.new_ones(1, dtype=torch.bool), levels[1:] != levels[:-1]])
-    levels, codes = levels[distinct], codes[distinct]
-    above = torch.bucketize(values, levels).clamp_(1, len(levels) - 1)
-    gap = levels[above] - levels[above - 1]
-    downward = (values - levels[above - 1]) / gap <= (0.5 if dither is None else dither(gap * scale))
-    return codes[above - downward.long()].int()
+    def __call__(self, rest: torch.Tensor, search: bool) -> torch.Tensor:
+        spec, kind, quick = self.spec, encoding(self.spec.dtype), Search(_ROUNDS["auto"], _CLIP)
+        for rows, groups in _chunks(rest, spec, 0):
+            if search:
+                dtype = getattr(torch, spec.scale_dtype)
+                self.scales[rows.start] = search_scales(groups, self.importance, kind, dtype, quick)
+            error = groups.sub_(rounded(groups, self.scales[rows.start], kind)).flatten(1)
+            rest[slice(None) if spec.kind == "conv_transpose" else rows] = spec.from_matrix(error)
+        return rest

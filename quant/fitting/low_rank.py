@@ -1,0 +1,47 @@
+"""The low-rank term that is kept in float beside the codes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+Factors = tuple[torch.Tensor, torch.Tensor]  # up [N, r] and down [r, K]
+
+_ROUNDS = 24
+_SEARCH_EVERY = 6
+_OVERSHOOT = 1.8  # each round goes this much further than it must, which saves about half of the rounds
+
+
+def leading_factors(weight: torch.Tensor, rank: int) -> Factors:
+    """A randomized SVD with a generator of its own: it repeats exactly and leaves the user's seed alone."""
+    size = weight.abs().amax().clamp_min(1e-30)
+    probe = torch.randn(weight.shape[1], min(rank + 8, *weight.shape), generator=torch.Generator().manual_seed(0))
+    basis = probe.to(weight.device)
+    for _ in range(4):
+        basis = torch.linalg.qr(weight.t() @ torch.linalg.qr(weight @ basis / size).Q / size).Q
+    left, values, right = torch.linalg.svd(weight @ basis / size, full_matrices=False)
+    root = (values[:rank] * size).sqrt()
+    return left[:, :rank] * root, root[:, None] * (right[:rank] @ basis.t())
+
+
+def alternate(
+    weight: torch.Tensor, factors: Factors, error_of: Callable[[torch.Tensor, bool], torch.Tensor]
+) -> Factors:
+    """Round what the factors leave, and fit the factors to what the codes leave, in turn.
+
+    `error_of(rest, search)` overwrites `rest` with its rounding error, on new levels or on those of its last call.
+    """
+    size = weight.abs().amax().clamp_min(1e-30)
+    up, down = factors[0], factors[1]
+    rest = torch.empty_like(weight)
+    for number in range(_ROUNDS):
+        error = error_of(torch.addmm(weight, up, down, alpha=-1, out=rest), number % _SEARCH_EVERY == 0)
+        pull = _OVERSHOOT if number < _ROUNDS - 2 else 1.0
+        # One step of subspace iteration on `up @ down + pull * error`, which is never formed.
+        basis = torch.linalg.qr(down.t() / size).Q
+        left = torch.linalg.qr(torch.addmm(up @ (down @ basis), error, basis, alpha=pull) / size).Q
+        up, down = left, torch.addmm((left.t() @ up) @ down, left.t(), error, alpha=pull)
+    # The factors meet 16-bit activations, so neither may be much larger than the other.
+    root = ((down / size).norm(dim=1) * size).sqrt().clamp_min(1e-30)
+    return up * root, down / root[:, None]

@@ -1,0 +1,120 @@
+"""Search each group's scale and zero point for the least error, with each column's error weighted."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from ...kernels.encodings import Encoding
+from .levels import Scales, code_range
+
+# The best evenly spaced levels for a Gaussian end this many deviations from its middle, by bits.
+_GAUSSIAN_END = (0.0, 0.8, 1.49, 2.05, 2.51, 2.92, 3.28, 3.61, 3.92)
+_CHUNK = 1 << 20
+
+
+class Search(NamedTuple):
+    rounds: tuple[int, ...]  # how many ranges each round tries. A later one looks closer around the best so far
+    clip: float  # the most that a weight may lie outside the levels, in steps of plain rounding
+
+
+def column_importance(weight: torch.Tensor) -> torch.Tensor:
+    """A guess at how much each column's error matters, without seeing inputs.
+
+    Columns of large weights tend to meet large inputs. Plain rounding puts a level right on them, and a search that
+    counted all columns alike would clip them first, for less error in the weight and more in the output.
+    """
+    low, high = torch.aminmax(weight)
+    size = torch.maximum(high, -low).float().clamp_min(1e-30)
+    parts = weight.split(max(1, _CHUNK // weight.shape[1]))
+    power = functools.reduce(torch.Tensor.add_, ((part.float() / size).square_().sum(0) for part in parts))
+    return (power / power.median().clamp_min(1e-30)).clamp_(1, 1e4)
+
+
+def search_scales(
+    groups: torch.Tensor, importance: torch.Tensor, kind: Encoding, dtype: torch.dtype, search: Search
+) -> Scales:
+    """For integer codes of up to 8 bits. `groups` is fp32 [N, G, g], and `importance` is positive, [G, g]."""
+    # With the rows last, every operation below runs along whole vectors.
+    x = groups.flatten(1).t().clone(memory_format=torch.contiguous_format).view(*groups.shape[1:], -1)
+    shares = (importance / importance.sum(1, keepdim=True)).unsqueeze(1)
+    low, high = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
+    bottom, top = code_range(kind)
+    if kind.signed:  # there is one more negative code, so the scale's sign turns the largest weight that way
+        step, middle = torch.maximum(high, -low) / top, torch.zeros_like(low)
+        step = torch.where(high > -low, -step, step) if bottom < -top else step
+    else:
+        step, middle = high / top - low / top, shares @ x
+        x -= middle
+        bottom, top = bottom - top // 2, top - top // 2  # codes near zero keep the sums accurate
+    unit = torch.where(step == 0, 1.0, step)
+    ends = (low - middle) / unit, (high - middle) / unit
+    slope, shift = _best_line(
+        x.div_(unit), shares, torch.minimum(*ends), torch.maximum(*ends), kind, search, bottom, top
+    )
+    scale, pivot = (slope * step).to(dtype), (top + bottom) / 2
+    planes = {"scale": scale}
+    if not kind.signed:  # rounding the scale turns the levels about their middle, not about the lowest one
+        planes["zero"] = (middle + (shift + slope * pivot) * step + scale.float() * (bottom - pivot)).to(dtype)
+    return {key: plane.permute(2, 0, 1).contiguous() for key, plane in planes.items()}
+
+
+def _best_line(
+    x: torch.Tensor,
+    shares: torch.Tensor,
+    low: torch.Tensor,
+    high: torch.Tensor,
+    kind: Encoding,
+    search: Search,
+    bottom: float,
+    top: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The levels are `slope * code + shift`. `x` is [G, g, N] in plain steps, so the same tries suit all groups."""
+    reach = min(search.clip, _likely_clip(kind.bits, x.shape[1]))
+    codes, scratch, none = torch.empty_like(x), torch.empty_like(x), torch.zeros_like(low)
+    best = torch.stack([none - math.inf, none + 1, none if kind.signed else low - bottom])  # plain rounding
+    for number, tries in enumerate(search.rounds):
+        spots = _spots(tries, kind.signed, x.device)
+        if number:
+            cuts = (spots - 0.5) * reach * 0.6**number
+            first, last = best[2] + best[1] * bottom + cuts[0], best[2] + best[1] * top - cuts[1]
+        elif kind.signed:  # the plain range is always tried, so weights that lie on its levels stay exact
+            first = last = torch.cat([none[None] + bottom, none - top - 0.5 + spots[0] * (reach + 0.5)])
+        else:
+            cuts = torch.nn.functional.pad(spots * reach, (0, 0, 0, 0, 0, 0, 1, 0))
+            first, last = low + cuts[0], high - cuts[1]
+        inverse = (bottom / first if kind.signed else (top - bottom) / (last - first)).nan_to_num_(1.0, 1.0, 1.0)
+        offset = torch.zeros_like(inverse) if kind.signed else bottom - first * inverse
+        product, square, mean = x.new_zeros(3, *inverse.shape)
+        for index in range(len(inverse)):
+            torch.addcmul(offset[index], x, inverse[index], out=codes).round_().clamp_(bottom, top)
+            torch.bmm(shares, torch.mul(codes, x, out=scratch), out=product[index])
+            if not kind.signed:
+                torch.bmm(shares, codes, out=mean[index])
+            torch.bmm(shares, codes.mul_(codes), out=square[index])
+        # Least squares give each set of codes its best line, and say how much of x that line explains.
+        spread = square - mean.square()
+        slope = product / spread
+        shift = -slope * mean
+        clipped = torch.maximum(shift + slope * bottom - low, high - shift - slope * top)
+        explained = torch.where((spread > 1e-4) & (clipped <= search.clip), product * slope, -math.inf)
+        found = torch.cat([best.unsqueeze(1), torch.stack([explained, slope, shift])], 1)
+        best = found.gather(1, found[0].max(0, keepdim=True).indices.expand(3, -1, -1, -1, -1)).squeeze(1)
+    return best[1], best[2]
+
+
+def _likely_clip(bits: int, size: int) -> float:
+    """How far inside its extremes a group's best levels may end, in steps."""
+    extreme = max(0.9 * math.sqrt(2 * math.log(size)), 1.0)
+    return 0.55 + 0.75 * (2**bits - 1) * max(0.0, 1 - _GAUSSIAN_END[bits] / extreme) * (size > 32)
+
+
+@functools.cache
+def _spots(count: int, line: bool, device: torch.device) -> torch.Tensor:
+    """Points spread evenly over the unit square, or along its first side, as [2, count, 1, 1, 1]."""
+    index, side = torch.arange(count, device=device, dtype=torch.float32), count if line else math.isqrt(count)
+    pair = (index % side + 0.5) / side, (index // side + 0.5) / side
+    return torch.stack(pair).view(2, count, 1, 1, 1)
