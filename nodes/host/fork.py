@@ -43,7 +43,7 @@ LOAD_STATE = frozenset(
 Books = tuple[dict[str, Any], dict[str, Any], dict[str, Any], set[str]]  # the patcher's backups, and what it pinned
 
 
-def fork(base: Any, settings: Any = None) -> Any:
+def fork(base: Any, settings: Any = None, node: str = "Quench Quantize") -> Any:
     """A MODEL with the unpatched weights of `base`, and the patches and options of `settings` (default: `base`).
 
     Call `seal` once its layers are final.
@@ -60,7 +60,7 @@ def fork(base: Any, settings: Any = None) -> Any:
         paths = dict(out.model.named_modules())
         copies |= {id(module): paths[name] for name, module in settings.model.named_modules() if name in paths}
     out.object_patches = rebind(out.object_patches, copies)
-    carry_over(out, copies)
+    carry_over(out, copies, node)
     return out
 
 

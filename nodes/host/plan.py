@@ -88,6 +88,8 @@ class Layout:
         stock = patcher is not None and patcher.get_wrappers(WrappersMP.APPLY_MODEL, COMPILE_KEY)
         self.eager = STOCK_COMPILES if stock else plan.eager
         fetched = {} if self.eager else fetched_whole(network, self.units)
+        # Then a wrapper around a block would be traced too.
+        self.traces_across_blocks = bool(stock) or (not self.eager and len(fetched) < len(self.units))
         self.host = ComfyHost(fetched, self.trace)
         self.runners = [
             (unit, Runner(name, plan.compiler, self.host))

@@ -21,24 +21,24 @@ from .record import KEY
 _HARMLESS = (comfy.model_patcher.ModelPatcher, comfy.model_base.BaseModel)
 
 
-def carry_over(patcher: Any, copies: Copies) -> None:
+def carry_over(patcher: Any, copies: Copies, node: str) -> None:
     """Point the stock compile node at the new tree, and refuse whatever else still holds the old one."""
     for wrapper in patcher.get_wrappers(WrappersMP.APPLY_MODEL, COMPILE_KEY):
         keys = inspect.getclosurevars(wrapper).nonlocals.get("compiled_module_dict")
         if keys and TORCH_COMPILE_KWARGS in patcher.model_options:
             set_torch_compile_wrapper(patcher, keys=list(keys), **patcher.model_options[TORCH_COMPILE_KWARGS])
     if patcher.get_additional_models_with_key("multigpu"):
-        raise _refusal("The multi-GPU node")
+        raise _refusal("The multi-GPU node", node)
     old = {key for key, copy in copies.items() if any(host_layer_kind(child) for child in copy.modules())}
     for name, holder in _attached(patcher):
         if holds(holder, old, _HARMLESS):
-            raise _refusal(name)
+            raise _refusal(name, node)
 
 
-def _refusal(name: str) -> QuenchError:
+def _refusal(name: str, node: str) -> QuenchError:
     return QuenchError(
-        f"{name} comes before Quench Quantize and holds layers of the unquantized model, so it would be lost or "
-        "would run those. Move that node after Quench Quantize."
+        f"{name} comes before {node} and holds layers of the input model, so it would be lost or would run those. "
+        f"Move that node after {node}."
     )
 
 

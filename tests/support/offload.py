@@ -40,6 +40,12 @@ class SimulatedPaging:
                 self.end += size
                 return (self, self.end - size, size)
 
+            def fault(self, offset, size):
+                return paging.fault((self, offset, size))
+
+            def unpin(self, offset, size):
+                paging.pinned.discard((self, offset, size))
+
             def loaded_size(self):
                 return sum(page[2] for page in paging.resident if page[0] is self)
 
@@ -64,8 +70,6 @@ class SimulatedPaging:
 
         for module, name, value in (
             (comfy_aimdo.model_vbar, "ModelVBAR", Vbar),
-            (comfy_aimdo.model_vbar, "vbar_fault", self.fault),
-            (comfy_aimdo.model_vbar, "vbar_unpin", self.pinned.discard),
             (comfy_aimdo.model_vbar, "vbar_signature_compare", lambda a, b: a is not None and a is b),
             (comfy_aimdo.torch, "aimdo_to_tensor", lambda page, device: self.resident[page]),
             (comfy_aimdo.host_buffer, "HostBuffer", HostBuffer),
@@ -93,3 +97,87 @@ class SimulatedPaging:
     def dynamic(self, patcher):
         management.archive_model_dtypes(patcher.model)
         return comfy.model_patcher.ModelPatcherDynamic(patcher.model, CARD, patcher.offload_device)
+
+
+class Stream:
+    """A queue on the simulated card. `clock` is when its last work ends; an event is such a time."""
+
+    def __init__(self):
+        self.clock = 0.0
+
+    def wait_stream(self, other):
+        self.wait_event(other.clock)
+
+    def wait_event(self, event):
+        self.clock = max(self.clock, event)
+
+    def record_event(self):
+        return self.clock
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *_):
+        pass
+
+
+class SimulatedStreams:
+    """The card's streams, as clocks. Work is really done at once; the clocks say when a card would have done it.
+
+    A block takes 1, and a transfer `seconds_per_byte`, one at a time. `hazards` lists what a card would get wrong: a
+    block that runs before its weights arrive, or a buffer that is overwritten while a block still reads it.
+    """
+
+    def __init__(self, monkeypatch, network, seconds_per_byte):
+        from comfyui_quench.compile.blocks import find_blocks
+
+        self.compute, self.link, self.hazards = Stream(), Stream(), []
+        self.buffers, self.arrival, self.last_read, self.bytes_moved = {}, {}, {}, 0
+        copy, cast_buffers = management.cast_to_gathered, {}
+
+        def transfer(tensors, buffer, non_blocking=False, stream=None, r2=None):
+            buffer, stream = r2 if buffer is None else buffer, stream or self.compute
+            address = buffer.untyped_storage().data_ptr()
+            self.link.wait_stream(stream)
+            if self.link.clock < self.last_read.get(address, 0):
+                self.hazards.append("overwritten")
+            size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+            stream.clock = self.link.clock = self.arrival[address] = self.link.clock + size * seconds_per_byte
+            self.buffers[address], self.bytes_moved = buffer.untyped_storage(), self.bytes_moved + size
+            copy(tensors, buffer)
+
+        def timed(forward):
+            def run(block, *args, **kwargs):
+                held = [getattr(weight, "_qdata", weight) for weight in block.parameters()]
+                held += [vars(layer).get("_prefetch", {}).get("xfer_dest") for layer in block.modules()]
+                read = {tensor.untyped_storage().data_ptr() for tensor in held if tensor is not None}
+                if any(self.arrival.get(address, 0) > self.compute.clock for address in read):
+                    self.hazards.append("too early")
+                self.compute.clock += 1
+                self.last_read |= dict.fromkeys(read, self.compute.clock)
+                return forward(block, *args, **kwargs)
+
+            return run
+
+        class CastBuffer:
+            def __init__(self):
+                self.memory = torch.empty(1 << 24, dtype=torch.uint8)
+
+            def get(self, size, offset):
+                return self.memory[offset : offset + size]
+
+        view = comfy_aimdo.torch.aimdo_to_tensor
+        for module, name, value in (
+            (management, "NUM_STREAMS", 2),
+            (management, "STREAMS", {CARD: [Stream(), Stream()]}),
+            (management, "current_stream", lambda device: self.compute),
+            (management, "cast_to_gathered", transfer),
+            (management, "get_aimdo_cast_buffer", lambda stream, _: cast_buffers.setdefault(stream, CastBuffer())),
+            (comfy_aimdo.torch, "aimdo_to_tensor", lambda at, device: at if torch.is_tensor(at) else view(at, device)),
+            *((kind, "forward", timed(kind.forward)) for kind in set(map(type, find_blocks(network).values()))),
+        ):
+            monkeypatch.setattr(module, name, value)
+
+
+def on_card(patcher):
+    return comfy.model_patcher.ModelPatcher(patcher.model, CARD, patcher.offload_device)

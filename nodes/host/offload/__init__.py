@@ -1,0 +1,1 @@
+"""Keep some blocks on the device, and stream the rest."""

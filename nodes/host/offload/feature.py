@@ -1,0 +1,115 @@
+"""Offload a MODEL: its place in the plan."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_prefetch as prefetch
+import torch
+from torch import nn
+
+from ....compile.blocks import find_blocks
+from ....compile.swap import wrapped
+from ....errors import QuenchError
+from ....quant.options import whole_number
+from ..features import Call, Feature
+from ..fork import fork, seal
+from ..plan import set_feature
+from .choice import Limits
+from .conveyor import Conveyor
+from .placement import RAM, Placement, leave_blocks_out, placement_of
+
+
+def offload_model(source: Any, resident_blocks: int = 0, resident_gb: float = 0.0) -> Any:
+    whole_number("resident_blocks", resident_blocks, 0, "0 or a number of blocks")
+    if not (isinstance(resident_gb, (int, float)) and 0 <= resident_gb < math.inf):
+        raise QuenchError(f"resident_gb: {resident_gb!r} is not allowed. Use 0 or a size in gigabytes.")
+    if not find_blocks(source.get_model_object("diffusion_model")):
+        raise QuenchError("This model has no repeated blocks to stream. Remove Quench Offload: ComfyUI offloads by layer.")
+    if source.is_dynamic():  # a layer's pages belong to the tree, and the input MODEL must keep its own
+        out = fork(source, node="Quench Offload")
+        seal(out)
+    else:
+        out = source.clone()
+        out.patches_uuid = uuid.uuid4()  # so that the host loads the shared tree afresh
+    set_feature(out, "offload", Offload(Limits(resident_blocks, resident_gb)))
+    leave_blocks_out(out)
+    return out
+
+
+class Offload(Feature):
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self._placement: Placement | None = None  # of the last run
+        self._order: dict[str, None] = {}  # in which the blocks were seen to run
+        self._reason: str | None = None  # why nothing is fetched ahead
+
+    def run(self, call: Call, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
+        patcher = call.model.current_patcher
+        if patcher is None:  # called outside a sampler: each layer fetches its own weight
+            return proceed()
+        placement = self._placement = placement_of(patcher)
+        self._reason = "the model runs on the CPU" if patcher.load_device == RAM else None
+        if placement.streamed and call.layout.traces_across_blocks:
+            self._reason = "the model is compiled whole, so its layers are fetched one by one and not ahead"
+        if self._reason or not placement.streamed:
+            return proceed()
+        blocks = {name: call.network.get_submodule(name) for name in (*self._order, *placement.blocks)}
+        streamed = {name: block for name, block in blocks.items() if name in placement.streamed}
+        with contextlib.ExitStack() as stack:
+            if patcher.is_dynamic():
+                for block in streamed.values():
+                    stack.enter_context(wrapped(block, functools.partial(_prefetched, block, patcher.load_device)))
+                return proceed()
+            conveyor, seen = Conveyor(streamed, patcher.load_device), {}  # type: ignore[var-annotated]
+            stack.callback(conveyor.close)
+
+            def carried(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+                seen[name] = None
+                conveyor.start()
+                with conveyor.holding(name) if name in streamed else contextlib.nullcontext():
+                    return forward(*args, **kwargs)
+
+            for name, block in blocks.items():
+                stack.enter_context(wrapped(block, functools.partial(carried, name)))
+            result = proceed()
+        if len(seen) >= len(self._order):
+            self._order = seen
+        return result
+
+    def report(self) -> dict[str, Any]:
+        if (placement := self._placement) is None:
+            return {"summary": "Offload: it has not run yet"}
+        streamed, total = sum(placement.streamed.values()), len(placement.blocks)
+        summary = (
+            f"Offload: {len(placement.streamed)} of {total} blocks streamed ({streamed / 1e6:,.1f} MB a pass), "
+            f"{placement.resident_bytes / 1e6:,.1f} MB resident"
+        )
+        return {
+            "blocks_streamed": list(placement.streamed),
+            "streamed_bytes": streamed,
+            "resident_bytes": placement.resident_bytes,
+            "buffer_bytes": placement.buffer_bytes,
+            "reason": self._reason,
+            "summary": summary + (f" ({self._reason})" if self._reason else ""),
+        }
+
+
+def _prefetched(block: nn.Module, device: torch.device, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamic VRAM's own prefetch: it queues a block on one stream while the card still runs the block before.
+
+    Each block has a queue of its own, as the host's takes no notice of a block that is skipped.
+    """
+    if any("_prefetch" in vars(layer) for layer in block.modules()):  # this model asks for it by itself
+        return forward(*args, **kwargs)
+    queue = prefetch.make_prefetch_queue([block], device, {"prefetch_dynamic_vbars": True})
+    prefetch.prefetch_queue_pop(queue, device, block)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        prefetch.prefetch_queue_pop(queue, device, None)

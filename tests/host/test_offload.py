@@ -1,0 +1,202 @@
+"""Quench Offload on the real host. The card, its streams and comfy-aimdo's native library are simulated."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from support import error
+from support.models import FAMILIES, build, compiled, make_lora, quantize, report, sample, with_lora
+
+# isort: split
+import comfy.hooks
+import comfy.model_management as management
+import folder_paths
+
+from comfyui_quench import QuenchError
+from comfyui_quench.compile.blocks import find_blocks
+from comfyui_quench.nodes import QuenchOffload, QuenchStepCache
+from comfyui_quench.nodes.host import residency
+from comfyui_quench.nodes.host.offload.choice import Limits, resident_blocks
+from support.graphs import BACKEND, graphs, start_counting
+from support.offload import CARD, SimulatedPaging, SimulatedStreams, limit_memory, on_card
+
+
+def offload(model, **options):
+    return QuenchOffload.execute(model, **options).result[0]
+
+
+def block_bytes(model):
+    return [management.module_size(block) for block in find_blocks(model.model.diffusion_model).values()]
+
+
+def streams_for(monkeypatch, model, transfer=0.5):
+    """The largest block takes `transfer` to arrive, and every block takes 1 to run."""
+    return SimulatedStreams(monkeypatch, model.model.diffusion_model, transfer / max(block_bytes(model)))
+
+
+@pytest.mark.parametrize("family", [f if f in ("flux", "wan") else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES])
+@pytest.mark.parametrize("weights_dtype", [None, "int8", "uint4"])
+def test_the_output_is_that_of_a_resident_model(family, weights_dtype, monkeypatch):
+    model = on_card(build(family))
+    model = quantize(model, weights_dtype) if weights_dtype else model
+    patched = with_lora(model, make_lora(family))
+    plain, expected = sample(model), sample(patched)
+    card, streamed = streams_for(monkeypatch, model), offload(model, resident_blocks=1)
+    assert torch.equal(sample(streamed), plain)
+    assert torch.equal(sample(with_lora(streamed, make_lora(family))), expected)
+    assert torch.equal(sample(offload(patched)), expected) and error(plain, expected) > 0.01
+    assert card.bytes_moved and not card.hazards
+    moved = card.bytes_moved
+    assert torch.equal(sample(model), plain) and card.bytes_moved == moved
+    assert model.loaded_size() == model.model_size()
+
+
+def test_it_may_come_before_quantizing_and_takes_hooks_wrappers_and_bfloat16(monkeypatch):
+    source, lora = on_card(build(dtype=torch.bfloat16)), make_lora()
+    source.add_weight_wrapper("diffusion_model.single_blocks.1.linear2.weight", lambda weight: weight * 0.5)
+    hooks = {"hooks": comfy.hooks.create_hook_lora(make_lora(seed=2), 1.0, 0.0)}
+    card = streams_for(monkeypatch, source)
+    for then in (lambda model: model, quantize):
+        expected = sample(with_lora(then(source), lora), steps=1, positive=hooks)
+        assert torch.equal(sample(with_lora(then(offload(source)), lora), steps=1, positive=hooks), expected)
+    assert card.bytes_moved and not card.hazards
+
+
+@pytest.mark.parametrize("share", [0.45, 0.7])
+def test_the_peak_is_within_the_budget_and_two_blocks(share, monkeypatch):
+    model = quantize(on_card(build()), "uint4")
+    budget = model.model_size() - (1 - share) * sum(block_bytes(model))
+    card, streamed = streams_for(monkeypatch, model), with_lora(offload(model, resident_gb=budget / 1e9), make_lora())
+    sample(streamed, steps=1)
+    branches = sum(getattr(layer, "quench_branch", torch.empty(0)).nbytes for layer in streamed.model.modules())
+    assert budget - 2 * max(block_bytes(model)) < streamed.loaded_size() + branches <= budget
+    assert len(card.buffers) == 2
+    assert all(buffer.nbytes() < 1.1 * max(block_bytes(model)) for buffer in card.buffers.values())  # with padding
+    found = report(streamed)["offload"]
+    assert found["resident_bytes"] <= budget and card.bytes_moved <= found["streamed_bytes"]  # packed, and only once
+
+
+@pytest.mark.parametrize(("resident", "transfer"), [(1, 0.9), (3, 1.9)])
+def test_transfers_hide_behind_compute(resident, transfer, monkeypatch):
+    model = quantize(on_card(build("flux")))
+    card = streams_for(monkeypatch, model, transfer)
+    sample(offload(model, resident_blocks=resident), steps=4)
+    if transfer < 1:
+        assert card.compute.clock == 4 * 6
+    assert card.compute.clock < 4 * (6 + max(0, transfer - 1)) + 1e-9 and not card.hazards  # all but the first
+    assert card.link.clock > 0
+
+
+def test_the_order_of_blocks_is_learned(monkeypatch):
+    model = on_card(build("lumina2"))  # it runs its context refiner first, but lists it second
+    expected, card, streamed = sample(model), streams_for(monkeypatch, model), offload(model)
+    assert torch.equal(sample(streamed), expected)
+    card.bytes_moved = 0
+    sample(streamed, steps=1)
+    assert card.bytes_moved <= sum(block_bytes(model)) and not card.hazards
+
+
+@pytest.mark.parametrize("weights_dtype", [None, "int8"])
+def test_compiled_blocks_add_no_graph(weights_dtype, monkeypatch):
+    model = on_card(build())
+    model, lora = quantize(model, weights_dtype) if weights_dtype else model, make_lora()
+    start_counting()
+    resident = compiled(model, backend=BACKEND, fullgraph=True)
+    plain, expected, count = sample(resident), sample(with_lora(resident, lora)), len(graphs)
+    for streamed in (offload(resident), compiled(offload(model, resident_blocks=2), backend=BACKEND, fullgraph=True)):
+        assert torch.equal(sample(streamed), plain)
+        assert torch.equal(sample(with_lora(streamed, lora)), expected)
+        assert report(streamed)["blocks_compiled"] == 6 and report(streamed)["offload"]["blocks_streamed"]
+    limit_memory(monkeypatch, 0.05)  # now the host offloads other layers too
+    management.unload_all_models()
+    assert torch.equal(sample(offload(resident, resident_blocks=3)), plain)
+    assert len(graphs) == count
+
+
+def test_a_model_that_is_compiled_whole_says_that_it_does_not_prefetch():
+    model = quantize(on_card(build()))
+    streamed = offload(compiled(model, scope="model", backend="eager"))
+    assert error(sample(streamed), sample(model)) < 1e-5
+    assert "compiled whole" in report(streamed)["offload"]["reason"]
+    assert streamed.loaded_size() < model.model_size() - 0.99 * sum(block_bytes(model))
+
+
+@pytest.mark.slow
+def test_saved_packages(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_paths, "user_directory", str(tmp_path))
+    resident = compiled(quantize(on_card(build("wan"))), save_packages=True, strict_packages=True)
+    expected, built = sample(resident), report(resident)["packages_built"]
+    assert torch.equal(sample(streamed := offload(resident)), expected)
+    assert report(streamed)["packages_built"] == built > 0
+
+
+@pytest.mark.parametrize("method", ["teacache", "first_block"])
+def test_skipped_steps_move_less(method, monkeypatch):
+    def cached(model):
+        return QuenchStepCache.execute(model, method=method, threshold=1e6).result[0]
+
+    model = quantize(on_card(build()))
+    expected, card = sample(cached(model), steps=12), streams_for(monkeypatch, model)
+    for streamed in (offload(cached(model)), cached(offload(model))):
+        card.bytes_moved = 0
+        assert torch.equal(sample(streamed, steps=12), expected)
+        assert report(streamed)["steps_skipped"] and card.bytes_moved < 11 * sum(block_bytes(model))
+    assert not card.hazards
+
+
+@pytest.mark.parametrize("weights_dtype", [None, "uint4"])
+def test_dynamic_vram_stays_on_and_pages_only_the_resident_blocks(weights_dtype, monkeypatch):
+    paging, holding, lora = SimulatedPaging(monkeypatch), residency.holding, make_lora()
+    monkeypatch.setattr("comfyui_quench.nodes.host.blocks.holding", lambda b, m, _, dtype: holding(b, m, CARD, dtype))
+    source = paging.dynamic(build())
+    model = quantize(source, weights_dtype) if weights_dtype else source
+    plain, expected = sample(model), sample(with_lora(model, lora))
+    management.unload_all_models()
+    streamed = offload(model, resident_blocks=2)
+    assert torch.equal(sample(compiled(streamed, backend="eager", fullgraph=True)), plain)
+    card = streams_for(monkeypatch, model, 0.9)
+    assert streamed.is_dynamic() and torch.equal(sample(streamed), plain)
+    assert card.compute.clock <= 2 * 6 + 1 and card.bytes_moved and not card.hazards
+    assert torch.equal(sample(with_lora(streamed, lora)), expected)
+    paged = sum(page[2] for page in paging.resident)
+    assert 0 < paged < report(streamed)["offload"]["resident_bytes"] < model.model_size() and not paging.pinned
+    assert torch.equal(sample(model), plain)
+    management.unload_all_models()
+
+
+def test_a_cancel_leaves_the_weights_in_place_and_the_model_can_be_freed(monkeypatch):
+    model = quantize(on_card(build()))
+    expected, streamed = sample(model), offload(model)
+    layer = model.model.diffusion_model.single_blocks[1].linear1
+    handle = layer.register_forward_hook(lambda *_: management.interrupt_current_processing())
+    with pytest.raises(management.InterruptProcessingException):
+        sample(streamed)
+    handle.remove()
+    assert layer.weight._qdata.storage_offset() == 0 and torch.equal(sample(streamed), expected)
+    network = weakref.ref(model.model.diffusion_model)
+    management.unload_all_models()
+    del model, streamed, layer, handle
+    gc.collect()
+    assert network() is None
+
+
+def test_limits():
+    sizes = dict.fromkeys("abcdef", 10**9)
+    assert resident_blocks(sizes, 0, Limits()) == []
+    assert resident_blocks(sizes, 0, Limits(blocks=3)) == ["a", "c", "e"]
+    assert resident_blocks(sizes, 0, Limits(blocks=9)) == list(sizes)
+    assert resident_blocks(sizes, 10**9, Limits(gb=3.5)) == ["a", "d"]
+    assert resident_blocks(sizes, 10**9, Limits(blocks=1, gb=3.5)) == ["a"]
+    with pytest.raises(QuenchError, match=r"Set it to 1\.24 or more"):
+        resident_blocks(sizes, 1_234_000_000, Limits(gb=1))
+    assert resident_blocks(sizes, 1_234_000_000, Limits(gb=1.24)) == []
+    with pytest.raises(QuenchError, match="resident_gb"):
+        offload(build(), resident_gb=float("nan"))
+
+
+def test_on_a_cpu_nothing_is_streamed():
+    model = build()
+    assert torch.equal(sample(streamed := offload(model)), sample(model))
+    assert "runs on the CPU" in report(streamed)["offload"]["summary"]
