@@ -33,7 +33,7 @@ ROWS = {
 WAYS = {"eager": "eager", "stock": "stock", "blocks": "Quench", "packages": "Quench, from packages"}
 
 
-def flux(width, doubles=19, singles=38):
+def flux(width, doubles=19, singles=38, dtype=torch.float32, device="cpu"):
     import comfy.model_patcher
     import comfy.supported_models
 
@@ -42,11 +42,11 @@ def flux(width, doubles=19, singles=38):
         | dict(num_heads=width // 128, context_in_dim=1024, vec_in_dim=768, depth=doubles, depth_single_blocks=singles)
         | dict(axes_dim=[16, 56, 56], theta=10000, qkv_bias=True, guidance_embed=True, txt_ids_dims=[])
     )
-    config.set_inference_dtype(torch.float32, None)
+    config.set_inference_dtype(dtype, None)
     model = config.get_model({}, device=torch.device("cpu"))
     for parameter in model.parameters():
         parameter.normal_(std=0.3 * parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.1)
-    return comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
+    return comfy.model_patcher.ModelPatcher(model, torch.device(device), torch.device("cpu"))
 
 
 @torch.inference_mode()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,14 +33,22 @@ INNER = "quench_inner_forward"  # where a block keeps another patch of its `forw
 class Compiler:
     """The compiled functions for one choice of settings. It holds no module, and so no weights."""
 
-    def __init__(self, settings: CompileOptions) -> None:
-        self.settings = settings
+    def __init__(self, settings: CompileOptions, optional: bool = False) -> None:
+        """If `optional`, a block that fails to compile runs eagerly. It is traced whole, so none of it has run by then."""
+        self.settings = dataclasses.replace(settings, fullgraph=True) if optional else settings
+        self.optional = optional
+        self.untraceable: dict[type, str] = {}  # for this sampling run, as a patch may be the cause
+        self.unbuildable: dict[type, str] = {}
         self.history = History()
         self.library, self.replayer = Library(settings, self.history), Replayer()
         self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiler:
         return self  # copies of a model share graphs and packages
+
+    def begin_run(self) -> None:
+        self.library.forget_code()
+        self.untraceable.clear()
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if function not in self._functions:
@@ -108,10 +117,29 @@ class Runner:
                 return self._fixed_graph(block, args, kwargs, dims)
             except Unsupported as why:
                 reason = self._fall_back(block, why)
-        if reason:
-            self.compiler.history.ran(self.name, "eager", reason)
-            return function(block, *args, **kwargs)
-        return self._compiled(function, block, args, kwargs, dims)
+        kind = type(block)
+        reason = reason or self.compiler.unbuildable.get(kind) or self.compiler.untraceable.get(kind)
+        if not reason:
+            try:
+                return self._compiled(function, block, args, kwargs, dims)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                reason = self._failed(kind, error)
+        self.compiler.history.ran(self.name, "eager", reason)
+        return function(block, *args, **kwargs)
+
+    def _failed(self, kind: type, error: Exception) -> str:
+        cause = str(error).strip().partition("\n\n")[0][:600]
+        if not self.compiler.optional:
+            remedy = "Turn fullgraph off" if self.compiler.settings.fullgraph else "Leave it out with keys"
+            raise QuenchError(
+                f"Could not compile {self.name or 'the model'} ({kind.__name__}). {remedy}, try another "
+                f"backend, or run without compiling. The compiler said: {cause}"
+            ) from error
+        built = isinstance(error, torch._dynamo.exc.BackendCompilerFailed)
+        failures = self.compiler.unbuildable if built else self.compiler.untraceable
+        failures[kind] = f"it could not be compiled: {' '.join(cause.split())[:200]}"
+        self.compiler.history.note(f"{kind.__name__} runs eagerly, as {failures[kind]}")
+        return failures[kind]
 
     def _fixed_graph(self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None) -> Any:
         if self.compiler.settings.captures:
@@ -152,13 +180,6 @@ class Runner:
         failed = {code: len(reasons) for code, reasons in failures.items()}
         try:
             yield
-        except torch._dynamo.exc.TorchDynamoException as error:
-            remedy = "Turn fullgraph off" if self.compiler.settings.fullgraph else "Leave it out with keys"
-            cause = str(error).strip().partition("\n\n")[0][:600]
-            raise QuenchError(
-                f"Could not compile {self.name or 'the model'} ({type(block).__name__}). {remedy}, try another "
-                f"backend, or run without compiling. The compiler said: {cause}"
-            ) from error
         finally:
             if added := stats["unique_graphs"] - before:
                 Process.graphs_compiled += added

@@ -21,7 +21,8 @@ from .blocks import replaces_attention
 from .plan import change_plan, fetched_whole
 
 
-def compile_model(source: Any, settings: CompileOptions) -> Any:
+def compile_model(source: Any, settings: CompileOptions, optional: bool = False) -> Any:
+    """If `optional`, blocks that fail to compile run eagerly, and the report says why."""
     network, device, notes = source.get_model_object("diffusion_model"), source.load_device, []
     units = find_units(network, settings)
     eager = check_device(settings, device)
@@ -51,7 +52,7 @@ def compile_model(source: Any, settings: CompileOptions) -> Any:
         notes.append("Compiled blocks use PyTorch attention, as ComfyUI's default on a CPU cannot be traced.")
     prepare_headers(settings, device)
     out.model_options[TORCH_COMPILE_KWARGS] = settings.torch_arguments()
-    change_plan(out, compiler=Compiler(settings), eager=eager, notes=tuple(notes))
+    change_plan(out, compiler=Compiler(settings, optional), eager=eager, notes=tuple(notes))
     return out
 
 

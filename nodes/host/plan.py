@@ -131,7 +131,7 @@ def set_feature(patcher: Any, key: str, feature: Feature | None) -> None:
 def _before_sampling(patcher: Any) -> None:
     plan = plan_of(patcher)
     if plan.compiler:
-        plan.compiler.library.forget_code()
+        plan.compiler.begin_run()
     for feature in plan.features.values():
         feature.begin(patcher)
 

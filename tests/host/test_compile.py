@@ -173,3 +173,23 @@ def test_a_missing_triton_leaves_blocks_eager_and_says_why(monkeypatch):
     model = compiled(eager)
     assert torch.equal(sample(model), sample(eager))
     assert [block["reason"] for block in report(model)["blocks_eager"]] == ["Triton is not installed"] * 6
+
+
+def test_optional_compiling_falls_back_and_says_why():
+    from comfyui_quench.compile.options import CompileOptions
+    from comfyui_quench.nodes.host.compile import compile_model
+
+    tries = []
+
+    def broken(module, inputs):
+        tries.append(module)
+        raise OSError("Python.h is missing")
+
+    source = build()
+    model = compile_model(source, CompileOptions.parse(backend=broken), optional=True)
+    for _ in range(2):
+        assert torch.equal(sample(model), sample(source))
+    reasons = [block["reason"] for block in report(model)["blocks_eager"]]
+    assert len(tries) == 2 and len(reasons) == 6 and all("Python.h is missing" in reason for reason in reasons)
+    with pytest.raises(QuenchError, match=r"Could not compile double_blocks\.0.*"):
+        sample(compile_model(source, CompileOptions.parse(backend=broken)))

@@ -36,7 +36,9 @@ def streams_for(monkeypatch, model, transfer=0.5):
     return SimulatedStreams(monkeypatch, model.model.diffusion_model, transfer / max(block_bytes(model)))
 
 
-@pytest.mark.parametrize("family", [f if f in ("flux", "wan") else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES])
+@pytest.mark.parametrize(
+    "family", [f if f in ("flux", "wan") else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES]
+)
 @pytest.mark.parametrize("weights_dtype", [None, "int8", "uint4"])
 def test_the_output_is_that_of_a_resident_model(family, weights_dtype, monkeypatch):
     model = on_card(build(family))
@@ -98,7 +100,7 @@ def test_the_order_of_blocks_is_learned(monkeypatch):
     assert card.bytes_moved <= sum(block_bytes(model)) and not card.hazards
 
 
-@pytest.mark.parametrize("weights_dtype", [None, "int8"])
+@pytest.mark.parametrize("weights_dtype", [pytest.param(None, marks=pytest.mark.slow), "int8"])
 def test_compiled_blocks_add_no_graph(weights_dtype, monkeypatch):
     model = on_card(build())
     model, lora = quantize(model, weights_dtype) if weights_dtype else model, make_lora()
@@ -115,10 +117,11 @@ def test_compiled_blocks_add_no_graph(weights_dtype, monkeypatch):
     assert len(graphs) == count
 
 
+@pytest.mark.slow
 def test_a_model_that_is_compiled_whole_says_that_it_does_not_prefetch():
     model = quantize(on_card(build()))
-    streamed = offload(compiled(model, scope="model", backend="eager"))
-    assert error(sample(streamed), sample(model)) < 1e-5
+    expected, streamed = sample(model), offload(compiled(model, scope="model", backend="eager"))
+    assert error(sample(streamed), expected) < 1e-5
     assert "compiled whole" in report(streamed)["offload"]["reason"]
     assert streamed.loaded_size() < model.model_size() - 0.99 * sum(block_bytes(model))
 
@@ -146,7 +149,7 @@ def test_skipped_steps_move_less(method, monkeypatch):
     assert not card.hazards
 
 
-@pytest.mark.parametrize("weights_dtype", [None, "uint4"])
+@pytest.mark.parametrize("weights_dtype", [pytest.param(None, marks=pytest.mark.slow), "uint4"])
 def test_dynamic_vram_stays_on_and_pages_only_the_resident_blocks(weights_dtype, monkeypatch):
     paging, holding, lora = SimulatedPaging(monkeypatch), residency.holding, make_lora()
     monkeypatch.setattr("comfyui_quench.nodes.host.blocks.holding", lambda b, m, _, dtype: holding(b, m, CARD, dtype))
@@ -160,7 +163,7 @@ def test_dynamic_vram_stays_on_and_pages_only_the_resident_blocks(weights_dtype,
     assert streamed.is_dynamic() and torch.equal(sample(streamed), plain)
     assert card.compute.clock <= 2 * 6 + 1 and card.bytes_moved and not card.hazards
     assert torch.equal(sample(with_lora(streamed, lora)), expected)
-    paged = sum(page[2] for page in paging.resident)
+    paged = streamed.model.dynamic_vbars[CARD].loaded_size()
     assert 0 < paged < report(streamed)["offload"]["resident_bytes"] < model.model_size() and not paging.pinned
     assert torch.equal(sample(model), plain)
     management.unload_all_models()

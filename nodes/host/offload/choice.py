@@ -30,5 +30,5 @@ def resident_blocks(sizes: Mapping[str, int], fixed: int, limits: Limits) -> lis
 
 
 def _spread(names: list[str], count: int) -> list[str]:
-    """Evenly, so that transfers go on while resident blocks run. The first stays, as nothing would hide its transfer."""
+    """Evenly, so that transfers go on while resident blocks run. The first stays: nothing would hide its transfer."""
     return [names[index * len(names) // count] for index in range(count)]

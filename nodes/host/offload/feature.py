@@ -30,7 +30,9 @@ def offload_model(source: Any, resident_blocks: int = 0, resident_gb: float = 0.
     if not (isinstance(resident_gb, (int, float)) and 0 <= resident_gb < math.inf):
         raise QuenchError(f"resident_gb: {resident_gb!r} is not allowed. Use 0 or a size in gigabytes.")
     if not find_blocks(source.get_model_object("diffusion_model")):
-        raise QuenchError("This model has no repeated blocks to stream. Remove Quench Offload: ComfyUI offloads by layer.")
+        raise QuenchError(
+            "This model has no repeated blocks to stream. Remove Quench Offload: ComfyUI offloads by layer."
+        )
     if source.is_dynamic():  # a layer's pages belong to the tree, and the input MODEL must keep its own
         out = fork(source, node="Quench Offload")
         seal(out)
@@ -100,7 +102,9 @@ class Offload(Feature):
         }
 
 
-def _prefetched(block: nn.Module, device: torch.device, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _prefetched(
+    block: nn.Module, device: torch.device, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Dynamic VRAM's own prefetch: it queues a block on one stream while the card still runs the block before.
 
     Each block has a queue of its own, as the host's takes no notice of a block that is skipped.

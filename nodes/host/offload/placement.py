@@ -60,7 +60,9 @@ def _place(patcher: Any, feature: Any) -> Placement:
     sizes = {name: sum(weight.nbytes for weight in tensors) for name, tensors in weights.items()}
     fixed = patcher.model_size() - sum(sizes.values()) + _branch_bytes(patcher)
     resident = resident_blocks(sizes, fixed, feature.limits)
-    streamed = {name: comfy.memory_management.vram_aligned_size(weights[name]) for name in blocks if name not in resident}
+    streamed = {
+        name: comfy.memory_management.vram_aligned_size(weights[name]) for name in blocks if name not in resident
+    }
     return Placement(tuple(blocks), streamed, fixed + sum(sizes[name] for name in resident))
 
 
