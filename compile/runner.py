@@ -34,7 +34,7 @@ class Compiler:
     """The compiled functions for one choice of settings. It holds no module, and so no weights."""
 
     def __init__(self, settings: CompileOptions, optional: bool = False) -> None:
-        """If `optional`, a block that fails to compile runs eagerly. It is traced whole, so none of it has run by then."""
+        """If `optional`, a block that fails to compile runs eagerly. It is traced whole, so no part has run."""
         self.settings = dataclasses.replace(settings, fullgraph=True) if optional else settings
         self.optional = optional
         self.untraceable: dict[type, str] = {}  # for this sampling run, as a patch may be the cause
