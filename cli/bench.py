@@ -17,6 +17,7 @@ import torch
 
 from ..errors import QuenchError
 from ..kernels.dispatch import backend_for
+from . import bench_attention
 from .bench_device import BOUND, ceilings, check, find_device, half_dtype, hardware
 from .bench_timing import Limits, race, race_table, summarize, table
 from .bench_work import NAMES, Work, block_work, conv_work, linear_work, lineup
@@ -104,7 +105,11 @@ def run(args: argparse.Namespace) -> int:
     print(f"\nThe ceiling is the fastest of torch's own matmuls.\n\n{table(['Type', 'GOP/s'], speeds)}", flush=True)
     benchmarks: list[dict[str, Any]] = []
     report |= {"ceilings": {kind: rate / 1e9 for kind, rate in rates.items()}, "benchmarks": benchmarks}
+    report["attention"] = attention = list[dict[str, Any]]()
     try:
+        for shape in bench_attention.shapes(device, args.quick):
+            attention.append(found := bench_attention.measure(shape, device, dtype, limits._replace(seconds=10)))
+            print(f"\n{found['title']}; auto takes {found['auto']}\n\n{race_table(found['results'])}", flush=True)
         for kind, make in _works(device, dtype, args.quick):
             if time.monotonic() > limits.deadline:
                 print(f"\nOut of time: {kind} was not run.")
@@ -116,6 +121,6 @@ def run(args: argparse.Namespace) -> int:
     finally:  # what was measured is kept, also after an interrupt
         _write(args.json, report)
     print(f"\nWritten to {args.json}.")
-    if failed := sorted({row["name"] for found in benchmarks for row in found["results"] if row["failed"]}):
+    if failed := sorted({row["name"] for found in attention + benchmarks for row in found["results"] if row["failed"]}):
         print(f"quench bench: these failed, as their notes say: {'; '.join(failed)}.", file=sys.stderr)
     return int(bool(failed))

@@ -14,6 +14,7 @@ import torch
 from .. import __version__
 from ..compile.toolchain import missing_toolchain
 from ..kernels import switches
+from ..kernels.attention.choice import describe
 from ..kernels.dispatch import backend_for, choose_activations, conv_activations
 from ..kernels.gpu.probe import brief, fitting_triton, triton_version
 from ..kernels.store import cache_dir
@@ -92,6 +93,7 @@ def _abilities(device: torch.device) -> Iterator[Line]:
         else:
             objection = backend.why_not_auto(activations)
             yield f"matmul={activations}", f"runs, but auto passes over it: {objection}" if objection else "runs"
+    yield from describe(device)
     missing = missing_toolchain(device)
     yield "torch.compile", f"cannot work: {missing}" if missing else "has what it needs"
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 
 from ...errors import QuenchError
+from .. import dispatch
 from ..cpu import probes
-from ..dispatch import backend_for
-from ..gpu.card import Card, selected
-from ..gpu.probe import triton_problem
+from ..gpu.backend import GpuBackend
+from ..gpu.card import selected
 from ..gpu.tuning import best_times
 from ..store import remembered
 from . import BACKENDS, cpu, trials
@@ -71,7 +71,7 @@ def _indexed(device: torch.device) -> torch.device:
 
 
 def _usual_dtype(device: torch.device) -> torch.dtype:
-    return backend_for(device).float_dtype(torch.bfloat16)
+    return dispatch.backend_for(device).float_dtype(torch.bfloat16)
 
 
 @functools.cache
@@ -87,16 +87,16 @@ def _probe(device: torch.device, backend: str) -> Probe:
 
 
 def _create(device: torch.device, backend: str) -> Kernel:
-    if backend == "quench" and device.type == "cpu":
-        return cpu.create()
-    if device.type != "cuda":
+    if not isinstance(gpu := dispatch.backend_for(device), GpuBackend):
+        if backend == "quench" and device.type == "cpu":
+            return cpu.create()
         raise Declined(f"it has no kernel for {device.type} devices")
-    if not (card := Card.of(device)).matrix_cores:
+    if not (card := gpu.card).matrix_cores:
         raise Declined(f"it needs an NVIDIA card from Ampere on, or AMD's RDNA3 or CDNA, and this is {card.arch}")
     if backend != "quench":
         return Sage() if backend == "sage" else Flash()
-    if problem := triton_problem(device):
-        raise Declined(problem.message)
+    if gpu.problem:
+        raise Declined(gpu.problem.message)
     from .gpu import TritonAttention
 
     return TritonAttention(device, card)
@@ -108,7 +108,8 @@ def _automatic(device: torch.device) -> Choice:
     kernels = {backend: each.kernel for backend, each in found.items() if each.kernel and each.error <= BOUND}
     if not kernels:
         return Choice("sdpa", f"quench cannot run: {found['quench'].problem}")
-    machine = f"{Card.of(device)} torch {torch.__version__}" if device.type == "cuda" else probes.machine()
+    gpu = dispatch.backend_for(device)
+    machine = f"{gpu.card} torch {torch.__version__}" if isinstance(gpu, GpuBackend) else probes.machine()
     speedups = remembered(
         f"attention {machine} {[(kernel.name, kernel.version) for kernel in kernels.values()]}",
         lambda: {backend: _speedup(device, kernel) for backend, kernel in kernels.items()},

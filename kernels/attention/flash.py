@@ -33,11 +33,11 @@ class Tile(NamedTuple):
 
 
 def tiles_for(card: Card) -> list[Tile]:
-    """The safest first."""
+    """The safest first, and none that would spill registers."""
     if not card.sm:
-        third = Tile(64, 16, 4, 1) if card.arch.startswith("gfx11") else Tile(128, 64, 8, 1)  # RDNA3 would spill
-        return [Tile(64, 32, 4, 1), Tile(128, 32, 8, 1), third]
-    return [Tile(64, 32, 4, 3), Tile(64, 64, 4, 2), Tile(128, 64, 8, 3)]
+        return [Tile(64, 32, 4, 1), Tile(128, 32, 8, 1), Tile(128, 64, 8, 1)][: 2 if "gfx11" in card.arch else 3]
+    # With fewer queries than a head is wide, Triton would spread each row of scores over several warps.
+    return [Tile(128, 32, 8, 3), Tile(128, 64, 8, 3), Tile(128, 128 if 90 <= card.sm < 120 else 64, 8, 2)]
 
 
 def sums_in_half(card: Card) -> bool:

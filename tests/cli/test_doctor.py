@@ -39,6 +39,7 @@ def test_it_needs_no_gpu_no_triton_and_no_comfyui(tmp_path):
     assert __version__ in line(text, "Quench") and sys.executable in line(text, "Python")
     assert torch.__version__ in line(text, "torch") and "missing" in line(text, "Triton")
     assert "Device cpu" in text and "activations" in line(text, "auto, integer weights")
+    assert "sdpa" in line(text, "auto, attention") and "no kernel for cpu" in line(text, "attention=sage")
     assert line(text, "SDNQ_USE_TRITON_MM").endswith("off")
     assert os.environ["QUENCH_CACHE_DIR"] in line(text, "cache folder")
 

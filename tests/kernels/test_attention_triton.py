@@ -36,7 +36,7 @@ def test_masks_grouped_heads_and_odd_lengths(mask):
     dtype, heads = (torch.float16, torch.bfloat16)[index // 2 % 2], (4, 2) if "head" in mask or not index else (2, 1)
     x = small(mask, dtype, (128, 40, 96)[index % 3], heads=heads, batches=2)
     before = [part.clone() for part in x[:3]]
-    assert_close(attend(x, tile=(index + 2) % 3, half_sums=index % 2 == 0), formula(x), 0.012)
+    assert_close(attend(x, tile=index % 2 - 1, half_sums=index % 2 == 0), formula(x), 0.012)
     assert all(map(torch.equal, before, x))
 
 
@@ -47,7 +47,7 @@ def test_offsets_and_values_beyond_float16_cost_nothing():
     for case in (x._replace(k=x.k + 40), x._replace(q=x.q + 8), x._replace(v=x.v * 1e7), x._replace(v=x.v * 1e-9)):
         assert_close(attend(case), formula(case), 0.012)
     flat = x._replace(q=x.q * 0, v=torch.full_like(x.v, 6e4))  # the largest sums
-    assert_close(attend(flat, tile=2), formula(flat), 0.004)
+    assert_close(attend(flat, tile=-1), formula(flat), 0.004)
     assert not attend(x._replace(v=x.v * 0)).any()
     lowest = x._replace(mask=x.q.new_full((1, 1, 1, 139), torch.finfo(torch.bfloat16).min))
     assert_close(attend(lowest), formula(lowest), 0.004)
@@ -59,7 +59,7 @@ def test_a_nan_is_never_rounded_away(part):
     for bad in (math.nan, math.inf):
         x = small("full")
         x[part][0, 0, 7, 5] = bad
-        assert not attend(x, tile=2)[0, 7].isfinite().all()
+        assert not attend(x, tile=-1)[0, 7].isfinite().all()
 
 
 @pytest.mark.slow
@@ -101,6 +101,7 @@ def compile_for(arch, queries, keys, width, mask=None):
     for tile in flash.tiles_for(card):
         out = flash.attend(Inputs(q, k, v, mask, 0.1), tile, flash.sums_in_half(card))
         assert out.device == META
+    return len(flash.tiles_for(card))
 
 
 @pytest.mark.parametrize(
@@ -109,14 +110,16 @@ def compile_for(arch, queries, keys, width, mask=None):
 )
 def test_every_tile_compiles_to_matrix_instructions_and_fits(arch):
     with compiling(arch) as (_, built):
-        compile_for(arch, 4608, 4608, 128)
+        count = compile_for(arch, 4608, 4608, 128)
         compile_for(arch, 4133, 517, 128)  # another prompt or size builds nothing
-        assert len(built) == 4
+        assert len(built) == 1 + count
         for one in built:
             assert one.kernel.metadata.shared <= TARGETS[arch].shared, one.constants
             assert one.resources()[1] == 0, f"{one.constants} spills"
         for one in built[1:]:
             assert re.search(f"{TARGETS[arch].int8}|{TARGETS['sm_80'].int8}", one.code)
+            if arch in ("sm_80", "sm_86", "sm_89", "sm_120"):  # a row of scores stays in one warp's registers
+                assert re.findall(r"nvidia_mma<.*warpsPerCTA = (\[.*?\])", one.kernel.asm["ttgir"]) == ["[8, 1]"]
             assert re.search(r"mma\S+f16|v_(wmma|mfma)_f32\S+f16", one.code)
             assert bool(re.search(r"mma\S+\.f16\.f16\.f16\.f16", one.code)) == (arch in ("sm_86", "sm_89", "sm_120"))
 
@@ -125,9 +128,9 @@ def test_every_tile_compiles_to_matrix_instructions_and_fits(arch):
 @pytest.mark.parametrize("arch", ["sm_86", "gfx1100"])
 def test_masks_and_narrow_heads_compile(arch):
     with compiling(arch) as (_, built):
-        compile_for(arch, 4133, 517, 40, empty(1, 1, 4133, 517))
+        count = compile_for(arch, 4133, 517, 40, empty(1, 1, 4133, 517))
         compile_for(arch, 4133, 517, 64, empty(2, 1, 1, 517, dtype=torch.bool))
-    assert len(built) == 8 and all(one.kernel.metadata.shared <= TARGETS[arch].shared for one in built)
+    assert len(built) == 2 + 2 * count and all(one.kernel.metadata.shared <= TARGETS[arch].shared for one in built)
 
 
 @pytest.mark.gpu
