@@ -8,9 +8,9 @@ import torch
 
 Factors = tuple[torch.Tensor, torch.Tensor]  # up [N, r] and down [r, K]
 
-_ROUNDS = 24
+_ROUNDS = 20
 _SEARCH_EVERY = 6
-_OVERSHOOT = 1.8  # each round goes this much further than it must, which saves about half of the rounds
+_OVERSHOOT = 2.8  # early rounds go this much further than they must, which frees codes that would stay stuck
 
 
 def leading_factors(weight: torch.Tensor, rank: int) -> Factors:
@@ -37,7 +37,7 @@ def alternate(
     rest = torch.empty_like(weight)
     for number in range(_ROUNDS):
         error = error_of(torch.addmm(weight, up, down, alpha=-1, out=rest), number % _SEARCH_EVERY == 0)
-        pull = _OVERSHOOT if number < _ROUNDS - 2 else 1.0
+        pull = 1 + (_OVERSHOOT - 1) * (1 - (number / (_ROUNDS - 1)) ** 3)
         # One step of subspace iteration on `up @ down + pull * error`, which is never formed.
         basis = torch.linalg.qr(down.t() / size).Q
         left = torch.linalg.qr(torch.addmm(up @ (down @ basis), error, basis, alpha=pull) / size).Q

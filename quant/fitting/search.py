@@ -75,7 +75,8 @@ def _best_line(
     """The levels are `slope * code + shift`. `x` is [G, g, N] in plain steps, so the same tries suit all groups."""
     reach = min(search.clip, _likely_clip(kind.bits, x.shape[1]))
     codes, scratch, none = torch.empty_like(x), torch.empty_like(x), torch.zeros_like(low)
-    best = torch.stack([none - math.inf, none + 1, none if kind.signed else low - bottom])  # plain rounding
+    better = torch.empty_like(low)
+    best = torch.stack([none + 1e-6, none + 1, none if kind.signed else low - bottom])  # plain rounding, as a fallback
     for number, tries in enumerate(search.rounds):
         spots = _spots(tries, kind.signed, x.device)
         if number:
@@ -96,13 +97,12 @@ def _best_line(
                 torch.bmm(shares, codes, out=mean[index])
             torch.bmm(shares, codes.mul_(codes), out=square[index])
         # Least squares give each set of codes its best line, and say how much of x that line explains.
-        spread = square - mean.square()
-        slope = product / spread
-        shift = -slope * mean
-        clipped = torch.maximum(shift + slope * bottom - low, high - shift - slope * top)
-        explained = torch.where((spread > 1e-4) & (clipped <= search.clip), product * slope, -math.inf)
-        found = torch.cat([best.unsqueeze(1), torch.stack([explained, slope, shift])], 1)
-        best = found.gather(1, found[0].max(0, keepdim=True).indices.expand(3, -1, -1, -1, -1)).squeeze(1)
+        slope = product / square.addcmul_(mean, mean, value=-1).clamp_min_(1e-4)
+        shift = mean.mul_(slope).neg_()
+        under, over = torch.add(shift, slope, alpha=bottom).sub_(low), torch.add(shift, slope, alpha=top).sub_(high)
+        explained = product.mul_(slope).mul_(under.le_(search.clip)).mul_(over.ge_(-search.clip))
+        for found in torch.stack([explained, slope, shift], 1):
+            best.lerp_(found, torch.gt(found[0], best[0], out=better))  # a CPU does this far faster than `where`
     return best[1], best[2]
 
 
