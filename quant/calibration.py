@@ -81,7 +81,7 @@ class Calibration(Mapping[str, LayerStats]):
             raise QuenchError("This calibration is empty. Run the model inside `gather`, and save after that block.")
         tensors = self._tensors()
         shapes = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
-        counts = {name: [stats.count, stats.sampled] for name, stats in self.items()}
+        counts = {name: stats.count for name, stats in self.items()}
         record = json.dumps({"format": FORMAT, "shapes": self.shapes, "counts": counts})
         with new_file(Path(path), total_bytes(shapes)) as file:
             write_tensors(file, shapes, {_KEY: record}, tensors.items())
@@ -101,11 +101,11 @@ class Calibration(Mapping[str, LayerStats]):
         if not isinstance(shapes, dict) or not isinstance(counts, dict):
             raise QuenchError(f"{path} is damaged: it does not list its layers. {AGAIN}")
         layers = {}
-        for name, numbers in counts.items():
+        for name, count in counts.items():
             found = {field: stored[key].read() for field in _TENSORS if (key := f"{name}.{field}") in stored}
-            if not _well_formed(found, numbers):
+            if not _well_formed(found, count):
                 raise QuenchError(f"{path} is damaged: the statistics of layer {name} do not fit together. {AGAIN}")
-            layers[name] = LayerStats(numbers[0], gram=found.pop("gram", None), sampled=numbers[1], **found)
+            layers[name] = LayerStats(count, gram=found.pop("gram", None), **found)
         return cls(layers, {name: checked_shape(shape, f"{path}: {name}") for name, shape in shapes.items()})
 
     def _tensors(self) -> dict[str, torch.Tensor]:
@@ -201,10 +201,8 @@ def _shape(layer: Any) -> tuple[int, ...]:
     return layer.out_channels, layer.in_channels // layer.groups, *layer.kernel_size
 
 
-def _well_formed(found: dict[str, torch.Tensor], counts: Any) -> bool:
-    if not (isinstance(counts, list) and [type(n) for n in counts] == [int, int] and counts[0] > 0 <= counts[1]):
-        return False
-    if not found.keys() >= {*_VECTORS, "rows"} or found["rows"].ndim != 2:
+def _well_formed(found: dict[str, torch.Tensor], count: Any) -> bool:
+    if type(count) is not int or count < 1 or not found.keys() >= {*_VECTORS, "rows"} or found["rows"].ndim != 2:
         return False
     channels, columns = found["peak"].numel(), found["rows"].shape[1]
     block = found["gram"].shape[-1] if "gram" in found and found["gram"].ndim else 1
@@ -213,7 +211,8 @@ def _well_formed(found: dict[str, torch.Tensor], counts: Any) -> bool:
     expected = dict.fromkeys(_VECTORS, (channels,)) | {"gram": (columns // block, block, block)}
     if "shared" in found and (found["shared"].ndim != 2 or len(found["shared"]) != columns):
         return False
-    return all(
+    formed = all(
         tensor.dtype == torch.float32 and tensor.shape == expected.get(field, tensor.shape) and tensor.isfinite().all()
         for field, tensor in found.items()
     )
+    return formed and all(found[field].min() >= 0 for field in ("peak", "magnitude", "square"))

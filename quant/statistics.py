@@ -29,7 +29,6 @@ class LayerStats:
     gram: torch.Tensor | None  # [K / B, B, B]: the diagonal blocks of the mean of x^T x
     rows: torch.Tensor  # [R, K]: a uniform sample of the input rows
     shared: torch.Tensor | None = None  # [K, r]: outside those blocks, the mean of x^T x is near shared @ shared^T
-    sampled: int = 0  # of the rows that are in `gram`; 0 means all
 
     def scaled(self, factor: torch.Tensor) -> LayerStats:
         """The statistics of the same inputs times a positive `factor` [C], as after smoothing."""
@@ -47,7 +46,6 @@ class LayerStats:
             gram,
             self.rows * factor.repeat(taps),
             None if self.shared is None else self.shared * wide[:, None],
-            self.sampled,
         )
 
     def moments(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
@@ -75,7 +73,7 @@ class Tally:
         rank = 0 if columns <= room else room // 2
         sizes = [taps * n for n in range(1, channels + 1) if channels % n == 0 and taps * n <= room - rank]
         block = max(sizes, default=1)
-        self.count = self.sampled = self.positions = 0
+        self.count = self.positions = 0
         self.rng = torch.Generator().manual_seed(0)
         self.peak = torch.zeros(channels, device="cpu", dtype=torch.float32)
         self.sums = self.peak.new_zeros(3, channels, dtype=torch.float64)
@@ -101,12 +99,10 @@ class Tally:
         self.gram.add_((blocks.mT @ blocks).cpu(), alpha=weight)
         if self.sketch.shape[1]:
             self.sketch.add_((rows.t() @ _fold(rows, self.sketch.shape[1])).cpu(), alpha=weight)
-        self.positions, self.sampled = self.positions + patches.count, self.sampled + taken
-        self.keys, order = torch.cat([self.keys, keys[: self.kept]]).sort()
-        self.keys, self.rows = (
-            self.keys[: self.kept],
-            torch.cat([self.rows, rows[: self.kept].cpu()])[order[: self.kept]],
-        )
+        self.positions += patches.count
+        keys = torch.cat([self.keys, keys[: self.kept]])
+        self.keys, order = keys.topk(min(self.kept, len(keys)), largest=False)
+        self.rows = torch.cat([self.rows, rows[: self.kept].cpu()])[order]
 
     def finish(self) -> LayerStats:
         """Uses up the tally."""
@@ -115,7 +111,7 @@ class Tally:
         usable = self.sketch.shape[1] and self.sketch.isfinite().all()
         shared = _nystrom(self.sketch.double() / self.positions) if usable else None
         gram = self.gram.div_(self.positions)
-        return LayerStats(self.count, self.peak, magnitude, mean, square, gram, rows, shared, self.sampled)
+        return LayerStats(self.count, self.peak, magnitude, mean, square, gram, rows, shared)
 
 
 def _fold(rows: torch.Tensor, rank: int) -> torch.Tensor:

@@ -20,7 +20,7 @@ from .search import Search, column_importance, search_scales
 EFFORTS = ("auto", "fast", "best")
 
 _ROUNDS = {"auto": (4,), "best": (49, 16, 9, 1)}
-_SETTLED_ROUNDS = (16, 4, 1)  # beside a low-rank term, which spends the time better
+_FEWER_ROUNDS = (16, 4, 1)  # for best beside a low-rank term or compensation, which spend the time better
 _CLIP = 1.0  # in steps. Without statistics any weight may be the one that matters, so none is clipped further
 _CALIBRATED_CLIP = 4.0
 
@@ -57,7 +57,7 @@ def fit_segment(
     stats = stats if previous is None and kind.kind != "codebook" else None
     search = None
     if previous is None and searches(spec.dtype, effort):
-        rounds = _SETTLED_ROUNDS if spec.rank and effort == "best" else _ROUNDS[effort]
+        rounds = _FEWER_ROUNDS if effort == "best" and (spec.rank or stats) else _ROUNDS[effort]
         search = Search(rounds, _CLIP if stats is None else _CALIBRATED_CLIP)
     guessed = (search is not None and stats is None) or (previous is not None and rng is None)
     importance = _importance(weight, spec) if guessed else weight.new_empty(0)
