@@ -36,8 +36,12 @@ class QuenchReport(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, after: Any = None) -> io.NodeOutput:
         require_versions()
+        from .host.optimize import report_choices
         from .host.report import build_report, readable
 
         report = build_report(model)
         text = readable(report)
+        if choices := report_choices(model):
+            report["optimize"] = choices
+            text += f"\n\n{choices['summary']}"
         return io.NodeOutput(json.dumps(report), text, ui=ui.PreviewText(text))

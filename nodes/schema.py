@@ -11,8 +11,10 @@ from .host.version import too_old
 
 def schema(node_id: str, name: str, description: str, aliases: list[str], **fields: Any) -> io.Schema:
     fields.setdefault("outputs", [io.Model.Output()])
-    newer = {} if too_old() else {"search_aliases": aliases}
-    return io.Schema(node_id=node_id, display_name=name, category="Quench", description=description, **fields, **newer)
+    fields["search_aliases"] = aliases
+    for newer in ("search_aliases", "has_intermediate_output") if too_old() else ():
+        fields.pop(newer, None)
+    return io.Schema(node_id=node_id, display_name=name, category="Quench", description=description, **fields)
 
 
 def option(kind: Any, name: str, default: Any, tooltip: str, advanced: bool = True, **fields: Any) -> Any:

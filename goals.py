@@ -1,0 +1,155 @@
+"""What Quench Optimize chooses for a goal. The same facts always give the same choices, and none depends on load."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+GOALS = ("balanced", "fastest", "smallest", "closest")
+FP8 = "float8_e4m3fn"
+LADDERS = {  # the types that a goal accepts, best first; the first one that fits is taken
+    "balanced": ("int8", "int6", "uint5"),
+    "fastest": ("int8", "int6", "uint5", "uint4"),
+    "smallest": ("uint4",),
+    "closest": ("int8",),
+}
+TYPES = (*LADDERS["fastest"], FP8)
+
+KEPT = "kept"  # the value of a setting that stays as the input MODEL has it
+OFF = "off"
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    kind: str  # torch's device type
+    room: int | None = None  # bytes for weights, once ComfyUI has unloaded all else; None where memory is shared
+    no_int8: str | None = None  # why int8 activations are no gain here
+    no_fp8: str | None = "it has no fp8 matmul"
+    no_compiler: str | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    size: int  # bytes, as it comes
+    sizes: Mapping[str, int]  # bytes in each of TYPES; empty if Quench can read none of its layers
+    bits: float = 16  # for each weight of those layers, as it comes, with the scales
+    packed: bool = False  # by Quench, when it was loaded or saved
+    convolutions: bool = False
+    blocks: bool = True
+    foreign: bool = False  # another pack has packed some of its weights
+    settled: frozenset[str] = frozenset()  # the settings that earlier nodes made
+
+
+class Choice(NamedTuple):
+    value: str
+    reason: str
+
+
+class Decision(NamedTuple):
+    weights: Choice
+    matmul: Choice
+    compile: Choice
+    attention: Choice
+    offload: Choice
+
+
+_EARLIER = Choice(KEPT, "an earlier node set it")
+
+
+def decide(goal: str, machine: Machine, model: Model) -> Decision:
+    weights = _weights(goal, machine, model)
+    decision = Decision(
+        weights,
+        _matmul(goal, machine, model, weights.value),
+        _compile(goal, machine, model),
+        _attention(goal),
+        _offload(machine, model, model.sizes.get(weights.value, model.size)),
+    )
+    return decision._replace(**dict.fromkeys(model.settled, _EARLIER))
+
+
+def _weights(goal: str, machine: Machine, model: Model) -> Choice:
+    if "weights" in model.settled:
+        return _EARLIER
+    if not model.sizes:
+        return Choice(KEPT, "another pack has packed them" if model.foreign else "no layer gains from quantizing")
+    if model.bits < 8:
+        return Choice(KEPT, f"they take {model.bits:.1f} bits already, and a second rounding would add its error")
+    rounded, ladder = model.bits < 12, LADDERS[goal]
+    if goal == "fastest" and machine.no_int8 and not machine.no_fp8:
+        ladder = (FP8, *ladder[1:])
+    keeps = rounded and goal != "smallest" and (model.packed or goal == "closest")
+    if keeps and (goal == "closest" or _fits(machine, model.size)):
+        return Choice(KEPT, "they are quantized already")
+    ladder = ladder[1:] if keeps else ladder
+    dtype = next((each for each in ladder if _fits(machine, model.sizes[each])), ladder[-1])
+    if goal == "smallest":
+        why = "the smallest type that keeps the picture"
+    elif dtype == FP8:
+        why = "this card gains from fp8 and not from int8"
+    elif dtype == "int8":
+        why = "almost no change to the picture"
+    else:
+        which = "this is the best type that does" if _fits(machine, model.sizes[dtype]) else f"{goal} goes no lower"
+        why = f"8 bits ({_size(model.sizes['int8'])}) do not fit, and {which}"
+    again = "; they were quantized already, so the two errors add up" if rounded else ""
+    return Choice(dtype, f"{_size(model.size)} become {_size(model.sizes[dtype])}; {why}{again}")
+
+
+def _matmul(goal: str, machine: Machine, model: Model, weights: str) -> Choice:
+    if "weights" in model.settled:
+        return _EARLIER
+    if weights == KEPT and not model.packed:
+        return Choice(KEPT, "Quench's kernels need Quench's weights")
+    if goal == "closest":
+        return Choice(OFF, "activations stay in float")
+    if weights == KEPT:
+        return Choice(KEPT, "the loader set it")
+    if weights == FP8:
+        return Choice("auto", "fp8 activations are faster here")
+    if machine.no_int8:
+        return Choice("auto", f"activations stay in float, as {machine.no_int8}")
+    if goal == "fastest" and model.convolutions:
+        return Choice("int8", "int8 activations are faster here, and this includes convolutions")
+    return Choice("auto", "int8 activations are faster here")
+
+
+def _compile(goal: str, machine: Machine, model: Model) -> Choice:
+    if model.foreign:
+        return Choice(OFF, "another pack's layers may not trace")
+    if not model.blocks:
+        return Choice(OFF, "the model has no repeated blocks")
+    if machine.kind not in ("cpu", "cuda"):
+        return Choice(OFF, f"it is untested on {machine.kind} devices")
+    if machine.kind == "cpu" and goal != "fastest":
+        return Choice(OFF, "a CPU gains little for the wait; the goal fastest turns it on")
+    if machine.no_compiler:
+        return Choice(OFF, machine.no_compiler)
+    return Choice("blocks", "the first step waits for it, and later ones are faster")
+
+
+def _attention(goal: str) -> Choice:
+    if goal == "fastest":
+        return Choice("auto", "the fastest backend that passes its check")
+    return Choice(KEPT, "only the goal fastest rounds it")
+
+
+def _offload(machine: Machine, model: Model, size: int) -> Choice:
+    if machine.room is None:
+        return Choice(OFF, "this device has no memory of its own")
+    if _fits(machine, size):
+        return Choice(OFF, f"{_size(size)} fit in the {_size(machine.room)} that the card has for weights")
+    why = f"{_size(size)} exceed the {_size(machine.room)} that the card has for weights"
+    if model.foreign or not model.blocks:
+        return Choice(OFF, f"{why}, but only ComfyUI's own offload can move this model")
+    return Choice("blocks", why)
+
+
+def _fits(machine: Machine, size: int) -> bool:
+    return machine.room is None or size <= machine.room
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,190 @@
+"""Gather the facts that Quench Optimize decides on, and carry its choices out."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.model_management as management
+import torch
+from comfy.patcher_extension import WrappersMP
+from comfy_api.torch_helpers.torch_compile import COMPILE_KEY, TORCH_COMPILE_KWARGS
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import nn
+
+from ...compile.blocks import find_blocks
+from ...compile.options import CompileOptions
+from ...compile.toolchain import missing_toolchain
+from ...errors import QuenchError
+from ...goals import GOALS, KEPT, OFF, TYPES, Decision, Machine, Model, decide
+from ...kernels.dispatch import backend_for
+from ...quant.options import QuantOptions, one_of
+from ...quant.selection import LayerInfo, select
+from .attention import OVERRIDE, set_attention
+from .compile import compile_model
+from .layers import HostStorage, host_layer_kind
+from .offload.feature import offload_model
+from .plan import change_plan, plan_of, set_feature
+from .quantize import quantize_model
+from .record import KEY, Record, record_of
+
+_ATTACHMENT = "quench_optimize"
+_SIDE = 1024  # pixels of the image that the weights leave room for
+
+
+@dataclass(frozen=True, eq=False)
+class Applied:
+    goal: str
+    machine: Machine
+    model: Model
+    decision: Decision
+    before: Record | None
+    after: dict[str, Any]  # what carried each setting; where that has changed, a later node replaced it
+
+
+def optimize_model(source: Any, goal: str) -> Any:
+    try:
+        return _optimize(source, one_of("goal", goal, GOALS))
+    except QuenchError as error:  # a remedy must name the node that the user has
+        raise QuenchError(re.sub("Quench (Quantize|Offload)", "Quench Optimize", str(error))) from error
+
+
+def _optimize(source: Any, goal: str) -> Any:
+    machine, (model, before, superseded) = machine_of(source), _start(source)
+    decision = decide(goal, machine, model)
+    if decision.weights.value != KEPT:
+        kept = {"skip": before.options.skip, "lora": before.options.lora} if before else {}
+        options = QuantOptions.parse(weights_dtype=decision.weights.value, matmul=decision.matmul.value, **kept)
+        out = quantize_model(source, options)
+    else:
+        out, record = source.clone(), before
+        if decision.matmul.value != KEPT:
+            options = dataclasses.replace(before.options, matmul=decision.matmul.value)
+            record = dataclasses.replace(before, options=options, trace={})
+        if record is not None:
+            out.set_attachments(KEY, record)
+            change_plan(out)
+    _remove(out, superseded)
+    if decision.compile.value not in (KEPT, OFF):
+        out = compile_model(out, CompileOptions.parse(scope=decision.compile.value), optional=True)
+    if decision.attention.value != KEPT:
+        out = set_attention(out, decision.attention.value)
+    if decision.offload.value not in (KEPT, OFF):
+        out = offload_model(out, resident_blocks=_blocks_that_fit(out, machine.room or 0))
+    out.set_attachments(_ATTACHMENT, Applied(goal, machine, model, decision, before, _carriers(out)))
+    return out
+
+
+def report_choices(patcher: Any) -> dict[str, Any]:
+    """Empty for a MODEL that has not been through Quench Optimize."""
+    if (applied := patcher.get_attachment(_ATTACHMENT)) is None:
+        return {}
+    holding, choices = _holding(patcher, applied), applied.decision._asdict()
+    lines = [f"Goal {applied.goal}, on {applied.machine.name}"]
+    for name, (value, reason) in choices.items():
+        lines.append(f"  {name}: " + (f"{value} ({reason})" if name in holding else "a later node set it"))
+    return {
+        "goal": applied.goal,
+        "room_bytes": applied.machine.room,
+        "choices": {name: choice._asdict() | {"replaced": name not in holding} for name, choice in choices.items()},
+        "summary": "\n".join(lines),
+    }
+
+
+def machine_of(patcher: Any) -> Machine:
+    device = patcher.load_device
+    backend = backend_for(device)
+    no_int8, no_fp8 = (backend.refusal(kind) or backend.why_not_auto(kind) for kind in ("int8", "fp8"))
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return Machine(name, device.type, room_for(patcher), no_int8, no_fp8, missing_toolchain(device))
+
+
+def room_for(patcher: Any) -> int | None:
+    """Not what is free now: that depends on what ran before, and the type of the weights changes the picture."""
+    if patcher.load_device == patcher.offload_device and patcher.load_device.type == "cpu":
+        return None
+    if patcher.load_device.type == "mps":
+        return None
+    latent = patcher.get_model_object("latent_format")
+    sides = (1, *[_SIDE // latent.spacial_downscale_ratio] * 2)[-latent.latent_dimensions :]
+    working = patcher.memory_required((1, latent.latent_channels, *sides)) + management.extra_reserved_memory()
+    total = management.get_total_memory(patcher.load_device)
+    return max(0, int(total - max(working, management.minimum_inference_memory())))
+
+
+def _blocks_that_fit(patcher: Any, room: int) -> int:
+    """Beside the layers outside the blocks, and the two blocks that streaming takes."""
+    sizes = [
+        management.module_size(block) for block in find_blocks(patcher.get_model_object("diffusion_model")).values()
+    ]
+    spare = room - (patcher.model_size() - sum(sizes)) - 2 * max(sizes)
+    return max(0, spare * len(sizes) // sum(sizes))
+
+
+def _start(source: Any) -> tuple[Model, Any, set[str]]:
+    """The facts and the Record without what an earlier Quench Optimize set, and the names of those settings."""
+    earlier, record, carriers = source.get_attachment(_ATTACHMENT), record_of(source), _carriers(source)
+    holding = _holding(source, earlier) if earlier else []
+    superseded = {name for name in holding if getattr(earlier.decision, name).value != KEPT}
+    settled = {name for name in ("compile", "attention", "offload") if carriers[name] is not None} - superseded
+    if "weights" in superseded:  # quantizing starts over from what that node was given, and never keeps its type
+        model = dataclasses.replace(earlier.model, bits=16, packed=False)
+    else:
+        model, record = _describe(source), earlier.before if "matmul" in superseded else record
+        if record is not None and record.source is not None:  # from Quench Quantize: a file has no MODEL behind it
+            settled.add("weights")
+    return dataclasses.replace(model, settled=frozenset(settled)), record, superseded
+
+
+def _remove(patcher: Any, settings: set[str]) -> None:
+    if "compile" in settings and plan_of(patcher).compiler:
+        patcher.model_options.pop(TORCH_COMPILE_KWARGS, None)
+        change_plan(patcher, compiler=None, eager=None, notes=())
+    for name in settings & plan_of(patcher).features.keys():
+        set_feature(patcher, name, None)
+
+
+def _describe(patcher: Any) -> Model:
+    network, size = patcher.get_model_object("diffusion_model"), patcher.model_size()
+    modules = {name: module for name, module in network.named_modules() if host_layer_kind(module)}
+    weights = {name: weight for name, module in modules.items() if (weight := _plain_weight(module)) is not None}
+    layers = {name: LayerInfo(str(host_layer_kind(modules[name])), tuple(w.shape)) for name, w in weights.items()}
+    facts: dict[str, Any] = {"blocks": bool(find_blocks(network)), "foreign": len(weights) < len(modules)}
+    specs = {dtype: select(layers, QuantOptions(dtype)).specs for dtype in TYPES}
+    packed = [name for name in weights if isinstance(modules[name], HostStorage)]
+    if not (chosen := packed or list(specs["int8"])):
+        return Model(size, {}, **facts)
+    return Model(
+        size,
+        {dtype: size + sum(s.nbytes - weights[name].nbytes for name, s in specs[dtype].items()) for dtype in TYPES},
+        bits=8 * sum(weights[name].nbytes for name in chosen) / sum(math.prod(layers[name].shape) for name in chosen),
+        packed=bool(packed),
+        convolutions=any(layers[name].kind == "conv" for name in chosen),
+        **facts,
+    )
+
+
+def _plain_weight(layer: Any) -> Any:
+    weight = layer._parameters.get("weight")
+    plain = isinstance(weight, QuantizedTensor) or (type(weight) is nn.Parameter and weight.is_floating_point())
+    return weight if plain and getattr(layer, "scale_weight", None) is None else None
+
+
+def _carriers(patcher: Any) -> dict[str, Any]:
+    plan, record = plan_of(patcher), record_of(patcher)
+    stock = next(iter(patcher.get_wrappers(WrappersMP.APPLY_MODEL, COMPILE_KEY)), None)
+    theirs = patcher.model_options.get("transformer_options", {}).get(OVERRIDE)
+    return {
+        "weights": record,
+        "matmul": record,
+        "compile": stock or plan.compiler,
+        "attention": plan.features.get("attention") or theirs,
+        "offload": plan.features.get("offload"),
+    }
+
+
+def _holding(patcher: Any, applied: Applied) -> list[str]:
+    return [name for name, carrier in _carriers(patcher).items() if carrier is applied.after[name]]
