@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Calibration", "QuenchError", "comfy_entrypoint", "compile_blocks", "gather", "quantize"]
 
+WEB_DIRECTORY = "web"  # not [tool.comfy] web: the frontend looks for help pages under the name of the folder
+
 _NAME = "comfyui_quench"
 _HOMES = {
     "quantize": "quant.api",
@@ -54,6 +56,7 @@ def __getattr__(name: str) -> Any:
 
 def comfy_entrypoint() -> Any:
     """ComfyUI calls this to get the nodes."""
+    importlib.import_module(f"{_NAME}.nodes.host.web").serve_from(os.path.dirname(__file__))
     return importlib.import_module(f"{_NAME}.nodes").extension()
 
 
