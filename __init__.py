@@ -10,13 +10,23 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .cli.job.api import job_workflow, run_job
     from .compile.api import compile_blocks
     from .errors import QuenchError
     from .quant.api import quantize
     from .quant.calibration import Calibration, gather
 
 __version__ = "0.1.0"
-__all__ = ["Calibration", "QuenchError", "comfy_entrypoint", "compile_blocks", "gather", "quantize"]
+__all__ = [
+    "Calibration",
+    "QuenchError",
+    "comfy_entrypoint",
+    "compile_blocks",
+    "gather",
+    "job_workflow",
+    "quantize",
+    "run_job",
+]
 
 WEB_DIRECTORY = "web"  # not [tool.comfy] web: the frontend looks for help pages under the name of the folder
 
@@ -27,6 +37,8 @@ _HOMES = {
     "QuenchError": "errors",
     "Calibration": "quant.calibration",
     "gather": "quant.calibration",
+    "run_job": "cli.job.api",
+    "job_workflow": "cli.job.api",
 }
 
 

@@ -17,6 +17,7 @@ COMMANDS = {
     "inspect": "show a checkpoint's types, bits per weight and size",
     "convert": "quantize a checkpoint, one tensor at a time",
     "dequantize": "write a checkpoint's weights in fp32",
+    "run": "make a picture or a video from a worker config, on a running ComfyUI",
     "packages": "list or clear the saved packages of compiled blocks",
 }
 

@@ -16,6 +16,11 @@ for _found in pkgutil.iter_modules(__path__):
 
 
 class Quench(ComfyExtension):
+    async def on_load(self) -> None:
+        from .host.routes import add_routes
+
+        add_routes()
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return NODES
 

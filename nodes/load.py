@@ -7,11 +7,13 @@ from comfy_api.latest import io
 from ..errors import QuenchError
 from ..kernels.dispatch import MATMULS
 from ..quant.formats import ALIASES, WEIGHT_TYPES, weight_type
-from ..quant.options import LORA_MODES
+from ..quant.options import LORA_MODES, one_of
 from .host.files.paths import MODELS
 from .host.version import require_versions
 from .quantize import quantize_inputs
 from .schema import choice, option, schema
+
+DTYPES = ("auto", "bfloat16", "float16", "float32")
 
 
 def loader_inputs() -> list[Any]:
@@ -75,6 +77,7 @@ class QuenchLoadModel(io.ComfyNode):
                 ),
                 *shared_inputs("group_size", "svd_rank", "hadamard", "quant_conv", "skip", "overrides"),
                 *shared_inputs("fit", "algorithm", "budget_gb", "calibration"),
+                choice("dtype", DTYPES, "The float type that the model computes in. auto is ComfyUI's choice."),
             ],
         )
 
@@ -87,9 +90,10 @@ class QuenchLoadModel(io.ComfyNode):
         return MODELS.fingerprint(model_name)
 
     @classmethod
-    def execute(cls, model_name: str, **options: Any) -> io.NodeOutput:
+    def execute(cls, model_name: str, dtype: str = "auto", **options: Any) -> io.NodeOutput:
         require_versions()
         from .host.files.fill import LoadOptions
         from .host.files.load import load_model
 
-        return io.NodeOutput(load_model(MODELS.find(model_name), LoadOptions.parse(**options)))
+        path = MODELS.find(model_name)
+        return io.NodeOutput(load_model(path, LoadOptions.parse(**options), one_of("dtype", dtype, DTYPES)))

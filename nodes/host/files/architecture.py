@@ -61,8 +61,14 @@ class Architecture:
         settings, sampling = _decoded(saved["unet_config"]), _decoded(saved["sampling_settings"])
         return cls(lists["class"][saved["class"]], settings, saved["model_type"], saved["latent_format"], sampling)
 
-    def build(self, tensors: Mapping[str, torch.Tensor], weight_dtype: torch.dtype | None, parameters: int) -> Any:
-        """The host's model, in the dtypes that its own loader would choose. Call it in a Rehearsal."""
+    def build(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        weight_dtype: torch.dtype | None,
+        parameters: int,
+        asked: str = "auto",
+    ) -> Any:
+        """The host's model, in the dtype that was asked for, or as its own loader chooses. Call it in a Rehearsal."""
         config, device = self.cls(dict(self.settings)), management.get_torch_device()
         config.unet_config.update(self.settings)  # the class has put in the head counts of its published size
         config.sampling_settings.update(self.sampling)
@@ -70,7 +76,14 @@ class Architecture:
             config.latent_format = _latent_formats()[self.latent_format]()
         supported = list(config.supported_inference_dtypes)
         dtype = management.unet_dtype(model_params=parameters, supported_dtypes=supported, weight_dtype=weight_dtype)
-        config.set_inference_dtype(dtype, management.unet_manual_cast(dtype, device, supported), device=device)
+        cast = management.unet_manual_cast(dtype, device, supported)
+        if asked != "auto":
+            if _DTYPES[asked] not in (*supported, torch.float32):
+                names = ", ".join(map(dtype_name, supported))
+                raise QuenchError(f"dtype: {self.cls.__name__} is not made for {asked}. Choose one of {names}.")
+            stays = dtype.itemsize == 1  # the host has chosen to hold the file's fp8
+            dtype, cast = (dtype, _DTYPES[asked]) if stays else (_DTYPES[asked], None)
+        config.set_inference_dtype(dtype, cast, device=device)
         model = config.get_model(dict(tensors), "")
         if self.model_type not in (None, model.model_type.name):
             model.model_type = comfy.model_base.ModelType[self.model_type]

@@ -35,7 +35,7 @@ _MARKERS = ("v_pred", "ztsnr", "edm_mean", "edm_std", "edm_vpred.sigma_max", "ed
 _UNUSED = rf"^({'|'.join(_MARKERS)}|__\w+__|model_sampling\..*)$"
 
 
-def load_model(path: Path, options: LoadOptions) -> Any:
+def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
     checkpoint = open_or_explain(path, None, options, STOCK)
     rehearsal = Rehearsal(checkpoint.path, len(checkpoint.entries))
     saved = checkpoint.settings if checkpoint.format == "quench" else {}
@@ -44,7 +44,7 @@ def load_model(path: Path, options: LoadOptions) -> Any:
         tensors = source.stand_ins()
         weight_dtype, parameters = comfy.utils.weight_dtype(tensors), comfy.utils.calculate_parameters(tensors)
         with rehearsal:
-            model = architecture.build(tensors, weight_dtype, parameters)
+            model = architecture.build(tensors, weight_dtype, parameters, dtype)
         slots = slots_of(model.diffusion_model)
         kinds = {key: host_layer_kind(slot.module) for key, slot in slots.items() if slot.name == "weight"}
         source.hint({key: Hint(kind, slots[key].shape) for key, kind in kinds.items() if kind})

@@ -1,0 +1,85 @@
+"""How each family of models is sampled, and what its text encoders and VAE are called."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from ...errors import QuenchError
+from .values import choice
+
+
+class Part(NamedTuple):
+    """A text encoder or a VAE, as a single file."""
+
+    usual: str  # its name in ComfyUI's templates
+    pattern: str  # matches the other names under which it is published
+
+
+class Family(NamedTuple):
+    name: str
+    classes: tuple[str, ...]  # ComfyUI's. Their subclasses take other inputs, such as a picture
+    called: str  # matches its files, repositories and diffusers classes
+    clip_type: str
+    encoders: tuple[Part, ...]
+    vae: Part
+    latent: str = "EmptySD3LatentImage"
+    guidance: str = "cfg"  # `embedded`: an input of the model, with no negative pass. `none`: distilled away
+    frame_step: int = 0  # a video has one frame more than a multiple of this
+    pixel_step: int = 8
+    sampler: str = "euler"
+    scheduler: str = "simple"
+
+
+UNET_LATENT = "EmptyLatentImage"
+
+_T5 = Part("t5xxl_fp16.safetensors", r"(?<!um)t5.{0,6}xxl")
+_UMT5 = Part("umt5_xxl_fp8_e4m3fn_scaled.safetensors", "umt5")
+_CLIP_L, _CLIP_G = Part("clip_l.safetensors", r"clip.?l(?![a-z])"), Part("clip_g.safetensors", r"clip.?g(?![a-z])")
+_FLUX_VAE = Part("ae.safetensors", r"^ae\b|flux(?!.?2).*ae")
+
+# fmt: off
+_WAN = Family("wan", ("WAN21_T2V", "WAN21_Vace"), r"\bwan", "wan", (_UMT5,),
+              Part("wan_2.1_vae.safetensors", r"wan.?2.?1"), "EmptyHunyuanLatentVideo", frame_step=4, sampler="uni_pc")
+_FLUX = Family("flux", ("Flux",), "flux", "flux", (_CLIP_L, _T5), _FLUX_VAE, guidance="embedded")
+
+# A name goes to the first family that it matches.
+FAMILIES = {family.name: family for family in (
+    _WAN._replace(name="wan_5b", classes=("WAN22_T2V",), called=r"wan.*\b(ti2v|5b)", pixel_step=16,
+                  vae=Part("wan2.2_vae.safetensors", r"wan.?2.?2")),
+    _WAN,
+    Family("chroma", ("Chroma",), "chroma", "chroma", (_T5,), _FLUX_VAE),
+    Family("flux2", ("Flux2",), r"flux.?2", "flux2", (Part("mistral_3_small_flux2_bf16.safetensors", "mistral"),),
+           Part("flux2-vae.safetensors", r"flux.?2"), "EmptyFlux2LatentImage", guidance="embedded", pixel_step=16),
+    _FLUX._replace(name="flux_schnell", classes=("FluxSchnell",), called="schnell", guidance="none"),
+    _FLUX,
+    Family("qwen_image", ("QwenImage",), "qwen", "qwen_image",
+           (Part("qwen_2.5_vl_7b_fp8_scaled.safetensors", r"qwen.?2.?5.?vl"),),
+           Part("qwen_image_vae.safetensors", "qwen.?image")),
+    Family("z_image", ("ZImage",), r"\bz.?image", "lumina2", (Part("qwen_3_4b.safetensors", r"qwen.?3.?4b"),),
+           _FLUX_VAE),
+    Family("sdxl", ("SDXL", "SSD1B", "Segmind_Vega", "KOALA_700M", "KOALA_1B"), r"(sd|diffusion).?xl", "sdxl",
+           (_CLIP_L, _CLIP_G), Part("sdxl_vae.safetensors", r"sd.?xl"), UNET_LATENT, scheduler="normal"),
+    Family("sd15", ("SD15",), r"sd.?1.?5|stable.?diffusion|\bv1.5", "stable_diffusion", (_CLIP_L,),
+           Part("vae-ft-mse-840000-ema-pruned.safetensors", "ft.(mse|ema)"), UNET_LATENT, scheduler="normal"),
+)}
+# fmt: on
+
+
+def named(name: str) -> Family:
+    return FAMILIES[choice(FAMILIES, {"qwen": "qwen_image", "flux1": "flux"})("model_family", name)]
+
+
+def of_class(host_class: str, model: str) -> Family:
+    if family := next((family for family in FAMILIES.values() if host_class in family.classes), None):
+        return family
+    raise QuenchError(
+        f"model_path: {model} is a {host_class}, for which there is no workflow here. If it samples from text alone, "
+        f"like one of {', '.join(FAMILIES)}, set model_family to that. Otherwise use the nodes in a workflow."
+    )
+
+
+def guessed(*names: str) -> Family | None:
+    """From the first name that tells."""
+    words = (name.lower().replace("_", " ") for name in names)
+    return next((family for name in words for family in FAMILIES.values() if re.search(family.called, name)), None)

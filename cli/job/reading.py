@@ -1,0 +1,81 @@
+"""A config file as a flat mapping, however an editor saved it."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...errors import QuenchError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_LARGEST = 2**20
+_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+# A string, which stays as it is, or a word that Python spells otherwise than TOML and JSON.
+_WORDS = re.compile(
+    r'''"""(?:\\.|[^\\])*?"""|\'\'\'.*?\'\'\'|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#[^\n]*|\b(true|false|none|null)\b''',
+    re.IGNORECASE | re.DOTALL,
+)
+BACKSLASHES = "Write paths with / in place of \\, which starts an escape between double quotes."
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    text = _text(path)
+    is_json = text.lstrip().startswith("{") or (path.suffix.lower() == ".json" and "=" not in text)
+    null = "null" if is_json else '""'
+    text = _WORDS.sub(lambda m: m[0] if not m[1] else null if m[1][0] in "nN" else m[1].lower(), text)
+    try:
+        found = json.loads(text, object_pairs_hook=flattened) if is_json else tomllib.loads(text)
+    except QuenchError as error:
+        raise QuenchError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        number = re.search(r"line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1 if number else -1].strip()
+        example = '{"default_fps": 24}' if is_json else 'model_path = "name", with text in quotes'
+        remedy = BACKSLASHES if "\\" in line else f"Write fields as in {example}."
+        shown = f" The line is: {line:.120}\n" if line else " "
+        raise QuenchError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}.{shown}{remedy}") from None
+    if not isinstance(found, dict):
+        raise QuenchError(f'{path} holds no fields. Write one object, as in {{"default_fps": 24}}.')
+    return found
+
+
+def flattened(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    """Fields under their canonical names. Tables, such as [worker], only group them."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        name = re.sub(r"[\s-]+", "_", str(key).strip().lstrip("-").lower())
+        for field, item in (flattened(value.items()) if isinstance(value, Mapping) else {name: value}).items():
+            if field in found:
+                raise QuenchError(f"{field} is given twice, as {found[field]!r} and as {item!r}. Remove one.")
+            found[field] = item
+    return found
+
+
+def _text(path: Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise QuenchError(f"The config {path} cannot be read: {cause}. Name a TOML or JSON file.") from None
+    if len(data) > _LARGEST:
+        raise QuenchError(f"{path} is too large to be a config. Name a TOML or JSON file.")
+    marked = next((name for bom, name in _BOMS.items() if data.startswith(bom)), None)
+    unmarked = "utf-16-le" if data[1:2] == b"\0" else "utf-16-be" if data[:1] == b"\0" else "utf-8-sig"
+    try:
+        text = data.decode(marked or unmarked)
+    except UnicodeDecodeError:
+        # Some Windows code page. Which one cannot be told, and matters only outside comments.
+        text = data.decode("utf-8-sig", errors="replace")
+        if "\ufffd" in _WORDS.sub(lambda match: "" if match[0].startswith("#") else match[0], text):
+            raise QuenchError(f"{path} is not in UTF-8 or UTF-16. Save it as UTF-8.") from None
+    return re.sub(r"\r+\n?", "\n", text.rstrip("\x1a\0"))

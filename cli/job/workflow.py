@@ -1,0 +1,188 @@
+"""The workflow of one job, in ComfyUI's API format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .config import ALGORITHMS, CALIBRATED, PARALLEL, Config
+from .models import Family
+from .parts import Loaded, Parts
+from .request import Request
+
+Link = list[Any]  # a node's ID and the number of its output
+
+SAVE, REPORT, REPORT_JSON = "save", "report", "report_json"
+PREFIX = "quench-run"
+
+_CALIBRATION_STEPS = 8
+_STOCK_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+class Graph(dict[str, Any]):
+    def add(self, key: str, title: str, kind: str, /, **inputs: Any) -> Link:
+        self[key] = {"class_type": kind, "inputs": inputs, "_meta": {"title": title}}
+        return [key, 0]
+
+    def checkpoint(self, loaded: Loaded, output: int) -> Link:
+        self.add("checkpoint", "Loading the checkpoint", "CheckpointLoaderSimple", ckpt_name=loaded.names[0])
+        return ["checkpoint", output]
+
+
+def build(
+    config: Config, request: Request, parts: Parts, saved: str | None, name: str, note: Callable[[str], None]
+) -> dict[str, Any]:
+    """`saved` is the server's name for saved conditioning, and `name` is how its output file begins."""
+    graph, family = Graph(), parts.family
+    prefix = f"{PREFIX}/{name}"
+    clip = _clip(graph, parts.encoders, family) if parts.encoders else None
+    if saved:
+        positive = graph.add("text", "Loading the conditioning", "QuenchLoadConditioning", conditioning_name=saved)
+        negative = ["text", 1]
+    else:
+        positive = graph.add("text", "Encoding the prompt", "CLIPTextEncode", clip=clip, text=request.prompt)
+        negative = _negative(graph, clip, positive, request, family)
+    if config.skips("transformer"):
+        texts = {"positive": positive, "negative": negative}
+        graph.add(SAVE, "Saving the conditioning", "QuenchSaveConditioning", **texts, filename_prefix=prefix)
+        return dict(graph)
+    _note_unused(config, request, family, note)
+    cfg = request.guidance_scale if family.guidance == "cfg" else 1.0
+    sampling = {
+        "positive": _guided(graph, positive, request, family),
+        "negative": negative,
+        "cfg": cfg,
+        "sampler_name": config.sampler_name or family.sampler,
+        "scheduler": config.scheduler or family.scheduler,
+    }
+    latent = graph.add("latent", "Preparing", family.latent, **_shape(request, family), batch_size=1)
+    texts = {"conditioning": sampling["positive"], "negative": negative}
+    trial = {"clip": clip, "prompts": config.calibration_prompt} if config.calibration_prompt else texts
+    trial |= {"latent": latent, "steps": min(request.num_inference_steps, _CALIBRATION_STEPS), "cfg": cfg}
+    model = _speed(graph, config, _model(graph, config, parts, trial))
+    if config.warmup_steps:
+        model = graph.add(
+            *("warmup", "Warming up", "QuenchWarmup"),
+            model=model,
+            steps=config.warmup_steps,
+            sizes=f"{request.width}x{request.height}",
+            frames=str(request.num_frames),
+            cfg=cfg,
+            **({"conditioning": positive} if saved else {}),  # else blank, so that a new prompt does not repeat it
+        )
+    steps = {"seed": request.seed, "steps": request.num_inference_steps, "denoise": 1.0}
+    samples = graph.add("sampler", "Sampling", "KSampler", model=model, latent_image=latent, **steps, **sampling)
+    result = _output(graph, samples, parts, request, prefix)
+    report = graph.add(REPORT, "Reporting", "QuenchReport", model=model, after=result)
+    graph.add(REPORT_JSON, "Reporting", "PreviewAny", source=report)
+    return dict(graph)
+
+
+def _shape(request: Request, family: Family) -> dict[str, int]:
+    length = {"length": request.num_frames} if family.frame_step else {}
+    return {"width": request.width, "height": request.height, **length}
+
+
+def _note_unused(config: Config, request: Request, family: Family, note: Callable[[str], None]) -> None:
+    if family.guidance != "cfg" and request.negative_prompt:
+        note(f"Unused, as {family.name} runs no negative pass: the negative prompt.")
+    if family.guidance == "none" and ("guidance_scale" in request.given or "default_guidance_scale" in config.given):
+        note(f"Unused, as {family.name} takes no guidance: the guidance scale.")
+
+
+def _clip(graph: Graph, loaded: Loaded, family: Family) -> Link:
+    if loaded.checkpoint:
+        return graph.checkpoint(loaded, 1)
+    if loaded.stock and len(loaded.names) == 2:
+        kind, fields = "DualCLIPLoader", ("clip_name1", "clip_name2")
+    else:
+        kind, fields = "CLIPLoader" if loaded.stock else "QuenchLoadCLIP", ("clip_name", "clip_name2")
+    names = dict(zip(fields, loaded.names, strict=False))
+    pair_of_sdxl = family.clip_type == "sdxl" and not loaded.stock  # only the stock loader for two has that name
+    clip_type = "stable_diffusion" if pair_of_sdxl else family.clip_type
+    return graph.add("clip", "Loading the text encoder", kind, **names, type=clip_type)
+
+
+def _negative(graph: Graph, clip: Link | None, positive: Link, request: Request, family: Family) -> Link:
+    if family.guidance != "cfg":
+        return graph.add("negative", "Encoding the prompt", "ConditioningZeroOut", conditioning=positive)
+    return graph.add("negative", "Encoding the negative", "CLIPTextEncode", clip=clip, text=request.negative_prompt)
+
+
+def _guided(graph: Graph, positive: Link, request: Request, family: Family) -> Link:
+    if family.guidance != "embedded":
+        return positive
+    return graph.add("guidance", "Preparing", "FluxGuidance", conditioning=positive, guidance=request.guidance_scale)
+
+
+def _model(graph: Graph, config: Config, parts: Parts, trial: dict[str, Any]) -> Link:
+    """Quench's loader quantizes as it reads, unless the float model must first sample `trial` for a calibration."""
+    loaded, algorithm, title = parts.model, parts.quant_algo, "Loading the model"
+    settings: dict[str, Any] = {}
+    if algorithm:
+        settings = {"algorithm": algorithm} if algorithm in ALGORITHMS else {"weights_dtype": algorithm}
+    if algorithm and config.calibration_name:
+        name = {"calibration_name": config.calibration_name}
+        settings["calibration"] = graph.add("calibration", "Loading the calibration", "QuenchLoadCalibration", **name)
+    calibrates = algorithm and not config.calibration_name and (algorithm in CALIBRATED or config.calibration_prompt)
+    if not loaded.stock:
+        early = {} if calibrates else settings
+        dtype = {"dtype": config.torch_dtype}
+        model = graph.add("model", title, "QuenchLoadModel", model_name=loaded.names[0], **dtype, **early)
+        if not calibrates:
+            return model
+    elif loaded.checkpoint:
+        model = graph.checkpoint(loaded, 0)
+    else:
+        model = graph.add("model", title, "UNETLoader", unet_name=loaded.names[0], weight_dtype="default")
+    if loaded.stock and config.torch_dtype != "auto":
+        model = graph.add(
+            "dtype", "Preparing", "ModelComputeDtype", model=model, dtype=_STOCK_DTYPES[config.torch_dtype]
+        )
+    if calibrates:
+        settings["calibration"] = graph.add("calibration", "Calibrating", "QuenchCalibrate", model=model, **trial)
+    return graph.add("quantize", "Quantizing", "QuenchQuantize", model=model, **settings) if settings else model
+
+
+def _speed(graph: Graph, config: Config, model: Link) -> Link:
+    compiles = not config.disable_torch_compile
+    extras = {
+        "cuda_graphs": config.enable_cuda_graph and not compiles,
+        "fuse_qkv": config.fuse_qkv,
+        "nvtx": config.enable_layerwise_nvtx_marker,
+    }
+    backend = "sdpa" if config.attn_backend == "VANILLA" else config.attn_backend
+    model = graph.add("attention", "Choosing attention", "QuenchAttention", model=model, backend=backend)
+    if compiles or any(extras.values()):
+        compiler = {"backend": "inductor", "mode": config.torch_compile_mode, "fullgraph": config.enable_fullgraph}
+        settings = (compiler if compiles else {"backend": "none"}) | extras
+        model = graph.add("compile", "Preparing to compile", "QuenchCompile", model=model, **settings)
+    if config.enable_teacache:
+        cache = {"method": "auto", "threshold": config.teacache_thresh, "use_ret_steps": config.teacache_use_ret_steps}
+        model = graph.add("step_cache", "Preparing the step cache", "QuenchStepCache", model=model, **cache)
+    if config.enable_async_cpu_offload:
+        model = graph.add("offload", "Preparing to offload", "QuenchOffload", model=model)
+    sizes = {name: getattr(config, f"dit_{name}") for name in PARALLEL}
+    if max(sizes.values()) > 1:
+        model = graph.add("parallel", "Starting the workers", "QuenchParallel", model=model, **sizes)
+    return model
+
+
+def _output(graph: Graph, samples: Link, parts: Parts, request: Request, prefix: str) -> Link:
+    """Returns what is saved."""
+    if parts.vae is None:
+        graph.add(SAVE, "Saving the latent", "SaveLatent", samples=samples, filename_prefix=prefix)
+        return samples
+    if parts.vae.checkpoint:
+        vae = graph.checkpoint(parts.vae, 2)
+    else:
+        loader = "VAELoader" if parts.vae.stock else "QuenchLoadVAE"
+        vae = graph.add("vae", "Loading the VAE", loader, vae_name=parts.vae.names[0])
+    images = graph.add("decode", "Decoding", "VAEDecode", samples=samples, vae=vae)
+    if not parts.family.frame_step:
+        graph.add(SAVE, "Saving the picture", "SaveImage", images=images, filename_prefix=prefix)
+        return images
+    video = graph.add("video", "Encoding the video", "CreateVideo", images=images, fps=request.fps)
+    container = {"format": "mp4", "format.codec": "h264"}
+    graph.add(SAVE, "Encoding the video", "SaveVideo", video=video, filename_prefix=prefix, **container)
+    return images

@@ -1,0 +1,119 @@
+"""What the server's model folders hold, from names and headers alone."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import comfy.model_detection
+import folder_paths
+import torch
+
+from ... import __version__
+from ...cli.job.links import machine_id
+from ...errors import QuenchError
+from ...quant.checkpoint import Checkpoint, list_components, open_checkpoint
+from ...quant.checkpoint.tensorfile import read_header
+from .files.architecture import Architecture, matching_class
+from .files.load import _recognise
+from .files.paths import MODELS, TEXT_ENCODERS, VAES, Shelf
+from .files.rehearsal import Rehearsal
+
+FORMAT_VERSION = 1
+
+_SHELVES = {shelf.folder: shelf for shelf in (MODELS, TEXT_ENCODERS, VAES)}
+_CHECKPOINTS = Shelf("checkpoints", ())
+
+
+def catalog() -> dict[str, Any]:
+    names = {name: shelf.names() for name, shelf in _SHELVES.items()} | {"checkpoints": []}
+    return {
+        "format_version": FORMAT_VERSION,
+        "quench": __version__,
+        "machine": machine_id(),
+        "names": {name: sorted({*found, *folder_paths.get_filename_list(name)}) for name, found in names.items()},
+        "folders": {name: folder_paths.get_folder_paths(name) for name in (*names, "diffusers")},
+    }
+
+
+def describe(shelf: str, name: str) -> dict[str, Any]:
+    """`stock` says that one of ComfyUI's own loaders should read it."""
+    if shelf not in (*_SHELVES, _CHECKPOINTS.folder):
+        raise QuenchError(f"shelf: unknown value {shelf!r}. Choose one of {', '.join(_SHELVES)}, checkpoints.")
+    path = _SHELVES.get(shelf, _CHECKPOINTS).find(name)
+    if shelf in (TEXT_ENCODERS.folder, VAES.folder):
+        return {"stock": _stock_reads_part(path)}
+    if path.is_file() and (facts := _in_a_format_of_the_hosts(path)):
+        return facts
+    file = open_checkpoint(path)
+    with Rehearsal(file.path, len(file.entries)).explaining():
+        _, architecture = _recognise(file, file.settings.get("architecture") if file.format == "quench" else None)
+    stock = shelf == _CHECKPOINTS.folder
+    if stock and file.format in ("quench", "sdnq"):
+        raise QuenchError(f"Load Checkpoint cannot read {path}, which Quench wrote. Move it to diffusion_models.")
+    folders = [name for name in list_components(path) if any((path / name).glob("*.safetensors"))]
+    parts = _parts(list(file.entries)) if stock else folders
+    return _facts(architecture, stock=stock, stored=_stored(file), components=parts)
+
+
+def _facts(architecture: Architecture, **more: Any) -> dict[str, Any]:
+    latent = architecture.cls.latent_format
+    return {
+        "class": architecture.cls.__name__,
+        "guidance_embed": bool(architecture.settings.get("guidance_embed")),
+        "needs_picture": architecture.settings.get("in_dim", 0) > latent.latent_channels
+        and "wan" in architecture.settings.get("image_model", ""),
+        **more,
+    }
+
+
+def _stored(file: Checkpoint) -> list[str]:
+    """The quantized types and algorithms in the file."""
+    entries = file.entries.values()
+    types = {name for entry in entries for spec in entry.specs for name in (spec.dtype, spec.algorithm)}
+    types |= {entry.stored_type for entry in entries}
+    types |= {str(entry.dtype).removeprefix("torch.") for entry in entries if "float8" in str(entry.dtype)}
+    return sorted(name for name in types if name)
+
+
+def _parts(keys: list[str]) -> list[str]:
+    """What a full checkpoint has beside its diffusion model."""
+    prefixes = {
+        "text_encoder": ("cond_stage_model.", "conditioner.", "text_encoders."),
+        "vae": ("first_stage_model.", "vae."),
+    }
+    return [part for part, starts in prefixes.items() if any(key.startswith(starts) for key in keys)]
+
+
+def _in_a_format_of_the_hosts(path: Path) -> dict[str, Any] | None:
+    """Facts about a file in one of ComfyUI's quantized formats that Quench does not read."""
+    try:
+        open_checkpoint(path)
+        return None
+    except QuenchError:
+        if path.suffix != ".safetensors":
+            raise
+        stored, metadata = read_header(path)
+        if "_quantization_metadata" not in metadata and not any(key.endswith(".comfy_quant") for key in stored):
+            raise
+    tensors = {key: torch.empty(tensor.shape, device="meta") for key, tensor in stored.items()}
+    prefix = comfy.model_detection.unet_prefix_from_state_dict(tensors)
+    inside = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)} or tensors
+    with Rehearsal(path, len(stored)).explaining():
+        settings = comfy.model_detection.detect_unet_config(inside, "", metadata=metadata)
+    if not (cls := settings and matching_class(settings, inside)):
+        raise QuenchError(f"{path} is not a diffusion model that ComfyUI recognises. Choose another file.")
+    return _facts(
+        Architecture(cls, settings), stock=True, stored=["a format of ComfyUI's"], components=_parts([*stored])
+    )
+
+
+def _stock_reads_part(path: Path) -> bool:
+    """Quench's loaders are for folders, shards, and files that Quench or sdnq quantized."""
+    if not path.is_file():
+        return False
+    try:
+        file = open_checkpoint(path)
+    except QuenchError:
+        return True
+    return file.format not in ("quench", "sdnq") and len(file.files) == 1 and not file.config
