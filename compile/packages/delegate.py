@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...errors import QuenchError
+from .guards import Guards
 
 BUILT, GRAPH = "built.pt2", "graph.pt2"
 
@@ -24,7 +24,7 @@ class Delegate(torch.nn.Module):
     def __init__(self, folder: Path, manifest: dict[str, Any], device: torch.device) -> None:
         super().__init__()
         self.device, self.dtypes, self.outputs = device, manifest["dtypes"], manifest["outputs"]
-        self._guards = compile(manifest["guards"], "<guards>", "eval")
+        self._guards = Guards(manifest["guards"])
         self._verdicts: dict[tuple[Any, ...], bool] = {}
         self._graph_bytes = (folder / GRAPH).read_bytes()  # the store may drop the folder at any time
         self._graph: list[Any] = []  # in a list, so that it does not become a submodule
@@ -41,7 +41,7 @@ class Delegate(torch.nn.Module):
             self._verdicts[form] = (
                 [str(tensor.dtype) for tensor in inputs] == self.dtypes
                 and all(tensor.device == self.device for tensor in inputs)
-                and guards_hold(self._guards, inputs)
+                and self._guards.hold(inputs)
             )
         return self._verdicts[form]
 
@@ -61,12 +61,3 @@ class Delegate(torch.nn.Module):
             with unset_fake_temporarily(), _disable_current_modes(), torch._guards.tracing(None):
                 self._graph.append(torch.export.load(io.BytesIO(self._graph_bytes)).module(check_guards=False).forward)
         return True
-
-
-def guards_hold(guards: Any, inputs: Sequence[torch.Tensor]) -> bool:
-    """Guards are torch's own conditions on sizes and strides, in which input n is `L['tn']`."""
-    shapes = {f"t{n}": torch.empty_strided(t.shape, t.stride(), device="meta") for n, t in enumerate(inputs)}
-    try:
-        return bool(eval(guards, dict(SYMPY_INTERP), {"L": shapes}))
-    except (IndexError, KeyError, ZeroDivisionError):
-        return False
