@@ -1,0 +1,132 @@
+"""What cannot run on workers is refused by name, before the first step."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import comfy.model_management
+from torch import nn
+
+from ....compile.blocks import find_blocks, holder_of
+from ....errors import QuenchError
+from ....parallel.anatomy import anatomy_of
+from ....parallel.shards import check_groups, slice_of
+from ....parallel.sizes import Grid, Sizes
+from ....quant.tree import is_own_method
+from ..attention import OVERRIDE, Override
+from ..blocks import _OUTSIDE_BLOCKS
+from ..layers import HostStorage, host_layer_kind
+from ..plan import STOCK_COMPILES, Layout, Plan
+from ..quantize import _readable
+
+ROOT = "diffusion_model."
+_NODES = {"offload": "Quench Offload", "calibration": "Quench Calibrate"}
+
+
+def blocks_of(patcher: Any) -> dict[str, nn.Module]:
+    network = patcher.get_model_object("diffusion_model")
+    blocks = find_blocks(getattr(network, "_orig_mod", network))
+    unknown = sorted({type(block).__name__ for block in blocks.values() if anatomy_of(block) is None})
+    if unknown or not blocks:
+        raise QuenchError(
+            "Quench Parallel can divide the blocks of Flux, Wan and Qwen-Image, but this model has "
+            f"{', '.join(unknown) or 'no repeated blocks'}. Remove the node."
+        )
+    return blocks
+
+
+def grid_for(blocks: Mapping[str, nn.Module], sizes: Sizes) -> Grid:
+    anatomies: dict[str, Any] = {name: anatomy_of(block) for name, block in blocks.items()}
+    grid = sizes.grid(math.gcd(*(operator.attrgetter(anatomies[name].heads)(blocks[name]) for name in blocks)))
+    for name, block in blocks.items():
+        for path, layer in linears(block).items():
+            if not _readable(layer._parameters.get("weight")) or getattr(layer, "scale_weight", None) is not None:
+                raise _stays(f"The weight of {name}.{path}, which another pack has packed,", "Use a stock loader")
+            cut = slice_of(block, anatomies[name], path, layer.weight.shape, 0, grid.tp)
+            check_groups(f"{name}.{path}", layer.quench_specs if isinstance(layer, HostStorage) else (), cut, grid.tp)
+    return grid
+
+
+def linears(block: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in block.named_modules() if host_layer_kind(layer) == "linear"}
+
+
+def block_of(key: str, blocks: Mapping[str, nn.Module]) -> str | None:
+    """The block that holds what a patcher's key names."""
+    return holder_of(key.removeprefix(ROOT), blocks) if key.startswith(ROOT) else None
+
+
+def check_company(patcher: Any, plan: Plan, layout: Layout, blocks: Mapping[str, nn.Module], grid: Grid) -> None:
+    """The other nodes on the MODEL, which may come later than ours."""
+    for key in plan.features.keys() & _NODES.keys():
+        raise QuenchError(
+            f"{_NODES[key]} needs the blocks in the server. Remove it or Quench Parallel from this MODEL."
+        )
+    if comfy.model_management.in_training:
+        raise QuenchError("Quench Parallel cannot train. Remove it from this MODEL.")
+    _check_compiling(plan, layout, blocks)
+    backend = getattr(plan.features.get("attention"), "backend", "auto")
+    if grid.ring > 1 and backend not in ("auto", "sdpa"):
+        raise QuenchError(
+            f"Attention backend {backend} gives no log-sum-exp, which the ring needs. Set it to auto, or use "
+            "ulysses_size in place of ring_size, and an fsdp_size that divides the heads."
+        )
+    for what in _attached(patcher, blocks):
+        raise _stays(what)
+    check_options(patcher.model_options.get("transformer_options", {}))
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    for kind, patches in (*options.get("patches", {}).items(), *options.get("patches_replace", {}).items()):
+        if patches and kind not in _OUTSIDE_BLOCKS:
+            each = patches.values() if isinstance(patches, dict) else patches
+            raise _stays(f"The patch {kind!r} ({', '.join(dict.fromkeys(map(_name, each)))})")
+    if (override := options.get(OVERRIDE)) is not None and type(override) is not Override:
+        name = _name(getattr(override, "theirs", override))
+        raise _stays(f"The attention override {name}", "Use Quench Attention in the place of its node")
+
+
+def _check_compiling(plan: Plan, layout: Layout, blocks: Mapping[str, nn.Module]) -> None:
+    if layout.eager == STOCK_COMPILES:
+        raise _stays("TorchCompileModel's graph", "Use Quench Compile in its place")
+    if plan.compiler is None or layout.eager:
+        return
+    if not layout.units.keys() <= blocks.keys():
+        raise QuenchError(
+            "With Quench Parallel, only whole blocks can be compiled. In Quench Compile, set scope to blocks and name "
+            "only blocks in keys."
+        )
+    settings = plan.compiler.settings
+    if settings.save_packages or settings.captures or settings.replays:
+        what = "save_packages" if settings.save_packages else "CUDA graphs"
+        raise QuenchError(f"Quench Parallel's workers cannot use {what}. Turn that off in Quench Compile.")
+
+
+def _attached(patcher: Any, blocks: Mapping[str, nn.Module]) -> Iterator[str]:
+    inside = functools.partial(block_of, blocks=blocks)
+    if patcher.get_additional_models_with_key("multigpu"):
+        yield "The multi-GPU node's copy of the model"
+    if "bypass_lora" in patcher.injections:
+        yield "A bypass LoRA"
+    if any(inside(key) for patches in patcher.hook_patches.values() for key in patches):
+        yield "A hook LoRA"
+    yield from (f"The weight wrapper on {key}" for key in patcher.weight_wrapper_patches if inside(key))
+    yield from (f"The object patch {key!r}" for key in patcher.object_patches if inside(key))
+    for name, block in blocks.items():
+        for path, module in block.named_modules(prefix=name):
+            if "forward" in vars(module) and not is_own_method(module, "forward", module.forward):
+                yield f"A patch of {path}.forward"
+            if module._forward_hooks or module._forward_pre_hooks:
+                yield f"A forward hook on {path}"
+
+
+def _name(patch: Any) -> str:
+    return getattr(patch, "__qualname__", type(patch).__name__).replace(".<locals>", "")
+
+
+def _stays(what: str, remedy: str = "Remove the node that adds it") -> QuenchError:
+    return QuenchError(f"{what} cannot travel to Quench Parallel's workers. {remedy}, or remove Quench Parallel.")

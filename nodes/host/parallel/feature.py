@@ -1,0 +1,220 @@
+"""The model runs in the server as ever, but its calls of blocks are only recorded, for the workers to carry out."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import logging
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import comfy.model_management as management
+import torch
+from comfy.patcher_extension import CallbacksMP, WrappersMP, get_all_wrappers
+from torch import nn
+
+from ....compile.arguments import by_name
+from ....compile.swap import wrapped
+from ....errors import QuenchError
+from ....kernels.attention import ops as attention
+from ....parallel.anatomy import anatomy_of
+from ....parallel.cluster import given_address, require_ray
+from ....parallel.pool import POOL, check_devices
+from ....parallel.program import Answer
+from ....parallel.recorder import Recorder, Share
+from ....parallel.sizes import Grid, Sizes
+from ....parallel.turns import Turns, lane
+from ..attention import OVERRIDE
+from ..blocks import _BOOKKEEPING
+from ..features import Call, Feature
+from ..plan import Layout, plan_of, set_feature
+from ..record import KEY
+from . import shipping
+from .checks import blocks_of, check_company, check_options, grid_for
+from .loading import without_blocks
+
+_COUNTS = ("weight_bytes_sent", "patch_bytes_sent", "round_trips", "bytes_to_workers", "bytes_from_workers")
+_AROUND_A_PASS = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
+
+
+def set_parallel(source: Any, sizes: Sizes) -> Any:
+    out, feature = source.clone(), None
+    wrappers = {WrappersMP.PREPARE_SAMPLING: _prepare, WrappersMP.CALC_COND_BATCH: _side_by_side}
+    for kind in wrappers:
+        out.remove_wrappers_with_key(kind, KEY)
+    out.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
+    if sizes.workers > 1:
+        grid_for(blocks_of(source), sizes)
+        check_devices(sizes.workers, str(sizes), source.load_device)
+        require_ray()
+        given_address()
+        shipping.adopt(out.model, feature := Parallel(sizes))
+        for kind, wrapper in wrappers.items():
+            out.add_wrapper_with_key(kind, KEY, wrapper)
+        out.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
+    if feature or "parallel" in plan_of(out).features:
+        out.patches_uuid = uuid.uuid4()  # so that the host loads the shared tree afresh, with or without its blocks
+        set_feature(out, "parallel", feature)
+    return out
+
+
+def _prepare(executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+    feature: Any = plan_of(patcher).features["parallel"]
+    blocks, device = blocks_of(patcher), patcher.load_device
+    if not management.is_device_cpu(device) and not shipping.is_shipped(patcher.model):  # a worker shares this card
+        management.free_memory(shipping.share_of(blocks, grid_for(blocks, feature.sizes)), device)
+        management.soft_empty_cache()
+    with without_blocks(patcher, blocks):
+        return executor(patcher, *args, **kwargs)
+
+
+def _on_detach(patcher: Any, unloaded: bool) -> None:
+    if unloaded:  # the host needs the memory, or the user has asked for it
+        shipping.recall(patcher.model)
+
+
+def _side_by_side(executor: Any, model: Any, conds: list[Any], x: torch.Tensor, sigma: Any, options: Any) -> Any:
+    """The host joins the passes in one batch only if their prompts are equally long and its own card has the room."""
+    feature: Any = plan_of(model.current_patcher).features["parallel"]
+    given = [index for index, cond in enumerate(conds) if cond]
+    if feature.sizes.cfg_size == 1 or len(given) < 2 or _may_keep_state(options):
+        return executor(model, conds, x, sigma, options)
+    inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    @contextlib.contextmanager
+    def surroundings() -> Iterator[None]:
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad), management.cuda_device_context(x.device):
+            yield
+
+    groups = [[cond if index in given[at::2] else None for index, cond in enumerate(conds)] for at in range(2)]
+    passes = [functools.partial(executor, model, group, x, sigma, options) for group in groups]
+    results = Turns(model.diffusion_model, surroundings).run(passes)
+    return [results[index in given[1::2]][index] for index in range(len(conds))]
+
+
+def _may_keep_state(options: dict[str, Any]) -> bool:
+    """Whether another node's code runs in a pass, and might be confused by a second one."""
+    inner = options.get("transformer_options", {})
+    wrappers = sum(len(get_all_wrappers(kind, inner)) for kind in _AROUND_A_PASS)
+    return wrappers > 2 or _is_patched(inner) or bool({"model_function_wrapper", "registered_hooks"} & options.keys())
+
+
+def _is_patched(options: dict[str, Any]) -> bool:
+    return any(patches for kind in ("patches", "patches_replace") for patches in options.get(kind, {}).values())
+
+
+class Parallel(Feature):
+    """Apart from its sizes, its state is about the last sampling run."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self._run: tuple[int, Grid, dict[str, nn.Module]] | None = None
+        self._start_counting()
+
+    def _start_counting(self) -> None:
+        self._counts = collections.Counter(dict.fromkeys(_COUNTS, 0))
+        self._workers: list[dict[str, Any]] = []
+        self._notes: list[str] = []
+
+    def begin(self, patcher: Any) -> None:
+        self._start_counting()
+        plan, blocks = plan_of(patcher), blocks_of(patcher)
+        grid, layout = grid_for(blocks, self.sizes), Layout(plan, patcher.model.diffusion_model, patcher)
+        check_company(patcher, plan, layout, blocks, grid)
+        check_devices(grid.workers, str(self.sizes), patcher.load_device)
+        POOL.ready(grid.workers, str(self.sizes), patcher.load_device.type, shipping.guest_factory(), shipping.poll)
+        key, sent = shipping.ship(patcher, plan, layout, blocks, grid, self)
+        self._counts.update(sent)
+        self._workers = [each | {"programs": 0, "bytes_exchanged": 0} for each in POOL.described]
+        self._run = key, grid, blocks
+        if grid.ring > 1:
+            self._notes.append("the ring runs on PyTorch's attention")
+
+    def run(self, call: Call, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
+        if self._run is None:
+            raise QuenchError("A node calls this MODEL outside a sampling run, where Quench Parallel has no workers.")
+        _, grid, blocks = self._run
+        replicas = range(grid.replicas)
+        if (own := lane.get()) is not None:
+            replicas = replicas[own.index * self.sizes.dp_size :][: self.sizes.dp_size]
+        check_options(call.options)
+        recorder = Recorder(replicas, grid.parts, functools.partial(self._send, call), _is_patched(call.options))
+        with contextlib.ExitStack() as stack:
+            stack.callback(recorder.forget)
+            for name, block in blocks.items():
+                stack.enter_context(wrapped(block, functools.partial(_record, recorder, name, block)))
+            out = proceed()
+            recorder.flush()  # what a patch has kept for later
+            return out
+
+    def _send(self, call: Call, shares: list[Share]) -> list[Answer]:
+        assert self._run is not None
+        key, grid, _ = self._run
+        backend, jobs = getattr(call.options.get(OVERRIDE), "backend", None), []
+        for share in shares:
+            program = POOL.share(share.program) if grid.tp > 1 else share.program
+            jobs += [
+                POOL.call(rank, "run", key, grid, backend, program) for rank in grid.ranks(share.replica, share.part)
+            ]
+            self._counts["bytes_to_workers"] += sum(parcel.data.nbytes for parcel in share.program.inputs.values())
+        self._counts["round_trips"] += 1
+        if (own := lane.get()) is not None:
+            own.give_way()
+        answers = POOL.wait(jobs, shipping.poll)
+        for job, answer in zip(jobs, answers, strict=True):
+            self._take_in(call, self._workers[job.rank], answer)
+        return answers[:: grid.tp]
+
+    def _take_in(self, call: Call, worker: dict[str, Any], answer: Answer) -> None:
+        """What ran on the workers goes to the report, and to Quench Attention's watch for NaN."""
+        status = answer.status
+        self._counts["bytes_from_workers"] += sum(parcel.data.nbytes for parcel in answer.outputs.values())
+        worker["programs"] += 1
+        worker["bytes_exchanged"] += answer.exchanged
+        worker |= {name: status[name] for name in ("weight_bytes", "graphs_compiled")}
+        call.layout.trace.update(status["trace"])
+        if (history := status["history"]) and call.plan.compiler:
+            for name, reason in history.blocks.items():
+                call.plan.compiler.history.ran(name, history.ways[name], reason)
+            call.plan.compiler.history.recompiles += history.recompiles if worker is self._workers[0] else []
+        if watch := attention._watch.get():
+            ran, checksum = status["attention"]
+            watch.ran.update(dict.fromkeys(ran))
+            attention._checksum(call.x.device).add_(checksum)
+
+    def end(self, patcher: Any) -> None:
+        idle = sum(not worker["programs"] for worker in self._workers)
+        if self._run is not None and 0 < idle < len(self._workers):
+            self._notes.append(
+                f"{idle} of {len(self._workers)} workers had nothing to do: cfg_size needs a cfg above 1, and dp_size "
+                "a batch at least as large"
+            )
+            logging.warning("Quench: %s.", self._notes[-1])
+        self._run = None
+
+    def report(self) -> dict[str, Any]:
+        held = max((worker.get("weight_bytes", 0) for worker in self._workers), default=0)
+        ran = f"{len(self._workers)} workers with up to {held / 1e6:,.1f} MB each" if self._workers else "not run yet"
+        return {
+            **dataclasses.asdict(self.sizes),
+            **self._counts,
+            "workers": self._workers,
+            "notes": self._notes,
+            "summary": "; ".join([f"Parallel ({self.sizes}): {ran}", *self._notes]),
+        }
+
+
+def _record(recorder: Recorder, name: str, block: nn.Module, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    arguments, anatomy = by_name(block, args, kwargs), anatomy_of(block)
+    assert anatomy is not None
+    options = arguments.get("transformer_options") or {}
+    check_options(options)  # a patch around the block may have added one
+    arguments["transformer_options"] = {
+        key: value
+        for key, value in options.items()
+        if key not in _BOOKKEEPING and type(value) in (bool, int, float, str)
+    }
+    return recorder.block(name, anatomy, arguments)

@@ -1,0 +1,113 @@
+"""A block of a MODEL, with its patches, as the workers get it."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Hashable
+from typing import Any
+
+import comfy.float
+import comfy.lora
+import comfy.utils
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import nn
+
+from ....errors import QuenchError
+from ....kernels.spec import dump_specs
+from ....parallel.anatomy import anatomy_of
+from ....parallel.shards import Slice, Weight, Weights, cut_weight, divide_the_rest, in_one_buffer, part_of, slice_of
+from ....quant.fit import refit
+from ....quant.tree import copy_tree, frozen
+from .. import lora
+from ..fork import LOAD_STATE
+from ..plan import Layout
+from ..record import record_of
+from ..weights import is_packed, unwrap
+from .checks import ROOT, linears
+
+
+class Packer:
+    """Plain LoRAs always run as side branches here, so that changing them sends no weight again."""
+
+    def __init__(self, patcher: Any, name: str, block: nn.Module, tp: int) -> None:
+        self._patcher, self._name, self._block, self._tp = patcher, name, block, tp
+        self._anatomy: Any = anatomy_of(block)
+        self._dtype, self._layers = patcher.model.get_dtype_inference(), linears(block)
+        self.loras = {path: self._split(path, layer) for path, layer in self._layers.items()}
+
+    def key(self, path: str, parameter: str = "weight") -> str:
+        return ".".join(part for part in (ROOT + self._name, path, parameter) if part)
+
+    @property
+    def merges(self) -> Hashable:
+        """Equal for equal weights, as long as `loras` is kept."""
+        merged = ((path, *patch) for path, split in self.loras.items() for patch in split.merged)
+        return tuple((path, a, id(patch), b, offset, id(function)) for path, a, patch, b, offset, function in merged)
+
+    def weights(self) -> tuple[list[Weights], list[dict[str, str]]]:
+        """For each rank of tp: the linear weights, and the specs of each."""
+        whole, buffers, specs = {path: self._weight(path) for path in self._layers}, [], []
+        for rank in range(self._tp):
+            own = {path: w if self._tp == 1 else cut_weight(w, self._slice(path, rank)) for path, w in whole.items()}
+            buffers.append(in_one_buffer(own))
+            specs.append({path: "" if torch.is_tensor(w) else dump_specs(w.specs) for path, w in own.items()})
+        return buffers, specs
+
+    def rest(self, rank: int, specs: dict[str, str], layout: Layout) -> bytes:
+        """The block without its linear weights: structure, norms, biases and side branches."""
+        copy = copy_tree(self._block, drop=LOAD_STATE.__contains__)[id(self._block)]
+        for path, module in copy.named_modules():
+            if path not in self._layers:
+                vars(module).update({name: [] for name in ("weight_function", "bias_function") if name in vars(module)})
+                for name in [name for name, value in module._parameters.items() if value is not None]:
+                    module._parameters[name] = frozen(self._small(path, name))
+        for path, layer in self._layers.items():
+            route = layout.routes.get(f"{self._name}.{path}")
+            kernel = None if route is None else route.kernel._replace(label=f".{path}")
+            bias = None if layer.bias is None else self._small(path, "bias")
+            loras = [lora.factors(patch, tuple(layer.weight.shape)) for patch in self.loras[path].side]
+            part = part_of(specs[path], bias, loras, kernel, self._slice(path, rank), (rank, self._tp), self._dtype)
+            copy.set_submodule(path, part)
+        divide_the_rest(copy, self._anatomy, rank, self._tp)
+        try:
+            return pickle.dumps(copy)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise QuenchError(
+                f"Something that another node put on {self._name} cannot travel to Quench Parallel's workers "
+                f"({error}). Remove that node or Quench Parallel."
+            ) from error
+
+    def _slice(self, path: str, rank: int) -> Slice:
+        return slice_of(self._block, self._anatomy, path, self._layers[path].weight.shape, rank, self._tp)
+
+    def _split(self, path: str, layer: Any) -> lora.Split:
+        asked = is_packed(layer.weight) and record_of(self._patcher).options.lora == "merge"
+        merges = asked or getattr(layer, "pre_quant_scale", None) is not None
+        return lora.split(self._patcher.patches.get(self.key(path), []), tuple(layer.weight.shape), not merges)
+
+    def _original(self, key: str) -> Any:
+        backup = self._patcher.backup.get(key)
+        return comfy.utils.get_attr(self._patcher.model, key) if backup is None else backup.weight
+
+    def _small(self, path: str, name: str) -> torch.Tensor:
+        key = self.key(path, name)
+        value = self._original(key).detach().to("cpu", torch.float32, copy=True)
+        return comfy.lora.calculate_weight(self._patcher.patches.get(key, []), value, key).to(self._dtype)
+
+    def _weight(self, path: str) -> Weight:
+        key, merged = self.key(path), self.loras[path].merged
+        weight, seed = self._original(key), comfy.utils.string_to_seed(key)
+        foreign = isinstance(weight, QuantizedTensor) and not is_packed(weight)  # one of the host's formats
+        dtype = self._dtype if foreign or weight.dtype.itemsize > 1 else weight.dtype
+        if not merged and not foreign:
+            return unwrap(weight) if is_packed(weight) else weight.detach().to(dtype)
+        weight = weight.to(self._patcher.load_device)
+        quantized = isinstance(weight, QuantizedTensor)
+        value = weight.to(torch.float32).dequantize() if quantized else weight.to(torch.float32, copy=True)
+        value = comfy.lora.calculate_weight(merged, value, key)
+        if is_packed(weight):
+            return refit(value, unwrap(weight), seed, key).to("cpu")
+        if (smoothing := getattr(self._layers[path], "pre_quant_scale", None)) is not None:
+            value = value * smoothing.to(value)
+        return comfy.float.stochastic_rounding(value, dtype, seed).cpu()

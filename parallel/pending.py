@@ -1,0 +1,117 @@
+"""A block's result that has not been computed yet. So the model's own loop runs, and costs one round trip in all."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+_FACTS = frozenset({"shape", "dtype", "device", "ndim", "requires_grad", "size", "dim", "numel", "is_floating_point"})
+_ALL = slice(None)
+
+
+class Pending(torch.Tensor):
+    """Anything that needs its values runs what has been recorded, and from then on it stands for a real tensor.
+
+    Two things that models do between blocks are recorded too: adding to a range of tokens, and joining streams.
+    """
+
+    recorder: Recorder
+    number: int
+    runs: tuple[int, ...]
+    value: torch.Tensor | None = None
+    window: tuple[Pending, range] | None = None  # if it is a view of another's tokens
+
+    @staticmethod
+    def __new__(cls: Any, like: torch.Tensor, length: int) -> Pending:
+        shape = (like.shape[0], length, like.shape[2])
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def resolved(self) -> torch.Tensor:
+        if self.window is not None:
+            whole, tokens = self.window
+            return whole.resolved()[:, tokens.start : tokens.stop]
+        if self.value is None:
+            self.recorder.flush()
+        if self.value is None:
+            raise RuntimeError("A block's result was used after the call that should have computed it had failed.")
+        return self.value
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name in _FACTS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        if name in _RECORDED and (result := _RECORDED[name](*args, **(kwargs or {}))) is not NotImplemented:
+            return result
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = real((args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def real(values: Any) -> Any:
+    return tree_map_only(Pending, Pending.resolved, values)
+
+
+def waits(value: Any) -> bool:
+    """Whether this is a whole result that is still on the workers."""
+    return isinstance(value, Pending) and value.value is None and value.window is None
+
+
+def _tokens(whole: Any, index: Any) -> range | None:
+    """What `whole[:, a:b]` selects."""
+    if not waits(whole) or type(index) is not tuple or [type(each) for each in index[:2]] != [slice, slice]:
+        return None
+    plain = index[0] == _ALL and index[1].step is None and all(each is ... for each in index[2:])
+    return range(whole.shape[1])[index[1]] if plain else None
+
+
+def _window(whole: Any, index: Any) -> Any:
+    if not (tokens := _tokens(whole, index)):
+        return NotImplemented
+    view = Pending(whole, len(tokens))
+    view.window = whole, tokens
+    return view
+
+
+def _put_back(whole: Any, index: Any, view: Any) -> Any:
+    """The last step of `whole[:, a:b] += addend`."""
+    same = isinstance(view, Pending) and view.window is not None and view.window[0] is whole
+    return None if same and view.window[1] == _tokens(whole, index) else NotImplemented
+
+
+def _add(target: Any, addend: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(target, Pending) or type(addend) is not torch.Tensor or args or kwargs:
+        return NotImplemented
+    whole, tokens = target.window or (target, range(target.shape[1]))
+    if not waits(whole) or addend.shape[1:] != target.shape[1:] or len(addend) not in (1, target.shape[0]):
+        return NotImplemented
+    whole.recorder.add(whole, tokens, addend)
+    return target
+
+
+def _join(tensors: Any = (), dim: int = 0, *args: Any, **kwargs: Any) -> Any:
+    if dim != 1 or args or kwargs or not all(map(waits, tensors)):
+        return NotImplemented
+    forms = {(each.recorder, each.dtype, each.shape[0], each.shape[2]) for each in tensors}
+    return tensors[0].recorder.join(tensors) if len(forms) == 1 else NotImplemented
+
+
+_RECORDED: dict[str, Any] = {
+    "__getitem__": _window,
+    "__setitem__": _put_back,
+    "__iadd__": _add,
+    "add_": _add,
+    "cat": _join,
+}

@@ -1,0 +1,113 @@
+"""Quench Parallel's refusals, which need no worker, and one run on workers. The rest is in test_parallel_modes."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+
+from comfyui_quench import QuenchError
+from comfyui_quench.parallel.pool import POOL
+from support import error, models
+from support.parallel import build, parallel, sample, weights
+
+# isort: split
+import comfy.hooks
+import comfy.sd
+from comfy_api.torch_helpers import set_torch_compile_wrapper
+
+from comfyui_quench.nodes import QuenchOffload
+from comfyui_quench.nodes.host.attention import set_attention
+
+pytest.importorskip("ray")
+LAYER = "diffusion_model.double_blocks.0.img_attn.qkv"
+
+
+def changed(change):
+    def apply(model):
+        change(model := model.clone())
+        return model
+
+    return apply
+
+
+def my_patch(*args, **kwargs):
+    raise AssertionError("It should have been refused.")
+
+
+def bypass(model):
+    return comfy.sd.load_bypass_lora_for_models(model, None, models.lora_tensors(weights("flux")), 1.0, 0)[0]
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (changed(lambda m: m.set_model_attn1_patch(my_patch)), r"The patch 'attn1_patch' \(my_patch\) cannot travel"),
+        (changed(lambda m: m.set_model_optimized_attention(my_patch)), "The attention override .*Quench Attention"),
+        (changed(lambda m: m.add_weight_wrapper(f"{LAYER}.weight", my_patch)), f"The weight wrapper on {LAYER}"),
+        (changed(lambda m: m.add_object_patch(f"{LAYER}.forward", my_patch)), f"The object patch '{LAYER}"),
+        (changed(lambda m: set_torch_compile_wrapper(m, "eager")), "TorchCompileModel"),
+        (bypass, "A bypass LoRA"),
+        (lambda m: models.compiled(m, scope="model", backend="eager"), "only whole blocks"),
+        (lambda m: models.compiled(m, save_packages=True), "save_packages"),
+        (lambda m: QuenchOffload.execute(m).result[0], "Quench Offload needs the blocks"),
+        (lambda m: set_attention(m, "quench"), "backend quench gives no log-sum-exp"),
+    ],
+)
+def test_what_cannot_travel_is_refused_by_name_in_either_order(other, message):
+    for model in (other(parallel(build("flux"), ring_size=2)), parallel(other(build("flux")), ring_size=2)):
+        with pytest.raises(QuenchError, match=message):
+            sample(model, callback=my_patch)
+
+
+def test_a_hook_lora_is_refused():
+    hooks = comfy.hooks.create_hook_lora(models.lora_tensors(weights("flux")), 1.0, 0.0)
+    with pytest.raises(QuenchError, match="A hook LoRA cannot travel"):
+        sample(parallel(build("flux"), cfg_size=2), positive={"hooks": hooks})
+
+
+def test_sizes_and_models_that_do_not_fit_are_refused_by_the_node(monkeypatch):
+    with pytest.raises(QuenchError, match="ulysses_size 4 x tp_size 2 does not divide this model's 4 attention heads"):
+        parallel(build("wan"), ulysses_size=4, tp_size=2)
+    with pytest.raises(QuenchError, match=r"tp_size 4 would cut blocks\.0\.self_attn\.o inside"):
+        parallel(models.quantize(build("wan"), "uint4", group_size=128), tp_size=4)
+    with pytest.raises(QuenchError, match="this model has JointTransformerBlock"):
+        parallel(models.build("lumina2"), cfg_size=2)
+    monkeypatch.setenv("QUENCH_RAY_ADDRESS", "no port")
+    with pytest.raises(QuenchError, match="QUENCH_RAY_ADDRESS is 'no port'"):
+        parallel(build("wan"), cfg_size=2)
+
+
+def test_more_workers_than_gpus_are_refused_on_a_simulated_pair_of_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    model = build("wan")
+    model.load_device = torch.device("cuda")
+    with pytest.raises(QuenchError, match="cfg_size 2 x ring_size 2 needs 4 workers, but this machine shows 2 GPUs"):
+        parallel(model, cfg_size=2, ring_size=2)
+
+
+def test_without_ray_the_node_says_how_to_get_it(monkeypatch):
+    model = build("wan")
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert importlib.util.find_spec("ray") is None
+    with pytest.raises(QuenchError, match="-m pip install ray"):
+        parallel(model, cfg_size=2)
+    assert torch.equal(sample(parallel(model)), sample(model))
+
+
+def test_two_workers_equal_one_process_and_leave_the_input_as_it_was():
+    lora = models.lora_tensors(weights("flux"))
+    source = models.with_lora(build("flux"), lora)
+    expected, model = sample(source), parallel(source, ulysses_size=2)
+    try:
+        assert error(sample(model), expected) < 1e-4
+    finally:
+        POOL.close()
+    report = models.report(model)["parallel"]
+    assert report["round_trips"] == 2 and [worker["programs"] for worker in report["workers"]] == [2, 2]
+    # The host has loaded and patched only what runs in the server.
+    in_blocks = [key for key in model.backup if "blocks." in key]
+    assert in_blocks == ["diffusion_model.double_blocks.0.img_mod.lin.weight"]
+    assert torch.equal(sample(source), expected)
+    assert torch.equal(sample(parallel(model)), expected)

@@ -1,0 +1,318 @@
+"""Every mode on real workers over gloo, in a Ray cluster that is started here on loopback and named in the settings."""
+
+import functools
+import gc
+import os
+import threading
+
+import psutil
+import pytest
+import torch
+
+from comfyui_quench import QuenchError
+from comfyui_quench.parallel.cluster import start_head
+from comfyui_quench.parallel.pool import POOL
+from support import error, models
+from support.parallel import build, parallel, sample, until, weights
+
+# isort: split
+import comfy.controlnet
+import comfy.model_management
+
+from comfyui_quench.nodes import QuenchStepCache
+from comfyui_quench.nodes.host.attention import set_attention
+from comfyui_quench.nodes.host.parallel import shipping
+
+pytest.importorskip("ray")
+pytestmark = pytest.mark.slow
+
+FAMILIES = ("flux", "wan", "qwen")
+MODES = ("cfg_size", "dp_size", "ulysses_size", "ring_size", "tp_size", "fsdp_size")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cluster():
+    POOL.close()
+    head, address = start_head()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QUENCH_RAY_ADDRESS", address)
+        try:
+            yield
+            assert POOL.cluster.address == address
+        finally:
+            POOL.close()
+            head.communicate()
+
+
+def facts(model):
+    return models.report(model)["parallel"]
+
+
+def same(source, sizes, **options):
+    """Returns the parallel MODEL, having checked it against one process."""
+    model = parallel(source, **sizes)
+    assert error(sample(model, **options), sample(source, **options)) < 1e-4
+    assert all(worker["programs"] for worker in facts(model)["workers"])
+    return model
+
+
+def within_noise(source, sizes, weights_dtype="int8", **options):
+    exact, packed = sample(source), models.quantize(source, weights_dtype, **options)
+    single, model = sample(packed), parallel(packed, **sizes)
+    out, noise = sample(model), error(single, exact)
+    assert error(out, single) < 1.5 * noise and error(out, exact) < 1.2 * noise
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("mode", MODES)
+def test_each_mode_equals_one_process(mode, family):
+    source = build(family)
+    report = facts(same(source, {mode: 2}, batch=3 if mode == "dp_size" else 1))
+    assert report["round_trips"] == (4 if mode == "cfg_size" else 2)  # one for each pass
+    whole = sum(value.nbytes for name, value in weights(family).items() if "blocks." in name)
+    share = max(worker["weight_bytes"] for worker in report["workers"]) / whole
+    assert share < 0.6 if mode in ("tp_size", "fsdp_size") else share > 0.99
+    model = within_noise(source, {mode: 2}, matmul="int8")
+    assert facts(model)["weight_bytes_sent"] < 0.35 * whole
+    assert any(kernel.startswith("int8") for kernel in models.report(model)["kernels"])
+
+
+@pytest.mark.parametrize("mode", ["tp_size", "fsdp_size"])
+def test_narrow_types_with_groups_rotation_and_low_rank_terms_are_cut_exactly(mode):
+    options = dict(group_size=32, svd_rank=4, hadamard=mode != "tp_size", matmul="off", fit="fast")
+    same(models.quantize(build("flux"), "uint4", **options), {mode: 2})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_is_as_close_to_float_as_one_process(family):
+    exact, source = sample(build(family)), build(family, torch.bfloat16)
+    noise = error(sample(source), exact)
+    for mode in ("ring_size", "tp_size"):
+        assert error(sample(parallel(source, **{mode: 2})), exact) < 1.5 * noise
+
+
+def test_cfg_runs_prompts_of_different_lengths_at_the_same_time(monkeypatch):
+    source, text = build("qwen"), torch.randn(1, 5, models.TEXT_DIM)
+    flying, wait = [], POOL.wait
+    monkeypatch.setattr(POOL, "wait", lambda *args: flying.append(len(POOL._flying)) or wait(*args))
+    model = parallel(source, cfg_size=2)
+    options = {"negative": {"cross_attn": text}, "callback": lambda step, *_: step or flying.clear()}
+    assert error(sample(model, **options), sample(source, **options)) < 1e-4
+    assert flying[0] == 2 and [worker["programs"] for worker in facts(model)["workers"]] == [2, 2]
+    sample(model, cfg=1.0)
+    assert "1 of 2 workers had nothing to do" in facts(model)["summary"]
+
+
+class Residuals(comfy.controlnet.ControlBase):
+    """A ControlNet whose outputs are fixed."""
+
+    def get_control(self, x, *_):
+        rng = torch.Generator().manual_seed(3)
+        adds = [torch.randn(1, 63, 256, generator=rng).repeat(len(x), 1, 1) for _ in range(3)]
+        return {"input": adds[:2], "output": [None, adds[2]], "middle": []}
+
+
+def extras(case):
+    rng = torch.Generator().manual_seed(5)
+    noise = functools.partial(torch.randn, generator=rng)
+    edit = {"reference_latents_method": "index_timestep_zero"}
+    padded = {"attention_mask": (torch.arange(37) < 11).long()[None]}
+    regions = {"attention_mask": noise(1, 100, 100), "attention_mask_img_shape": (7, 9)}
+    return {
+        "flux control": {"control": Residuals(), "reference_latents": [noise(1, 16, 6, 10)]},
+        "flux mask": regions,
+        "flux2 edit": edit | {"reference_latents": [noise(1, 16, 6, 10)]},
+        "chroma plain": {},
+        "qwen control": {"control": Residuals()},
+        "qwen edit": edit | padded | {"reference_latents": [noise(1, 16, 1, 6, 10)]},
+        "wan_i2v image": {"clip_vision_output": type("Seen", (), {"penultimate_hidden_states": noise(1, 257, 1280)})},
+        "vace frames": {"vace_frames": [noise(1, 32, 1, 14, 18)], "vace_mask": [noise(1, 64, 1, 14, 18)]},
+    }[case]
+
+
+CASES = ("flux control", "flux mask", "flux2 edit", "chroma plain", "qwen control", "qwen edit", "wan_i2v image")
+
+
+@pytest.mark.parametrize("case", [*CASES, "vace frames"])
+def test_masks_references_controlnets_and_variants(case):
+    source, extra = build(case.split()[0]), extras(case)
+    options = {"positive": extra, "negative": extra}
+    expected = sample(source, **options)
+    assert not extra or error(sample(source), expected) > 1e-2
+    for mode in ("dp_size", "ulysses_size", "ring_size", "tp_size"):
+        model = parallel(source, **{mode: 2})
+        assert error(sample(model, **options), expected) < 1e-4, mode
+        assert case == "vace frames" or facts(model)["round_trips"] == 2
+
+
+def test_a_video_with_a_timestep_for_each_frame():
+    source, text = build("wan_5b"), [[torch.randn(1, 9, models.TEXT_DIM), {}]]
+    latent, mask = torch.randn(1, 48, 3, 6, 10), torch.tensor([0.0, 1, 1]).view(1, 1, 3, 1, 1).expand(1, 1, 3, 6, 10)
+
+    def video(model):
+        noise = comfy.sample.prepare_noise(latent, 0)
+        return comfy.sample.sample(model, noise, 2, 1.0, "euler", "simple", text, text, latent, noise_mask=mask)
+
+    assert error(video(parallel(source, ulysses_size=2)), video(source)) < 1e-4
+
+
+def test_patches_around_blocks_run_in_the_server():
+    def around(arguments, extra):
+        arguments["vec"].mul_(0.5)  # in place, while an earlier block that took it has yet to run
+        return extra["original_block"](arguments)
+
+    def between(arguments, extra):
+        return {"img": extra["original_block"](arguments)["img"] * 1.5}
+
+    source = build("flux")
+    source.set_model_patch_replace(around, "dit", "double_block", 1)
+    source.set_model_patch_replace(between, "dit", "single_block", 0)
+    same(source, dict(ulysses_size=2))
+    same(source, dict(cfg_size=2))
+
+
+def with_small_patches(family):
+    """A LoRA that also changes biases and norms, as distillation LoRAs do."""
+    tensors, rng = models.lora_tensors(weights(family)), torch.Generator().manual_seed(2)
+    for name, value in weights(family).items():
+        if "blocks." in name and value.ndim == 1:
+            stem, _, kind = name.rpartition(".")
+            suffix = "diff_b" if kind == "bias" else "diff"
+            tensors[f"diffusion_model.{stem}.{suffix}"] = 0.1 * torch.randn(value.shape, generator=rng)
+    return tensors
+
+
+@pytest.mark.parametrize("family", ["flux", "wan"])
+@pytest.mark.parametrize("mode", ["tp_size", "fsdp_size"])
+def test_a_lora_before_or_after_the_node_sends_no_weight_again(mode, family):
+    source, lora = build(family), with_small_patches(family)
+    base = parallel(source, **{mode: 2})
+    plain = sample(base)
+    after = models.with_lora(base, lora, 1.0)
+    before = parallel(models.with_lora(source, lora, 0.5), **{mode: 2})
+    for model, strength in ((after, 1.0), (before, 0.5)):
+        out = sample(model)
+        assert error(out, sample(models.with_lora(source, lora, strength))) < 1e-4 and error(out, plain) > 0.05
+        assert facts(model)["weight_bytes_sent"] == 0
+    assert torch.equal(sample(base), plain) and facts(base)["weight_bytes_sent"] == 0
+
+
+@pytest.mark.parametrize("mode", ["tp_size", "fsdp_size"])
+def test_a_merge_sends_only_its_block_again(mode):
+    source, key = build("wan"), "diffusion_model.blocks.1.ffn.2.weight"
+    for start in (source, models.quantize(source, matmul="off")):
+        base = parallel(start, **{mode: 2})
+        plain, whole = sample(base), facts(base)["weight_bytes_sent"]
+        model, single, patch = base.clone(), start.clone(), {key: ("diff", (0.03 * torch.randn(256, 512),))}
+        assert model.add_patches(patch) and single.add_patches(patch)
+        out = sample(model)
+        assert facts(model)["weight_bytes_sent"] == whole / 2
+        assert error(out, sample(single)) < 1e-4 and error(out, plain) > 0.05
+        assert torch.equal(sample(base), plain)
+
+
+def test_quantizing_and_loras_may_follow_the_node():
+    source, lora = build("flux"), models.lora_tensors(weights("flux"))
+
+    def chain(model):
+        return models.with_lora(models.quantize(model, "uint4", matmul="off", fit="fast"), lora)
+
+    model = chain(parallel(source, tp_size=2))
+    assert error(sample(model), sample(chain(source))) < 1e-4
+    assert {layer["lora"] for layer in models.report(model)["layers"] if "bytes" in layer} == {"side_branch"}
+
+
+@pytest.mark.parametrize(("family", "mode"), [("flux", "tp_size"), ("wan", "fsdp_size"), ("qwen", "ring_size")])
+def test_compiled_blocks_need_no_new_graph_for_a_lora_or_a_size(family, mode):
+    source = models.quantize(build(family), matmul="off", lora="side_branch", skip="*mod*")
+    base = models.compiled(parallel(source, **{mode: 2}), backend="aot_eager", fullgraph=True)
+    assert error(sample(base), sample(source)) < 1e-4
+    graphs, lora = facts(base)["workers"][0]["graphs_compiled"], models.lora_tensors(weights(family))
+    model, options = models.with_lora(base, lora), dict(size=(10, 22), tokens=20, cfg=1.0)
+    assert error(sample(model, **options), sample(models.with_lora(source, lora), **options)) < 1e-4
+    assert facts(model)["workers"][0]["graphs_compiled"] == graphs > 0
+    assert models.report(model)["blocks_compiled"] == (4 if family == "flux" else 2)
+
+
+def test_inductor_at_int8():
+    source = build("wan")
+    exact, packed = sample(source), models.quantize(source, matmul="int8")
+    model = parallel(models.compiled(packed, fullgraph=True), ulysses_size=2)
+    assert error(sample(model), exact) < 1.2 * error(sample(packed), exact)
+    assert models.report(model)["blocks_by_runner"] == {"torch.compile": 2}
+
+
+@pytest.mark.parametrize("mode", ["cfg_size", "ulysses_size"])
+@pytest.mark.parametrize(
+    ("family", "method", "threshold"),
+    [("flux", "teacache", 30.0), ("wan", "teacache", 30.0), ("qwen", "first_block", 0.6)],
+)
+def test_the_step_cache_skips_the_same_steps_on_all_ranks(family, method, threshold, mode):
+    cached = QuenchStepCache.execute(build(family), method=method, threshold=threshold).result[0]
+    expected, skipped = sample(cached, steps=12), models.report(cached)["step_cache"]["skipped"]
+    model = parallel(cached, **{mode: 2})
+    assert error(sample(model, steps=12), expected) < 1e-4
+    assert models.report(model)["step_cache"]["skipped"] == skipped and 0 < len(skipped) < 10
+    assert len({worker["programs"] for worker in facts(model)["workers"]}) == 1
+
+
+def test_quench_attention_runs_on_the_workers_and_sees_their_nan():
+    source = build("wan")
+    model = set_attention(parallel(source, ulysses_size=2), "quench")
+    assert error(sample(model), sample(source)) < 0.01
+    assert any(each["kernel"] != "sdpa" for each in models.report(model)["attention"]["kernels"])
+    model.add_patches({"diffusion_model.blocks.0.self_attn.v.bias": ("diff", (torch.full((256,), torch.nan),))})
+    with pytest.raises(QuenchError, match="Attention gave NaN"):
+        sample(model)
+
+
+@pytest.mark.parametrize("mode", ["cfg_size", "ulysses_size"])
+def test_cancelling_does_not_wait_for_the_step_and_keeps_the_workers(mode):
+    source = build("flux")
+    model = parallel(source, **{mode: 2})
+    expected = sample(model)
+    worker = psutil.Process(facts(model)["workers"][1]["pid"])
+
+    def freeze(*_):
+        worker.suspend()
+        threading.Timer(1, comfy.model_management.interrupt_current_processing).start()
+
+    try:
+        with pytest.raises(comfy.model_management.InterruptProcessingException):
+            sample(model, callback=freeze)
+    finally:
+        worker.resume()
+    assert not any("forward" in vars(module) for module in source.model.modules())
+    assert torch.equal(sample(model), expected)
+    assert facts(model)["workers"][1]["pid"] == worker.pid and facts(model)["weight_bytes_sent"] == 0
+
+
+def test_workers_let_go_of_a_model_that_is_unloaded_or_freed(monkeypatch):
+    monkeypatch.setattr(shipping, "_GRACE_SECONDS", 0)
+    source = build("wan")
+    model = parallel(source, fsdp_size=2)
+    sample(model)
+    comfy.model_management.unload_all_models()
+    sample(model)
+    assert facts(model)["weight_bytes_sent"] > 0 and shipping.is_shipped(source.model)
+    del model
+    gc.collect()
+    until(lambda: not shipping.is_shipped(source.model))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "modes", [("cfg_size", "ulysses_size"), ("ulysses_size", "ring_size"), ("tp_size", "fsdp_size")], ids="+".join
+)
+def test_combinations_on_four_workers(modes, family):
+    sizes, source = dict.fromkeys(modes, 2), build(family)
+    model = same(source, sizes, tokens=3)  # fewer than there are ranks
+    assert len({worker["pid"] for worker in facts(model)["workers"]} - {os.getpid()}) == 4
+    within_noise(source, sizes, matmul="int8")
+
+
+@pytest.mark.parametrize("sizes", [dict(ulysses_size=2, ring_size=2), dict(fsdp_size=3)], ids=["four", "three"])
+def test_masks_round_a_longer_ring(sizes):
+    for case in ("flux mask", "qwen edit"):
+        same(build(case.split()[0]), sizes, positive=extras(case), negative=extras(case))
