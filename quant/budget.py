@@ -12,6 +12,7 @@ from ..kernels.spec import Spec
 
 GB = 10**9
 TYPES = (*(f"int{bits}" for bits in range(8, 1, -1)), *(f"uint{bits}" for bits in range(8, 0, -1)))
+_DOUBT = 0.5  # what a layer loses counts this much more than what another gains
 _ALIGNMENT = 16  # of a plane in the host's buffer
 
 
@@ -49,14 +50,23 @@ def _rounded_up(nbytes: int) -> str:
 def spend(ways: Mapping[str, Sequence[Way]], room: int) -> dict[str, Way]:
     """A way for each layer, in at most `room` bytes, which must hold the smallest of each.
 
-    Buying the best value first can miss the optimum by a part of one layer. So it also starts from each single type
-    that fits, and is never worse than that.
+    The costs are estimates. So the best single type that fits is the plan to beat, and a layer gets less than that only
+    where the bytes are clearly worth more elsewhere.
     """
-    starts = [{name: min(choices, key=lambda way: way[:2]) for name, choices in ways.items()}]
-    for dtype in TYPES:
-        starts.append({name: _of_type(choices, dtype) for name, choices in ways.items()})
-    results = [_improve(ways, start, room) for start in starts if sum(way.nbytes for way in start.values()) <= room]
-    return min(results, key=lambda chosen: sum(way.cost for way in chosen.values()))
+    smallest = {name: min(choices, key=lambda way: way[:2]) for name, choices in ways.items()}
+    singles = [{name: _of_type(choices, dtype) for name, choices in ways.items()} for dtype in TYPES]
+    anchor = min((plan for plan in (smallest, *singles) if sum(way.nbytes for way in plan.values()) <= room), key=_cost)
+
+    def wary(name: str, way: Way) -> Way:
+        return way._replace(cost=way.cost + _DOUBT * max(0.0, way.cost - anchor[name].cost))
+
+    offers = {name: [wary(name, way) for way in choices] for name, choices in ways.items()}
+    starts = anchor, {name: wary(name, way) for name, way in smallest.items()}
+    return min((_improve(offers, start, room) for start in starts), key=_cost)
+
+
+def _cost(plan: Mapping[str, Way]) -> float:
+    return sum(way.cost for way in plan.values())
 
 
 def _of_type(choices: Sequence[Way], dtype: str) -> Way:

@@ -16,14 +16,15 @@ from ..kernels.spec import Spec
 from .budget import GB, TYPES, Way, budget_bytes, held_bytes, spend
 from .fit import fit
 from .fitting.cache import remembered
+from .fitting.rounding import searches
 from .options import QuantOptions
 from .packed import PackedWeight
 from .safeguards import OUTLIER, Remedy, balance, conv_hazard, remedy_for
 from .selection import LayerInfo, activations_for, select, spec_for
-from .sensitivity import Probe, column_sizes
+from .sensitivity import Probe, column_sizes, influences
 from .statistics import LayerStats
 
-_WIDE = 6  # bits from which `auto` rounds plainly, and one scale serves a row
+_WIDE = 6  # bits from which one scale serves a row
 _WIDENED_SHARE = 0.05  # of all weights, at most, get 8 bits unasked
 
 
@@ -80,8 +81,7 @@ class Recipe:
 
     def searches(self, name: str) -> bool:
         """Whether fitting this layer is more than plain rounding, and so worth remembering."""
-        narrow = encoding(self.specs[name].dtype).bits < _WIDE
-        return name in self._stats or self.options.fit == "best" or (self.options.fit == "auto" and narrow)
+        return name in self._stats or searches(self.specs[name].dtype, self.options.fit)
 
     def accepts(self, name: str, stored: Sequence[Spec]) -> bool:
         """Whether a weight that is packed already will do, as rounding it again would only add error."""
@@ -134,7 +134,10 @@ class Recipe:
         offered = {name: tuple(spec for dtype in TYPES if (spec := self._as_type(name, dtype))) for name in free}
         least = sum(min([now[name], *(held_bytes([spec]) for spec in specs)]) for name, specs in offered.items())
         budget = budget_bytes(self.options.budget_gb, fixed + least, fixed)
-        ways = {name: [Way(now[name], 0.0, None), *self._ways(name, specs)] for name, specs in offered.items()}
+        ways = {
+            name: [Way(now[name], 0.0, None), *self._ways(name, offered[name], influence)]
+            for name, influence in influences(free, self._stats).items()
+        }
         chosen = spend(ways, budget - fixed)
         for name, way in chosen.items():
             if way.spec is None:
@@ -149,15 +152,17 @@ class Recipe:
         if narrow := sum(encoding(spec.dtype).bits < 3 for spec in self.specs.values()):
             self.notes.append(f"budget_gb: {narrow} layers got under 3 bits, so the picture will suffer.")
 
-    def _ways(self, name: str, specs: tuple[Spec, ...]) -> list[Way]:
+    def _ways(self, name: str, specs: tuple[Spec, ...], influence: float) -> list[Way]:
         probe, sizes = self._probe(name), self._outliers.get(name)
         smooth = None if sizes is None else balance(sizes, self.stats(name))
-        gain = 1.0 if sizes is None else sizes.max().item()  # such a layer passes on what no other layer sees
+        influence *= 1.0 if sizes is None else sizes.max().item() ** 2  # outlier columns amplify the error
+        effort = "fast" if self.options.fit == "fast" else "auto"
 
-        def measure() -> list[Way]:
-            return [Way(held_bytes([spec]), (gain * probe.weight_error(spec, smooth)) ** 2, spec) for spec in specs]
+        def measure() -> list[float]:
+            return [probe.cost(spec, smooth, effort) for spec in specs]
 
-        return self._once(name, "types", probe, specs, measure)
+        costs = self._once(name, "types", probe, (specs, effort), measure)
+        return [Way(held_bytes([spec]), influence * cost, spec) for spec, cost in zip(specs, costs, strict=True)]
 
     def _meets_int8(self, name: str, spec: Spec) -> bool:
         """Whether calibration can judge the int8 activations that this layer may get, on whichever device."""

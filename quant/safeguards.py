@@ -59,10 +59,10 @@ def balance(sizes: torch.Tensor, stats: LayerStats | None) -> torch.Tensor:
 def remedy_for(probe: Probe, spec: Spec, smoothing: Callable[[], torch.Tensor | None]) -> Remedy:
     """What the calibration's inputs say about int8 activations. `smoothing` gives None where it is not allowed.
 
-    Activations are left alone while they cost less than the weights do.
+    Activations are left alone while they cost much less than the weights do.
     """
     plain = Remedy(spec)
-    if (noise := probe.activation_error(spec)) <= NOTICEABLE or noise <= (floor := probe.weight_error(spec)):
+    if (noise := probe.activation_error(spec)) <= NOTICEABLE or noise <= (floor := probe.weight_error(spec)) / 2:
         return plain
     tried = [plain]
     if spec.kind == "linear" and not spec.hadamard:

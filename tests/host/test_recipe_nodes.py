@@ -101,7 +101,7 @@ def test_another_lora_never_fits_again(monkeypatch, setting):
     monkeypatch.setattr(
         recipe, "fit", lambda weight, specs, *a, **k: fitted.append(specs[0]) or fit(weight, specs, *a, **k)
     )
-    monkeypatch.setattr(recipe.Probe, "weight_error", None)
+    monkeypatch.setattr(recipe.Probe, "_change", None)
     patched = with_lora(source, make_lora(seed=2), 3.0)
     before, after = quantize(patched, **options), with_lora(quantize(source, **options), make_lora(seed=2), 3.0)
     expected = sample(patched)
