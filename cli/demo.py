@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import itertools
 import time
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from ..compile.api import compile_blocks
 from ..compile.toolchain import missing_toolchain
 from ..errors import QuenchError
 from ..kernels.dispatch import MATMULS
-from ..quant.api import quantize
+from ..quant.api import quantize, size_of
 from .demo_models import MODEL, UntrainedNetwork, ddim, load_ddpm, psnr
 
 _ZOOM, _GAP, _CAPTION = 4, 8, 24
@@ -61,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         ddim(model, noise, 1)
         start = time.perf_counter()
         images = ddim(model, noise, args.steps, functools.partial(tqdm, desc=name)).cpu()
-        results[name] = (images, time.perf_counter() - start, _size(model))
+        results[name] = (images, time.perf_counter() - start, size_of(model))
     for name, (_, seconds, size) in results.items():
         print(f"{name:>18}: size {size / 1e6:6.1f} MB, time {seconds:5.1f} s")
     print(f"PSNR: {psnr(results[label][0], results['float32'][0]):.1f} dB against float32")
@@ -78,10 +77,6 @@ def _model() -> tuple[str, nn.Module]:
         print(f"Could not download or load {MODEL} ({type(error).__name__}: {cause}).")
         print("Using a small built-in network instead. It is untrained: its pictures are noise, its PSNR means little.")
         return "built-in network (untrained)", UntrainedNetwork()
-
-
-def _size(model: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
 
 
 def _save(sets: dict[str, torch.Tensor], title: str, path: Path) -> None:

@@ -60,13 +60,17 @@ def work_device(device: torch.device) -> torch.device:
     return torch.device("cuda") if device.type == "cpu" and torch.cuda.is_available() else device
 
 
+def size_of(module: nn.Module) -> int:
+    """The bytes of its parameters and buffers, which is what `budget_gb` limits."""
+    return sum(tensor.nbytes for tensor in itertools.chain(module.parameters(), module.buffers()))
+
+
 def _sizes(root: nn.Module, layers: Iterable[str]) -> tuple[int, dict[str, int]]:
     def weight_bytes(layer: Any) -> int:
         names = getattr(layer, "quench_planes", ("weight",))
         return sum(getattr(layer, name).nbytes for name in names)
 
-    total = sum(tensor.nbytes for tensor in itertools.chain(root.parameters(), root.buffers()))
-    return total, {name: weight_bytes(root.get_submodule(name)) for name in layers}
+    return size_of(root), {name: weight_bytes(root.get_submodule(name)) for name in layers}
 
 
 def _candidates(root: nn.Module) -> tuple[dict[str, LayerInfo], list[str]]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from comfyui_quench import gather
 from comfyui_quench.cli.main import main
 from comfyui_quench.quant import recipe
 from comfyui_quench.quant.checkpoint import open_checkpoint, sdnq_write
@@ -206,3 +207,36 @@ def test_progress_shows_only_on_a_terminal(single, tmp_path, capsys, monkeypatch
     assert run(single, tmp_path / "a.safetensors") == 0 and "%" not in capsys.readouterr().err
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert run(single, tmp_path / "b.safetensors") == 0 and "100%" in capsys.readouterr().err
+
+
+def test_fit_algorithm_and_calibration_flags(single, tmp_path, capsys):
+    layers = {name: torch.nn.Linear(128, 64, bias=False) for name in ("attn", "ffn")}
+    network = torch.nn.ModuleDict({"blocks": torch.nn.ModuleList([torch.nn.ModuleDict(layers)])})
+    x = torch.randn(512, 8) @ torch.randn(8, 128) + 0.1 * torch.randn(512, 128)
+    with gather(network) as calibration:
+        layers["attn"](x)
+    calibration.save(tmp_path / "seen.safetensors")
+    seen, key = ("--calibration", tmp_path / "seen.safetensors"), "model.diffusion_model.blocks.0.attn.weight"
+
+    def converted(name, *flags):
+        assert run(single, tmp_path / name, "--weights-dtype", "uint4", *flags) == 0
+        return open_checkpoint(tmp_path / name)
+
+    weight = load_file(single)[key].float()
+    fast, best = (converted(effort, "--fit", effort).read_dense(key) for effort in ("fast", "best"))
+    assert error(best, weight) < 0.97 * error(fast, weight)
+    assert (
+        error(x @ converted("c", *seen).read_dense(key).t(), x @ weight.t()) < error(x @ fast.t(), x @ weight.t()) / 2
+    )
+    assert converted("a", "--algorithm", "w4a16_awq", *seen).entries[key].specs[0].algorithm == "W4A16_AWQ"
+    assert "did not run during calibration" in capsys.readouterr().out
+    assert run(single, tmp_path / "none", "--algorithm", "W4A16_AWQ") and "needs calibration" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["out", "out.safetensors"])
+def test_a_budget_holds_in_both_formats(pipeline, tmp_path, capsys, name):
+    budget = sum(entry.stored_bytes for entry in open_checkpoint(pipeline).entries.values()) * 0.4
+    assert run(pipeline, tmp_path / name, "--budget-gb", budget / 1e9, "--fit", "fast") == 0
+    written = sum(entry.stored_bytes for entry in open_checkpoint(tmp_path / name).entries.values())
+    assert budget - 70_000 < written <= budget
+    assert run(pipeline, tmp_path / "other", "--algorithm", "NVFP4") and "cannot hold NVFP4" in capsys.readouterr().err

@@ -57,9 +57,18 @@ def test_the_budget_holds_as_the_host_counts_it():
     model = quantize(source, "uint1", budget_gb=budget, algorithm="W4A16_AWQ", fit="fast")
     assert budget * 0.995e9 < model.model_size() <= budget * 1e9
     assert "algorithm W4A16_AWQ is not used" in report(model)["notes"][0]
-    assert error(sample(compiled(model, backend=BACKEND)), sample(source)) < 0.1
+    assert 0 < error(sample(model), sample(source)) < 0.1
     roomy = quantize(source, budget_gb=1)
     assert torch.equal(sample(roomy), sample(source)) and "no layer was quantized" in report(roomy)["notes"][0]
+
+
+@pytest.mark.slow
+def test_blocks_of_mixed_types_compile():
+    source = build()
+    model = quantize(source, budget_gb=quantize(source, "uint4", fit="fast").model_size() * 1.03e-9, fit="fast")
+    fast = compiled(model, backend=BACKEND)
+    assert error(sample(fast), sample(model)) < 1e-3
+    assert report(fast)["blocks_compiled"] == 6 and not report(fast)["blocks_eager"]
 
 
 def test_the_loader_keeps_a_budget_for_float_and_packed_files(shelf):
@@ -108,6 +117,19 @@ def test_another_lora_never_fits_again(monkeypatch, setting):
     for model in (before, after):
         assert error(sample(model), expected) < error(sample(first), expected) / 3
     assert all(setting == "budget" and spec.dtype[-1] in "678" for spec in fitted), "only plain rounding is repeated"
+
+
+def test_convolutions_of_an_older_file_are_examined_as_it_loads(shelf, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "why_not_auto_conv", lambda self: None)
+    source = build("sd15")
+    source.model.diffusion_model.get_submodule(LOUD).weight.data[:, 7] *= 10
+    with monkeypatch.context() as earlier:  # as Quench wrote files before it had safeguards
+        earlier.setattr(recipe.Recipe, "_examine_convolutions", lambda self: None)
+        earlier.setattr("comfyui_quench.nodes.host.files.save.FLOAT_ACTIVATIONS", "unused")
+        name = save(quantize(source))[0]
+    layers = layers_of(load(name))
+    assert "amplify" in layers[LOUD]["reason"] and "residual" in layers["output_blocks.0.0.skip_connection"]["reason"]
+    assert layers["input_blocks.1.0.out_layers.3"]["reason"] == "it has not run yet"
 
 
 def test_a_safeguard_is_reported_and_outlives_offload_and_saving(shelf, monkeypatch):

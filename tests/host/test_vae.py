@@ -110,6 +110,7 @@ def test_quantizing(wan, monkeypatch):
     with recording(trace := {}):
         assert error(decode(quantize(wan, matmul="int8")), expected) < 0.1
     assert any("int8" in kernel for kernel, _ in trace.values())
+    assert torch.equal(result, decode(quantize(wan, matmul="off"))), "auto keeps a VAE's convolutions in float"
     assert torch.equal(decode(wan), expected) and wan.model_size() == size
     management.unload_all_models()
     limit_memory(monkeypatch, 0)

@@ -54,6 +54,7 @@ def test_this_machine_gets_the_kernels_and_no_state_is_touched(cache, threads):
     assert kernels.variant in dict(backend.describe())["kernels"]
     assert (backend.why_not_auto("int8") is None) == (backend.int8_speedup() > 1.1)
     assert "no fp8" in backend.why_not_auto("fp8")
+    assert backend.why_not_auto_conv() == CpuBackend(CPU, kernels).why_not_auto_conv(), "the timing is stored"
     assert torch.get_num_threads() == 2 and torch.equal(torch.get_rng_state(), state)
 
 

@@ -225,6 +225,12 @@ def test_auto_is_measured_once_for_a_card(monkeypatch, activations):
     assert without_triton("sm_90").why_not_auto(activations) is None
 
 
+def test_auto_keeps_convolutions_in_float_without_their_kernel(monkeypatch):
+    monkeypatch.setattr(dispatch, "backend_for", lambda device: without_triton("sm_89"))
+    activations, reason = dispatch.conv_activations(CPU, "auto", "int8")
+    assert activations == "float" and "needs Triton" in reason
+
+
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("full"), RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")])
 def test_a_failed_measurement_holds_for_the_process_and_is_not_stored(monkeypatch, error):
     def fail(*_):

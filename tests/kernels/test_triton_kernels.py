@@ -289,6 +289,7 @@ def test_a_new_backend_passes_its_probe_and_times_what_auto_asks_for():
         if not REAL:
             patch.setattr(gpu.Card, "of", lambda device: gpu.Card("simulated", "sm_86"))
             patch.setattr(gpu.backend, "AUTO_SHAPE", (32, 32, 32))
+            patch.setattr(gpu.backend, "AUTO_CONV", (16, 4))
             patch.setattr(gpu.backend, "best_times", lambda device, calls: (1.0, 2.0))
             patch.setenv("SDNQ_USE_TRITON_MM", "1")
             patch.setattr(gpu.trials, "_ROWS", 33)
@@ -298,6 +299,8 @@ def test_a_new_backend_passes_its_probe_and_times_what_auto_asks_for():
         assert backend.name == "triton" and backend.triton_problem is None, backend.triton_problem
         verdict = backend.why_not_auto("int8")
         assert "could not be timed" not in (verdict or "") if REAL else "0.50x" in verdict, verdict
+        verdict = backend.why_not_auto_conv()
+        assert "could not be timed" not in (verdict or "") if REAL else "convolution ran at 0.50x" in verdict, verdict
 
 
 @pytest.mark.slow
