@@ -37,7 +37,7 @@ def tiles_for(card: Card) -> list[Tile]:
     if not card.sm:
         return [Tile(64, 32, 4, 1), Tile(128, 32, 8, 1), Tile(128, 64, 8, 1)][: 2 if "gfx11" in card.arch else 3]
     # With fewer queries than a head is wide, Triton would spread each row of scores over several warps.
-    return [Tile(128, 32, 8, 3), Tile(128, 64, 8, 3), Tile(128, 128 if 90 <= card.sm < 120 else 64, 8, 2)]
+    return [Tile(128, 64, 8, 3), Tile(128, 64, 8, 4), Tile(128, 128, 8, 2)][: 3 if 90 <= card.sm < 120 else 2]
 
 
 def sums_in_half(card: Card) -> bool:

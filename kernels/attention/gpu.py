@@ -13,7 +13,7 @@ from ..gpu.probe import triton_version
 from ..gpu.trials import Random
 from ..gpu.tuning import Trial, Tuner
 from . import flash, trials
-from .kernel import BOUND, Declined, Inputs, Kernel, Tensor, require_half, require_many_tokens
+from .kernel import BOUND, FEW_TOKENS, Declined, Inputs, Kernel, Tensor, require_half, require_many_tokens
 
 
 class TritonAttention(Kernel):
@@ -46,7 +46,7 @@ def _trial(like: Inputs) -> Trial:
         mask = Random(device).normal(1, 1, x.q.shape[2] if flash.mask_kind(like) == "full" else 1, x.k.shape[2])
         return x._replace(mask=mask > 0 if like.mask.dtype == torch.bool else mask.to(like.mask.dtype))
 
-    sample = masked(trials.odd(device, dtype, width))
+    sample = masked(trials.odd(device, dtype, width, keys=FEW_TOKENS + 45))
     return Trial(
         (sample,),
         lambda out: trials.error(out, sample) <= BOUND,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.metadata
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,14 @@ from ..gpu.card import selected
 from ..gpu.probe import brief, out_of_memory
 from ..gpu.tuning import capturing
 from . import trials
-from .kernel import Declined, Inputs, Kernel, Tensor, dense_rows, require_half, require_many_tokens
+from .kernel import FEW_TOKENS, Declined, Inputs, Kernel, Tensor, dense_rows, require_half, require_many_tokens
+
+_TILE = 64  # of keys, in SageAttention's Triton kernels
+
+
+class Verdict(NamedTuple):
+    right: bool
+    counts_padding: bool  # SageAttention 1 lets the zeros that fill its last tile take part in the softmax
 
 
 class Library(Kernel):
@@ -33,7 +40,7 @@ class Library(Kernel):
             command = f"{sys.executable} -m pip install {self.package}"
             raise Declined(f"{self.title} {cause}. Install a build for torch {torch.__version__}: {command}") from error
         self.version = " ".join(found.version for found in importlib.metadata.distributions(name=self.package))
-        self._errors: dict[tuple[int, torch.dtype], float] = {}
+        self._verdicts: dict[tuple[int, torch.dtype], Verdict] = {}
 
     def __call__(self, x: Inputs) -> Tensor:
         if x.mask is not None:
@@ -41,19 +48,27 @@ class Library(Kernel):
         require_half(x, self.widest)
         if self.rounds:
             require_many_tokens(x)
-        key = width, dtype = x.q.shape[3], x.q.dtype
+        key, keys = (x.q.shape[3], x.q.dtype), x.k.shape[2]
         try:
             with selected(x.q.device):
-                if key not in self._errors:
-                    sample = trials.odd(x.q.device, dtype, width)
-                    self._errors[key] = trials.error(self._run(sample), sample)
-                if self._errors[key] <= self.bound:
+                if key not in self._verdicts:
+                    self._verdicts[key] = self._try(x.q.device, *key)
+                right, counts_padding = self._verdicts[key]
+                if right and not (counts_padding and -keys % _TILE > keys / 100):
                     return self._run(x)
         except Exception as error:
             if out_of_memory(error) or capturing(x.q.device):
                 raise
             raise Declined(f"{self.title} failed ({brief(error)})") from error
-        raise Declined(f"{self.title} gave a wrong result in a trial with heads {width} wide")
+        if right:
+            raise Declined(f"this {self.title} counts its padding as keys, which matters at this length")
+        raise Declined(f"{self.title} gave a wrong result in a trial with heads {key[0]} wide")
+
+    def _try(self, device: torch.device, width: int, dtype: torch.dtype) -> Verdict:
+        sample, ragged = trials.odd(device, dtype, width), trials.odd(device, dtype, width, keys=FEW_TOKENS + 1)
+        ragged.v.fill_(1)
+        usual, padded = (trials.error(self._run(x), x) for x in (sample, ragged))
+        return Verdict(usual <= self.bound, padded > 0.05)
 
     def _run(self, x: Inputs) -> Tensor:
         return self._call(*(dense_rows(part).transpose(1, 2) for part in x[:3]), x.scale)

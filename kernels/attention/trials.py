@@ -19,9 +19,9 @@ def made_up(
     return Inputs(q, k.add_(random.normal(width, dtype=dtype)), v, None, width**-0.5)
 
 
-def odd(device: torch.device, dtype: torch.dtype, width: int = 128) -> Inputs:
+def odd(device: torch.device, dtype: torch.dtype, width: int = 128, keys: int = FEW_TOKENS + 127) -> Inputs:
     """Grouped heads, and lengths that are no whole number of tiles."""
-    return made_up(device, dtype, 4, 2, FEW_TOKENS + 13, FEW_TOKENS + 45, width)
+    return made_up(device, dtype, 4, 2, FEW_TOKENS + 13, keys, width)
 
 
 def error(out: Tensor, x: Inputs) -> float:

@@ -33,7 +33,7 @@ from comfy_extras.nodes_easycache import EasyCacheNode
 from comfyui_quench import QuenchError
 from comfyui_quench.kernels.attention import choice
 from comfyui_quench.kernels.attention.cpu import CpuAttention
-from comfyui_quench.nodes import QuenchAttention, QuenchReport
+from comfyui_quench.nodes import QuenchAttention, QuenchOffload, QuenchReport, QuenchStepCache
 from comfyui_quench.nodes.host.attention import OVERRIDE, Override
 from support.cpu import compiler
 from support.graphs import BACKEND, calls, graphs, start_counting
@@ -172,16 +172,20 @@ def test_with_a_controlnet():
 
 
 @pytest.mark.slow
-def test_a_package_holds_its_backend_and_reports_a_nan(poison):
+def test_a_package_holds_its_backend_and_reports_a_nan(poison, monkeypatch):
     eager = quantize(build("wan"), matmul="off")
     model = compiled(attending(eager), save_packages=True, strict_packages=True)
     for change in ({}, {"tokens": 9, "size": 24}):
         assert 1e-6 < error(sample(model, **change), sample(eager, **change)) < CLOSE
     assert report(model)["packages_built"] == 1 and "int16_cpu" in kernels(model)
-    again = attending(compiled(eager, save_packages=True, strict_packages=True), "auto")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    fresh = compiled(eager, save_packages=True, strict_packages=True)
+    with pytest.raises(QuenchError, match="no package is saved"):
+        sample(attending(fresh, "sdpa"))
     poison(1)
-    assert error(sample(again), sample(eager)) < 1e-5
-    assert (report(again)["packages_loaded"], report(again)["packages_built"]) == (2, 1)
+    with pytest.raises(QuenchError, match="Attention gave NaN"):
+        sample(again := attending(fresh))
+    assert report(again)["packages_loaded"] == 1
 
 
 def overridden(model, override):
@@ -269,6 +273,16 @@ def test_the_second_try_does_not_get_the_nan_from_a_cache(poison):
     poison(13)
     assert sample(model, steps=6).isfinite().all()
     assert report(model)["attention"]["backend"] == "sdpa"
+
+
+def test_with_the_step_cache_and_offload(poison):
+    cached = QuenchStepCache.execute(build("wan"), method="first_block", threshold=0.5).result[0]
+    model = attending(QuenchOffload.execute(cached).result[0], "auto")
+    expected = sample(cached, steps=8)
+    assert 0 < error(sample(model, steps=8), expected) < CLOSE and report(model)["steps_skipped"]
+    poison(3)
+    assert error(sample(model, steps=8), expected) < CLOSE
+    assert report(model)["attention"]["backend"] == "sdpa" and report(model)["steps_skipped"]
 
 
 def test_watching_takes_one_wait_for_each_call_of_the_model():

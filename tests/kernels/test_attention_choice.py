@@ -102,6 +102,18 @@ def test_a_library_that_fails_for_one_width_falls_back_there(card):
         assert kernel == "sdpa" and expected in reason and error(out, formula(x)) < 2e-3
 
 
+def test_a_library_that_counts_its_padding_runs_only_where_that_is_slight(card):
+    def padding(q, k, v, **options):
+        k, v = (F.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % 64)) for x in (k - k.mean(1, keepdim=True), v))
+        return sageattn(q, k, v, **options)
+
+    card(padding)
+    for keys, expected in ((260, "sdpa"), (320, "sageattention"), (1020, "sageattention")):
+        out, kernel, reason = run(x := make_inputs(256, keys, 64, dtype=torch.float16, batches=1), "sage")
+        assert kernel == expected and error(out, formula(x)) < 0.01
+        assert reason is None or "counts its padding" in reason
+
+
 def test_what_cannot_run_is_refused_with_its_remedy(card):
     card(sage=lambda *args, **kwargs: sageattn(*args, **kwargs) * 1.2)
     refusals = {"quench": "Install it so", "sage": "wrong result", "flash": "not installed.*pip install flash-attn"}

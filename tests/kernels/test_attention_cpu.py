@@ -128,7 +128,7 @@ def test_the_inner_loops_keep_their_sums_in_registers(flags, instruction, count,
         blocks = re.split(r"^\.L\w+:|\tj\w+\t.*$", function, flags=re.MULTILINE)
         (loop,) = (block for block in blocks if re.search(instruction, block))
         assert len(re.findall(instruction, loop)) == count
-        assert "%rsp" not in loop and not re.search(r"vmov\w+\s+%[yz]mm", loop)
+        assert "%rsp" not in loop and not re.search(r"vmov\w+\s+%[yz]mm\d+, [^%]", loop)  # nothing is stored
 
 
 @x86_linux
