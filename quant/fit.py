@@ -32,12 +32,12 @@ def fit(
     """Round `weight` on its own device, one segment for each spec.
 
     A spec with `smooth` takes the one given, or else derives it from `stats`, which describe the input as it arrives.
-    With `fast`, an algorithm rounds to nearest as published. Other efforts also compensate the error of integer codes.
+    With `fast`, an algorithm is as published. Other efforts also fit integer codes, and smooth with caution.
     """
     segments = []
     for part, spec in zip(weight.detach().split([spec.shape[0] for spec in specs]), specs, strict=True):
         part = part.float() if part.element_size() == 1 else part
-        factors = _smoothing(part, spec, name, stats, smooth) if spec.smooth else None
+        factors = _smoothing(part, spec, name, effort, stats, smooth) if spec.smooth else None
         seen = stats if stats is None or factors is None else stats.scaled(factors)
         seen = None if spec.algorithm and effort == "fast" else seen
         segments.append(_round(part, spec, name, factors, effort=effort, stats=seen))
@@ -64,14 +64,14 @@ def refit(weight: torch.Tensor, previous: PackedWeight, seed: int | None, name: 
 
 
 def _smoothing(
-    weight: torch.Tensor, spec: Spec, name: str, stats: LayerStats | None, smooth: torch.Tensor | None
+    weight: torch.Tensor, spec: Spec, name: str, effort: str, stats: LayerStats | None, smooth: torch.Tensor | None
 ) -> torch.Tensor:
     if smooth is None:
         if stats is None:
             raise uncalibrated(spec.algorithm or "SmoothQuant")
         if len(stats.peak) != spec.shape[1] or not stats.peak.isfinite().all():
             raise QuenchError(f"The calibration of {name} is for another model, or overflowed. Calibrate again.")
-        return smoothing.derive(weight, spec, stats, name)
+        return smoothing.derive(weight, spec, stats, name, effort)
     if smooth.shape != spec.shape[1:2] or not (smooth.isfinite() & (smooth > 0)).all():
         raise QuenchError(f"{name} needs {spec.shape[1]} positive, finite smoothing factors.")
     return smooth.to(weight.device, torch.float32).contiguous()

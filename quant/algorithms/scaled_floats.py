@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import torch
 import torch.nn.functional as F
 
@@ -14,6 +12,7 @@ from ...kernels.hadamard import rotate
 from ...kernels.packing import pack
 from ...kernels.reference import Backend
 from ...kernels.spec import Segment, Spec
+from ..fitting.low_rank import leading_factors
 from ..fitting.rounding import fit_segment
 
 _CHUNK = {"cpu": 1 << 18}  # weights rounded at a time
@@ -24,20 +23,24 @@ def fit_scaled_floats(
     weight: torch.Tensor, spec: Spec, name: str, rng: torch.Generator | None = None, previous: Segment | None = None
 ) -> Segment:
     """Like `fit_segment`. With `previous`, its scales stay where they still cover the weights."""
-    planes = _factors(weight, spec, name, previous)
-    weight = rotate(weight.flatten(1), spec.hadamard)
+    if not all(extreme.isfinite() for extreme in torch.aminmax(weight)):
+        fit_segment(weight, spec, name)  # raises, in the words that every type uses
+    weight, planes = rotate(weight.flatten(1), spec.hadamard), {}
     if spec.rank:
+        factors = (
+            (previous.planes["up"], previous.planes["down"]) if previous else leading_factors(weight.float(), spec.rank)
+        )
+        for key, factor in zip(("up", "down"), factors, strict=True):
+            planes[key] = factor.to(weight.device, spec.planes[key][1]).contiguous()
         weight = torch.addmm(weight.float(), planes["up"].float(), planes["down"].float(), alpha=-1)
     matrix = spec.to_matrix(weight)
     step = max(1, _CHUNK.get(weight.device.type, _LARGE_CHUNK) // matrix.shape[1])
     parts = [part.unflatten(1, (-1, spec.group)) for part in matrix.split(step)]
     peaks = torch.cat([part.float().abs().amax(2) for part in parts])
-    if not peaks.isfinite().all():
-        fit_segment(weight, _plain(spec), name)  # raises, in the words that every type uses
     planes |= _scales(peaks, spec, previous)
     planes["codes"] = weight.new_empty(spec.planes["codes"][0], dtype=torch.uint8)
     segment = Segment(spec, {key: planes[key] for key in spec.planes})
-    scales, old = segment.matrix.scale, None if previous is None else previous.matrix
+    scales, old = segment.matrix.scale, None if previous is None or rng is None else previous.matrix
     for start, part in zip(range(0, len(matrix), step), parts, strict=True):
         scale = scales[start : start + step, :, None]
         values, noise = floats.over(part.float(), scale), None
@@ -49,17 +52,6 @@ def fit_scaled_floats(
         codes = floats.encode(values, spec.dtype, noise).flatten(1)
         planes["codes"][start : start + step] = pack(codes, encoding(spec.dtype).bits)
     return segment
-
-
-def _plain(spec: Spec) -> Spec:
-    return dataclasses.replace(spec, dtype="int8", scale_dtype="float32", algorithm="", block=1)
-
-
-def _factors(weight: torch.Tensor, spec: Spec, name: str, previous: Segment | None) -> dict[str, torch.Tensor]:
-    if not spec.rank:
-        return {}
-    source = previous or fit_segment(weight, _plain(spec), name)
-    return {key: source.planes[key].to(weight.device) for key in ("up", "down")}
 
 
 def _scales(peaks: torch.Tensor, spec: Spec, previous: Segment | None) -> dict[str, torch.Tensor]:

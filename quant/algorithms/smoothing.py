@@ -21,16 +21,21 @@ _SEARCHED_ROWS = 512  # of the weight: the loss is a sum over them, so an even s
 _FLOOR = 1e-4  # of the largest channel: one that was silent in calibration may not be in use
 
 
-def derive(weight: torch.Tensor, spec: Spec, stats: LayerStats, name: str) -> torch.Tensor:
+def derive(weight: torch.Tensor, spec: Spec, stats: LayerStats, name: str, effort: str) -> torch.Tensor:
     """The smoothing that the spec's algorithm asks for; SmoothQuant's if it has none."""
     if spec.algorithm and TABLE[spec.algorithm].smoothing == "awq":
         return awq(weight, spec, stats, name)
-    return smoothquant(weight, stats)
+    return smoothquant(weight, stats, cautious=effort != "fast")
 
 
-def smoothquant(weight: torch.Tensor, stats: LayerStats, alpha: float = 0.5) -> torch.Tensor:
-    """s = max|x| ** alpha / max|W| ** (1 - alpha), for each input channel."""
+def smoothquant(weight: torch.Tensor, stats: LayerStats, alpha: float = 0.5, cautious: bool = False) -> torch.Tensor:
+    """s = max|x| ** alpha / max|W| ** (1 - alpha), for each input channel.
+
+    A channel that was quiet in calibration is raised the most, and is an outlier once it fires. `cautious` counts none
+    as quieter than the median one.
+    """
     inputs = stats.peak.to(weight.device)
+    inputs = inputs.clamp_min(inputs.median()) if cautious else inputs
     weights = weight.reshape(*weight.shape[:2], -1).abs().amax((0, 2)).float()
     return _levelled(_floored(weights) ** (1 - alpha) / _floored(inputs) ** alpha, stats)
 

@@ -7,18 +7,21 @@ import pytest
 import torch
 from torch import nn
 
-from comfyui_quench import QuenchError
+from comfyui_quench import QuenchError, compile_blocks, quantize
 from comfyui_quench.kernels import ops
 from comfyui_quench.kernels.branch import pack_branch
 from comfyui_quench.kernels.spec import dump_specs
 from comfyui_quench.kernels.trace import recording
 from comfyui_quench.quant.algorithms import ALGORITHMS, algorithm_name, algorithm_spec, needs_calibration
+from comfyui_quench.quant.calibration import gather
 from comfyui_quench.quant.embedding import look_up
 from comfyui_quench.quant.fit import fit, refit
 from comfyui_quench.quant.formats import make_spec
 from comfyui_quench.quant.packed import PackedWeight
 from support import error
 from support.algorithms import NAMES, OWN_ACTIVATIONS, linear, packed_as, stats_of, trained_like, uneven
+from support.graphs import BACKEND
+from support.networks import Network
 
 every = pytest.mark.parametrize("name", NAMES)
 ACTIVATION_ERROR = {"float": 1e-5, "int8": 0.02, "fp8": 0.05, "fp8_block": 0.04, "nvfp4": 0.12}
@@ -193,6 +196,16 @@ def test_a_layer_that_an_algorithm_cannot_hold_gets_a_plain_type(name, shape, ki
     assert spec == make_spec(shape, kind, dtype) and reason in why
 
 
+def test_by_default_a_channel_that_was_quiet_in_calibration_does_not_become_an_outlier():
+    weight, seen, x = trained_like(64, 128), uneven(256, 128), uneven(64, 128)
+    seen[:, 5] *= 1e-3
+    published, default = (
+        error(linear(x, packed_as("W8A8_SQ_PER_CHANNEL", weight, seen, effort), "int8"), x @ weight.t())
+        for effort in ("fast", "auto")
+    )
+    assert default < min(0.01, published / 2)
+
+
 def test_smoothing_that_is_given():
     weight, smooth = trained_like(16, 64), torch.rand(64) + 0.5
     specs = [dataclasses.replace(make_spec((16, 64), "linear", "int8"), smooth=True)]
@@ -200,3 +213,20 @@ def test_smoothing_that_is_given():
     assert torch.equal(packed.decode(), fit(weight / smooth, [make_spec((16, 64), "linear", "int8")]).decode() * smooth)
     with pytest.raises(QuenchError, match="64 positive, finite"):
         fit(weight, specs, smooth=smooth - 1)
+
+
+@every
+def test_quantize_and_compile_blocks(name):
+    network, x = Network(), torch.randn(40, 16)
+    network.stages = network.stages[:2]
+    with torch.no_grad():
+        with gather(network) as calibration:
+            network(torch.randn(512, 16))
+        if needs_calibration(name):
+            with pytest.raises(QuenchError, match=f"{name} needs calibration"):
+                quantize(network, algorithm=name)
+        model = quantize(network, algorithm=name.lower(), calibration=calibration, overrides="1.mix.2: int8")
+        assert [layer.quench_specs[0].algorithm for layer in model.stages[1].mix[::2]] == [name, ""]
+        assert error(model(x) - network.stem(x), network(x) - network.stem(x)) < (0.15 if "4" in name else 0.05)
+        assert error(compile_blocks(model, backend=BACKEND, fullgraph=True)(x), model(x)) < 1e-6
+        assert model.half()(x.half()).isfinite().all()
