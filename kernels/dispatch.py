@@ -49,7 +49,11 @@ def activations_of(device: torch.device, matmul: str, spec: Spec) -> tuple[str, 
     """The same for one layer. Under `auto`, one that has an algorithm gets that algorithm's activations."""
     if matmul == "auto" and spec.algorithm:
         return _follow(backend_for(device), spec.algorithm)
-    return choose_activations(device, matmul, spec.dtype)
+    activations, reason = choose_activations(device, matmul, spec.dtype)
+    if activations == "fp8" and spec.algorithm == "FP8_BLOCK_SCALES":
+        emulated = device.type != "cuda"  # either kind, so there is no reason to round the weight again
+        return "fp8_block" if emulated or not backend_for(device).lacks("fp8_block") else "fp8", reason
+    return activations, reason
 
 
 @functools.cache

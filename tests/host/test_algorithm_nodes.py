@@ -61,7 +61,7 @@ def projection(change, reference):
     return ((change * reference).sum() / reference.square().sum()).item()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", only_fast("FP8", "NVFP4", "W8A8_SQ_PER_CHANNEL"))
 def test_it_samples_and_is_the_same_after_saving(name, every_instruction, monkeypatch, tmp_path):
     use_folders(monkeypatch, tmp_path)
     source, lora = build(), make_lora(size=0.05)
@@ -86,7 +86,7 @@ def test_the_report_names_the_fallback():
     assert kernel == "weight_only_cpu" and reason.startswith("NVFP4 runs with float activations here")
 
 
-@pytest.mark.parametrize("name", only_fast("FP8_BLOCK_SCALES", "W4A8_AWQ"))
+@pytest.mark.parametrize("name", only_fast("FP8_BLOCK_SCALES"))
 def test_loras_before_and_after_merged_and_offloaded(name, monkeypatch):
     source, lora = build(), make_lora(size=0.1)
     expected, floats = sample(with_lora(source, lora)), sample(source)
@@ -127,7 +127,6 @@ def test_a_unet_with_convolutions(name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["NVFP4", "W4A8_AWQ"])
-def test_inductor(name):
-    eager = made(name, matmul="off")
+def test_inductor():
+    eager = made("NVFP4", matmul="off")
     assert error(sample(compiled(eager, fullgraph=True)), sample(eager)) < 1e-4

@@ -76,6 +76,7 @@ def test_fp8_block_scales(shape):
     assert error(packed.decode(), expected) < EXACT
     group = {384: 128, 320: 64, 96: 96}[shape[1]]
     assert error(linear(x, packed, "fp8_block"), fp8(x, PerBlock([1, group])) @ expected.t()) < TIES
+    assert torch.equal(linear(x, packed, "fp8"), linear(x, packed, "fp8_block"))
     assert packed.nbytes == weight.numel() + 4 * 2 * shape[1] // group
 
 
