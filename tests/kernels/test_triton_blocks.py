@@ -138,7 +138,7 @@ def test_machine_code(name, arch, instruction):
         weight = blank(algorithm_spec(name, (3072, 3072), "linear")[0])
         backend.block_matmul(empty(4096, 3072), weight, empty(3072), None, torch.bfloat16)
         first = len(built)
-        for count, rank in ((77, 4), (1 << 20, 48)):
+        for count, rank in ((77, 4), (100_001, 48)):  # on AMD, Triton builds apart for tensors over 2 GB
             low_rank = LowRank(empty(count, rank), empty(3072, rank))
             backend.block_matmul(empty(count, 3072), weight, empty(3072), low_rank, torch.bfloat16)
         assert len(built) == first, "no row count and no rank compiles anything new"
