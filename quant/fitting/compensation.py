@@ -20,7 +20,7 @@ _BLOCK = 128
 _LATE_GROUPS = range(16, 257)  # these sizes get their levels only when their turn comes
 # Every direction counts as if inputs had this much more power in it, as a share of a usual channel's power. Without
 # it the error is pushed to where the calibration prompts happened to be quiet, and other prompts get worse.
-_DAMPING = 0.2
+_DAMPING = 0.5
 
 
 def compensate(matrix: torch.Tensor, spec: Spec, stats: LayerStats, choose: Choose) -> Scales:
