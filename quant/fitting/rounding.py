@@ -22,6 +22,7 @@ EFFORTS = ("auto", "fast", "best")
 _ROUNDS = {"auto": (4,), "best": (49, 16, 9, 1)}
 _FEWER_ROUNDS = (16, 4, 1)  # for best beside a low-rank term or compensation, which spend the time better
 _CLIP = 1.0  # in steps. Without statistics any weight may be the one that matters, so none is clipped further
+_LONE = 6.0  # in deviations. Such a weight may meet a huge input, and plain rounding puts a level right on it
 _CALIBRATED_CLIP = 4.0
 
 # Weights rounded at a time. It bounds the scratch memory, and on a CPU keeps it in cache.
@@ -58,7 +59,7 @@ def fit_segment(
     search = None
     if previous is None and searches(spec.dtype, effort):
         rounds = _FEWER_ROUNDS if effort == "best" and (spec.rank or stats) else _ROUNDS[effort]
-        search = Search(rounds, _CLIP if stats is None else _CALIBRATED_CLIP)
+        search = Search(rounds, _CLIP, _LONE) if stats is None else Search(rounds, _CALIBRATED_CLIP)
     guessed = (search is not None and stats is None) or (previous is not None and rng is None)
     importance = _importance(weight, spec) if guessed else weight.new_empty(0)
 
@@ -160,7 +161,7 @@ class _Trial:
         self.scales: dict[int, Scales] = {}
 
     def __call__(self, rest: torch.Tensor, search: bool) -> torch.Tensor:
-        spec, kind, quick = self.spec, encoding(self.spec.dtype), Search(_ROUNDS["auto"], _CLIP)
+        spec, kind, quick = self.spec, encoding(self.spec.dtype), Search(_ROUNDS["auto"], _CLIP, _LONE)
         for rows, groups in _chunks(rest, spec, 0):
             if search:
                 dtype = getattr(torch, spec.scale_dtype)

@@ -13,12 +13,13 @@ from .levels import Scales, code_range
 
 # The best evenly spaced levels for a Gaussian end this many deviations from its middle, by bits.
 _GAUSSIAN_END = (0.0, 0.8, 1.49, 2.05, 2.51, 2.92, 3.28, 3.61, 3.92)
-_CHUNK = 1 << 20
+_CHUNK = 1 << 19
 
 
 class Search(NamedTuple):
     rounds: tuple[int, ...]  # how many ranges each round tries. A later one looks closer around the best so far
     clip: float  # the most that a weight may lie outside the levels, in steps of plain rounding
+    lone: float = math.inf  # a group stays plain if one weight is this many deviations from the others
 
 
 def column_importance(weight: torch.Tensor) -> torch.Tensor:
@@ -30,7 +31,9 @@ def column_importance(weight: torch.Tensor) -> torch.Tensor:
     low, high = torch.aminmax(weight)
     size = torch.maximum(high, -low).float().clamp_min(1e-30)
     parts = weight.split(max(1, _CHUNK // weight.shape[1]))
-    power = functools.reduce(torch.Tensor.add_, ((part.float() / size).square_().sum(0) for part in parts))
+    power = functools.reduce(
+        torch.Tensor.add_, (part.to(torch.float32, copy=True).div_(size).square_().sum(0) for part in parts)
+    )
     return (power / power.median().clamp_min(1e-30)).clamp_(1, 1e4)
 
 
@@ -39,7 +42,9 @@ def search_scales(
 ) -> Scales:
     """For integer codes of up to 8 bits. `groups` is fp32 [N, G, g], and `importance` is positive, [G, g]."""
     # With the rows last, every operation below runs along whole vectors.
-    x = groups.flatten(1).t().clone(memory_format=torch.contiguous_format).view(*groups.shape[1:], -1)
+    work = groups.new_empty(3, *groups.shape[1:], len(groups))
+    x = work[0]
+    x.flatten(0, 1).copy_(groups.flatten(1).t())
     shares = (importance / importance.sum(1, keepdim=True)).unsqueeze(1)
     low, high = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
     bottom, top = code_range(kind)
@@ -52,9 +57,8 @@ def search_scales(
         bottom, top = bottom - top // 2, top - top // 2  # codes near zero keep the sums accurate
     unit = torch.where(step == 0, 1.0, step)
     ends = (low - middle) / unit, (high - middle) / unit
-    slope, shift = _best_line(
-        x.div_(unit), shares, torch.minimum(*ends), torch.maximum(*ends), kind, search, bottom, top
-    )
+    x /= unit
+    slope, shift = _best_line(work, shares, torch.minimum(*ends), torch.maximum(*ends), kind, search, bottom, top)
     scale, pivot = (slope * step).to(dtype), (top + bottom) / 2
     planes = {"scale": scale}
     if not kind.signed:  # rounding the scale turns the levels about their middle, not about the lowest one
@@ -63,7 +67,7 @@ def search_scales(
 
 
 def _best_line(
-    x: torch.Tensor,
+    work: torch.Tensor,
     shares: torch.Tensor,
     low: torch.Tensor,
     high: torch.Tensor,
@@ -72,11 +76,19 @@ def _best_line(
     bottom: float,
     top: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The levels are `slope * code + shift`. `x` is [G, g, N] in plain steps, so the same tries suit all groups."""
+    """The levels are `slope * code + shift`.
+
+    `work` is the weights [G, g, N] and two scratch copies. They are in plain steps, so the same tries suit all groups.
+    """
+    x, codes, scratch = work
     reach = min(search.clip, _likely_clip(kind.bits, x.shape[1]))
-    codes, scratch, none = torch.empty_like(x), torch.empty_like(x), torch.zeros_like(low)
-    better = torch.empty_like(low)
-    best = torch.stack([none + 1e-6, none + 1, none if kind.signed else low - bottom])  # plain rounding, as a fallback
+    none, better = torch.zeros_like(low), torch.empty_like(low)
+    # The levels of plain rounding stay if no try explains more than `bar`. None can explain more than `extreme`.
+    extreme, bar = torch.maximum(low.square(), high.square()), none + 1e-6
+    if search.lone < math.inf and kind.bits > 2:  # with fewer levels, plain ones leave nothing for the others
+        others = (torch.mul(x, x, out=scratch).sum(1, keepdim=True) - extreme) / max(x.shape[1] - 1, 1)
+        bar.addcmul_(extreme, others.mul_(search.lone**2).lt_(extreme), value=2)
+    best = torch.stack([bar, none + 1, none if kind.signed else low - bottom])
     for number, tries in enumerate(search.rounds):
         spots = _spots(tries, kind.signed, x.device)
         if number:

@@ -1,6 +1,6 @@
 """Searching scales, the low-rank rounds, compensation and merging. Random weights show that each does its sums right.
 
-What they gain on trained models is in test_fitting_trained.py.
+What they gain on trained models is in benchmarks/fitting.py.
 """
 
 import gc
@@ -109,11 +109,12 @@ def test_outlier_channels_are_not_clipped(dtype, effort):
 
 
 @pytest.mark.parametrize("dtype", ["int6", "uint4", "int3"])
-def test_a_lone_large_weight_moves_by_about_a_step_at_most(dtype):
-    weight = torch.randn(512, 2048)
-    weight[3, 5] = 12
+def test_a_lone_large_weight_stays_exact_and_no_other_moves_by_more_than_a_step(dtype):
+    weight = torch.randn(256, 2048)
+    weight[3, 5] = 9
     step = packed(weight, dtype, group_size=-1).segments[0].planes["scale"]
-    assert ((packed(weight, dtype, "best", group_size=-1).decode() - weight).abs() < 1.01 * step).all()
+    miss = (packed(weight, dtype, "best", group_size=-1).decode() - weight).abs()
+    assert miss[3, 5] < 1e-5 and (miss < 1.01 * step).all()
 
 
 @pytest.mark.parametrize("dtype", ["uint4", "int2", "int8"])
@@ -252,3 +253,26 @@ def test_a_gpu_fits_as_well_as_a_cpu(kind, options):
             result = packed(layer.weight, "uint4", "best", stats, layer_kind(layer), **options)
             errors.append(output_error(layer, unseen.to(device), result))
     assert errors[2:] == pytest.approx(errors[:2], rel=0.15)
+
+
+class _Answering(torch.overrides.TorchFunctionMode):
+    """Stands in for the values that a meta tensor lacks."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.__bool__ and args[0].is_meta:
+            return args[0].dtype == torch.bool  # weights are finite, and no factorization failed
+        if func is torch.Tensor.tolist and args[0].is_meta:
+            return [0] * len(args[0])
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"svd_rank": 2, "hadamard": True, "group_size": -1}], ids=str)
+def test_everything_follows_the_weight_to_another_device(options):
+    """The meta device simulates a GPU: it refuses to compute with a tensor that was left on the CPU."""
+    layer = nn.Conv1d(32, 8, 2)
+    stats, weight = stats_of(layer, torch.randn(2, 32, 9), memory_gb=0.00002), layer.weight.to("meta")
+    with _Answering():
+        for given in (None, stats):
+            result = packed(weight, "uint4", "best" if options else "auto", given, "conv", **options)
+            assert all(plane.is_meta for plane in result.planes + refit(weight, result, None).planes)
