@@ -12,9 +12,12 @@ from aiohttp import web
 
 def serve_from(path: str) -> None:
     server = getattr(sys.modules.get("server"), "PromptServer", None)
-    if (instance := getattr(server, "instance", None)) is None:  # the nodes are loaded without a server
-        return
-    folder, name, files = Path(path), Path(path).name, {}
+    if instance := getattr(server, "instance", None):  # the nodes can be loaded without a server
+        add_route(instance.routes, Path(path))
+
+
+def add_route(routes: web.RouteTableDef, folder: Path) -> None:
+    name, files = folder.name, {}
     if urllib.parse.quote(name) != name:  # aiohttp never matches a static route with a space in it
         files |= _listed("extensions", name, folder / "web", "**/*.*")
         files |= _listed("workflow_templates", name, folder / "example_workflows", "*.*")
@@ -25,7 +28,7 @@ def serve_from(path: str) -> None:
         return web.FileResponse(files[request.match_info["file"]])
 
     if files and not {"{", "}", "%"} & set(name):  # a route cannot spell these
-        instance.routes.get(f"/{{file:{'|'.join(map(re.escape, files))}}}")(send)
+        routes.get(f"/{{file:{'|'.join(map(re.escape, files))}}}")(send)
 
 
 def _listed(route: str, name: str, root: Path, pattern: str) -> dict[str, Path]:

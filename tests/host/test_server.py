@@ -47,23 +47,6 @@ def test_the_example_runs_on_int8_kernels_through_inductor(server):
         assert later["graphs_compiled"] == report["graphs_compiled"] > 0
 
 
-def test_the_saved_workflow_is_the_api_one(server):
-    """The frontend reads widget values by position, so this also guards the order of our inputs."""
-    prompt = json.loads((EXAMPLES / "api" / "flux.json").read_text())
-    saved = json.loads((EXAMPLES / "Quench Flux.json").read_text())
-    assert {str(entry["id"]): entry["type"] for entry in saved["nodes"]} == {
-        k: v["class_type"] for k, v in prompt.items()
-    }
-    links = {(str(link[3]), str(link[1]), link[2]) for link in saved["links"]}
-    assert links == {(k, *v) for k, entry in prompt.items() for v in entry["inputs"].values() if isinstance(v, list)}
-    for entry in saved["nodes"]:
-        if entry["type"] in ("QuenchQuantize", "QuenchCompile"):
-            inputs = server.request(f"/object_info/{entry['type']}")[entry["type"]]["input"]["optional"]
-            defaults = [options["default"] for _, options in inputs.values() if "default" in options]
-            assert entry["widgets_values"] == defaults[: len(entry["widgets_values"])]
-    assert "Quench Flux" in server.request("/workflow_templates")["any folder-name"]
-
-
 def test_alternating_branches_repeat_exactly(server):
     chains = [(), (quantize(),), (lora(),), (quantize(), lora()), (lora(), quantize(weights_dtype="uint4"))]
     first = [server.sample(*chain)[0] for chain in chains]

@@ -17,7 +17,7 @@ _SETTINGS = {
 
 
 def require_browser():
-    """Call at the top of a test module. Returns Chromium's path."""
+    """Chromium's path. It skips the test, or the module if called at its top."""
     pytest.importorskip("playwright", reason="the browser tests need Playwright: pip install playwright")
     names = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
     if path := next(filter(None, map(shutil.which, names)), None):
