@@ -71,7 +71,8 @@ class Library(Kernel):
         return Verdict(usual <= self.bound, padded > 0.05)
 
     def _run(self, x: Inputs) -> Tensor:
-        return self._call(*(dense_rows(part).transpose(1, 2) for part in x[:3]), x.scale)
+        q, k, v = (dense_rows(part).transpose(1, 2) for part in x[:3])
+        return self._call(q, k, v, x.scale)
 
     def _call(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """[batch, tokens, heads, width] in and out."""
