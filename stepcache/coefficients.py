@@ -33,14 +33,16 @@ COEFFICIENTS: dict[str, tuple[Polynomial, Polynomial]] = {
 
 
 def rescaled(polynomial: Polynomial, change: float) -> float:
-    """Never negative. Infinite past a polynomial's last peak, where a larger change would look like a smaller one."""
-    if not change <= _last_peak(polynomial):
+    """Never negative, and infinite beyond the polynomial's range."""
+    if not change < _range_of(polynomial):
         return math.inf
     return max(float(np.polyval(polynomial, change)), 0.0)
 
 
 @functools.cache
-def _last_peak(polynomial: Polynomial) -> float:
-    if polynomial[0] > 0:
-        return 1e6
-    return max(root.real for root in np.roots(np.polyder(polynomial)) if abs(root.imag) < 1e-12)
+def _range_of(polynomial: Polynomial) -> float:
+    """It ends at a peak from which the curve falls by half or more: past that, a large change would look small."""
+    turns = sorted(root.real for root in np.roots(np.polyder(polynomial)) if not root.imag and root.real > 0)
+    heights = [*np.polyval(polynomial, turns), math.copysign(math.inf, polynomial[0])]
+    ends = (turn for turn, top, after in zip(turns, heights, heights[1:], strict=False) if after < min(top, top / 2))
+    return next(ends, math.inf)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 from torch import nn
 
-from ...compile.blocks import holder_of
 from ...compile.swap import wrapped
 from ...errors import QuenchError
 from ...stepcache.coefficients import COEFFICIENTS
@@ -24,11 +24,14 @@ from ...stepcache.run import Run
 from ...stepcache.schedule import Schedule
 from ...stepcache.stages import find_stages
 from .features import Call, Feature
-from .plan import set_feature
+from .plan import plan_of, set_feature
 
+_WRAPPER = "quench_step_cache"
 _FLUX_CONFIGS = ("Flux", "FluxInpaint", "FluxSchnell")
 _I2V_BY_SIZE = "wan_i2v"  # the 480P and 720P files differ only in their values
 _LATENT_720P = 640 * 960 // 64  # between the two sizes
+
+Ranges = dict[Hashable, list[list[float]]]  # for each conditioning, the sigmas at which its ControlNets start and end
 
 
 def cache_steps(source: Any, settings: StepCacheOptions) -> Any:
@@ -41,6 +44,9 @@ def cache_steps(source: Any, settings: StepCacheOptions) -> Any:
             feature.refuse(refusal)
             feature.refusal = refusal
     set_feature(out, "step_cache", feature)
+    out.remove_wrappers_with_key(WrappersMP.CALC_COND_BATCH, _WRAPPER)
+    if feature:
+        out.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, _WRAPPER, _note_controls)
     return out
 
 
@@ -76,7 +82,7 @@ def _published(config: Any, network: Any) -> tuple[str | None, str | None, bool]
     if shape.get("image_model") != "wan2.1":
         return None, None, False
     if network.img_emb is not None:
-        return "wan", _I2V_BY_SIZE if network.dim > 1536 or kind == "WAN21_I2V" else None, False
+        return "wan", _I2V_BY_SIZE if network.model_type == "i2v" else None, False
     if network.in_dim != network.out_dim or network.out_dim > 16:  # Wan 2.2's I2V and 5B
         return "wan", None, False
     if network.dim > 1536:  # Wan 2.2's two T2V models have this shape too
@@ -105,6 +111,7 @@ class StepCache(Feature):
         self.refusal: str | None = None
         self._samplings: weakref.WeakKeyDictionary[Any, _Sampling] = weakref.WeakKeyDictionary()  # one for each GPU
         self._last: dict[str, Any] = {}
+        self.ranges: Ranges = {}
 
     def refuse(self, why: str) -> None:
         if self.settings.method != "auto":
@@ -128,21 +135,22 @@ class StepCache(Feature):
             sampling.sigmas, sampling.sigma = sigmas, float(sigmas.max())
         repeated, sampling.call = sampling.call() is call, weakref.ref(call)
         with self._indicator(call.network) as indicator:
-            out = run.call(_repeatable(call, proceed), call.x, sampling.sigma, _parts(call), indicator, repeated)
+            parts = _parts(call, sampling.sigma, self.ranges)
+            out = run.call(_repeatable(call, proceed), call.x, sampling.sigma, parts, indicator, repeated)
         if run.refusal:
             self.refuse(run.refusal)
         return out
 
     def _start(self, call: Call, sampling: _Sampling) -> Run:
-        stages = find_stages(call.network)
-        _check_company(call, [name for blocks in stages.values() for name in blocks])
+        _check_company(call)
         name = self.coefficients
         if name == _I2V_BY_SIZE:
             name = "wan_i2v_720p" if call.x.shape[-2:].numel() > _LATENT_720P else "wan_i2v_480p"
         sampling.coefficients = name
         sigmas = call.options.get("sample_sigmas", ())
         polynomial = COEFFICIENTS[name][self.settings.use_ret_steps] if name else None
-        return Run(Stack(stages), Schedule(self.settings, polynomial, float(sigmas[-2]) if len(sigmas) > 1 else 0.0))
+        schedule = Schedule(self.settings, polynomial, float(sigmas[-2]) if len(sigmas) > 1 else 0.0)
+        return Run(Stack(find_stages(call.network)), schedule)
 
     @contextlib.contextmanager
     def _indicator(self, network: Any) -> Iterator[Indicator | None]:
@@ -159,7 +167,7 @@ class StepCache(Feature):
             yield lambda *_: seen[0]
 
     def end(self, patcher: Any) -> None:
-        sampling = self._samplings.pop(patcher.model, None)
+        sampling, self.ranges = self._samplings.pop(patcher.model, None), {}
         if sampling is None or (run := sampling.run) is None:
             return
         self._last = {
@@ -191,7 +199,7 @@ class StepCache(Feature):
         return part | {"summary": f"Step cache ({how}): {what}" + (f" ({part['reason']})" if part["reason"] else "")}
 
 
-def _check_company(call: Call, blocks: list[str]) -> None:
+def _check_company(call: Call) -> None:
     """Checked when sampling starts, as these nodes may come later."""
     patcher = call.model.current_patcher
     if (other := call.options.get("easycache")) is not None:
@@ -203,7 +211,7 @@ def _check_company(call: Call, blocks: list[str]) -> None:
         raise QuenchError(
             "Quench Step Cache cannot skip blocks inside TorchCompileModel's graph. Use Quench Compile in its place."
         )
-    if not call.layout.eager and any(holder_of(name, call.layout.units) not in (None, name) for name in blocks):
+    if call.layout.traces_across_blocks:
         raise QuenchError(
             "Quench Step Cache cannot skip blocks inside a larger compiled graph. In Quench Compile, set scope to "
             "blocks and name only blocks in keys."
@@ -216,7 +224,21 @@ def _modulated_input(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return torch.addcmul(modulation.shift[:, :1], block.img_norm1(given["img"]), 1 + modulation.scale[:, :1])
 
 
-def _parts(call: Call) -> list[Hashable]:
+def _note_controls(executor: Any, model: Any, conds: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """The model gets only the sum of a chain of ControlNets, which does not show that one has started or ended."""
+    feature = plan_of(model.current_patcher).features.get("step_cache")
+    for cond in (cond for group in conds for cond in group or ()):
+        if isinstance(feature, StepCache) and cond.get("uuid") not in feature.ranges:
+            control, ranges = cond.get("control"), []
+            while control is not None:
+                if ends := getattr(control, "timestep_range", None):
+                    ranges.append([float(np.float32(float(end))) for end in ends])  # as the host compares them
+                control = getattr(control, "previous_controlnet", None)
+            feature.ranges[cond.get("uuid")] = ranges
+    return executor(model, conds, *args, **kwargs)
+
+
+def _parts(call: Call, sigma: float, ranges: Ranges) -> list[Hashable]:
     """A name for each conditioning in the batch. It changes with whatever makes an earlier residual wrong."""
     options, patcher = call.options, call.model.current_patcher
     conds: list[Hashable] = list(options.get("uuids") or [None])
@@ -232,7 +254,7 @@ def _parts(call: Call) -> list[Hashable]:
         frozenset((kind, *(add is None for add in adds)) for kind, adds in _control(call).items()),
         tuple(hook.strength for hook in hooks),
     )
-    return [(cond, setting) for cond in conds]
+    return [(cond, setting, *(start >= sigma >= end for start, end in ranges.get(cond, ()))) for cond in conds]
 
 
 def _control(call: Call) -> dict[str, list[Any]]:
