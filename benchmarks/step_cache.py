@@ -3,6 +3,7 @@
 import argparse
 import collections
 import math
+import statistics
 import time
 
 import shapes
@@ -57,7 +58,8 @@ def main():
         return out, time.process_time() - start
 
     sample(source, 2, 0)
-    as_long = math.ceil(args.steps * sample(*cached(), 0)[1] / sample(source, args.steps, 0)[1])
+    shares = [sample(*cached(), seed)[1] / sample(source, args.steps, seed)[1] for seed in range(3)]
+    as_long = math.ceil(args.steps * statistics.median(shares))
     runs = {
         "no cache": (source, args.steps),
         "defaults (first_block, 0.2)": cached(),
