@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,8 @@ _QUESTIONS = {"/quench/catalog": ("catalog", ()), "/quench/describe": ("describe
 
 
 def add_routes() -> None:
-    from server import PromptServer
-
-    table = getattr(getattr(PromptServer, "instance", None), "routes", None)
+    server = getattr(sys.modules.get("server"), "PromptServer", None)
+    table = getattr(getattr(server, "instance", None), "routes", None)
     if table is None:  # the nodes are being loaded without a server
         return
     taken = {getattr(route, "path", None) for route in table}  # by a second clone; aiohttp refuses a route twice

@@ -17,8 +17,9 @@ from comfyui_quench.cli.job import links
 from support import error
 from support.diffusers_families import make_pipeline, randomized, tiny
 from support.encoders import add_vocabulary, tiny_t5
+from support.host import require_host
 from support.jobs import command, hub, inputs, start
-from support.server import node
+from support.server import node, running
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -345,13 +346,13 @@ def test_ctrl_c_cancels_our_job_and_no_other(server, models, saved, tmp_path):
     finally:
         server.request(f"/api/jobs/{theirs}/cancel", {})
     wait_for(ours := start(*arguments, cwd=tmp_path), "Sampling")
-    (running,) = queued()["queue_running"]
+    (started,) = queued()["queue_running"]
     theirs = server.queue(job_workflow(QUICK | saved, server=server.url))
     ours.send_signal(signal.SIGINT)
     out, err = ours.communicate()
-    assert (ours.returncode, out) == (130, "") and f"Job {running} is cancelled" in err and "Traceback" not in err
+    assert (ours.returncode, out) == (130, "") and f"Job {started} is cancelled" in err and "Traceback" not in err
     assert server.wait(theirs)["save"]["latents"]
-    assert server.request(f"/history/{running}")[running]["status"]["messages"][-1][0] == "execution_interrupted"
+    assert server.request(f"/history/{started}")[started]["status"]["messages"][-1][0] == "execution_interrupted"
 
 
 @pytest.mark.parametrize(("behind", "message"), [(False, "cancelled on the server"), (True, "removed from the")])
@@ -371,6 +372,26 @@ def test_a_job_that_someone_else_cancels(server, job, saved, behind, message):
     while any(server.request("/queue").values()):
         assert time.monotonic() < deadline
     assert not any(thread.name == "quench-client" for thread in threading.enumerate())
+
+
+@pytest.mark.slow
+def test_a_server_that_dies_during_the_job(models, saved, tmp_path):
+    config = config_file(tmp_path, saved | EULER | {"model_path": str(models / REPO)})
+    with running(require_host(), tmp_path) as doomed:
+        wait_for(ours := start(config, "--server", doomed.url, "--steps", 10000, cwd=tmp_path), "Sampling")
+    err = ours.communicate()[1]
+    assert ours.returncode == 1 and "stopped answering during the job" in err and "Traceback" not in err
+
+
+def test_a_file_in_a_quantized_format_of_the_hosts(job, models, tmp_path):
+    tensors, layer = load_file(models / "tiny_flux.safetensors"), "double_blocks.1.img_mlp.0"
+    scale = tensors[f"{layer}.weight"].float().abs().amax(1, keepdim=True) / 127
+    tensors[f"{layer}.weight"] = (tensors[f"{layer}.weight"] / scale).round().to(torch.int8)
+    marker = torch.tensor(list(b'{"format": "int8_tensorwise"}'), dtype=torch.uint8)
+    save_file(tensors | {f"{layer}.weight_scale": scale, f"{layer}.comfy_quant": marker}, models / "own.safetensors")
+    fields = conditioning_file(tmp_path / "text.safetensors", 1024, 768)
+    result = job(fields | {"model_path": "own.safetensors", "quant_dynamic": False}, None)
+    assert 0 < error(latent(result), latent(job(fields | {"model_path": "tiny_flux.safetensors"}, None))) < 0.02
 
 
 def conditioning_file(path, text, pooled):
