@@ -132,8 +132,8 @@ class Config:
         return component in self.skip_components
 
     def unused(self) -> list[str]:
-        """A sentence for each field that was given and has no effect."""
-        notes = []
+        """A sentence for each field that was given and has no effect, or for having none."""
+        notes = [] if self.given else ["The config has no fields, so each has its default."]
         if transport := [name for name in TRANSPORT if name in self.given]:
             notes.append(f"Unused, as they only concern Dynamo's transport: {', '.join(transport)}.")
         calibrates = self.quant_dynamic and self.quant_algo is not None

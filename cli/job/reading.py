@@ -6,7 +6,7 @@ import codecs
 import json
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +19,17 @@ else:
 
 _LARGEST = 2**20
 _BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-# A string, which stays as it is, or a word that Python spells otherwise than TOML and JSON.
-_WORDS = re.compile(
-    r'''"""(?:\\.|[^\\])*?"""|\'\'\'.*?\'\'\'|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#[^\n]*|\b(true|false|none|null)\b''',
-    re.IGNORECASE | re.DOTALL,
-)
+_STRING = r"""\"{3}(?:\\.|[^\\])*?\"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'"""
+_COMMENT = r"#[^\n]*|//[^\n]*|/\*.*?\*/|```[^\n]*"  # the last is Markdown's fence, copied with the text
 BACKSLASHES = "Write paths with / in place of \\, which starts an escape between double quotes."
 
 
 def read_config(path: Path) -> dict[str, Any]:
     text = _text(path)
     is_json = text.lstrip().startswith("{") or (path.suffix.lower() == ".json" and "=" not in text)
-    null = "null" if is_json else '""'
-    text = _WORDS.sub(lambda m: m[0] if not m[1] else null if m[1][0] in "nN" else m[1].lower(), text)
+    text = _outside_strings(r"\b(true|false)\b", str.lower, text)
+    text = _outside_strings(r"\b(none|null)\b", lambda _: "null" if is_json else '""', text)
+    text = _outside_strings(r"[\xa0\u200b\u202f\ufeff]|,(?=\s*[]}])", lambda _: " ", text)
     try:
         found = json.loads(text, object_pairs_hook=flattened) if is_json else tomllib.loads(text)
     except QuenchError as error:
@@ -61,6 +59,7 @@ def flattened(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 
 
 def _text(path: Path) -> str:
+    """Without comments, and with the same line numbers."""
     try:
         with open(path, "rb") as file:
             data = file.read(_LARGEST + 1)
@@ -73,9 +72,15 @@ def _text(path: Path) -> str:
     unmarked = "utf-16-le" if data[1:2] == b"\0" else "utf-16-be" if data[:1] == b"\0" else "utf-8-sig"
     try:
         text = data.decode(marked or unmarked)
-    except UnicodeDecodeError:
-        # Some Windows code page. Which one cannot be told, and matters only outside comments.
+    except UnicodeDecodeError:  # some Windows code page. Which one cannot be told, and matters only outside comments
         text = data.decode("utf-8-sig", errors="replace")
-        if "\ufffd" in _WORDS.sub(lambda match: "" if match[0].startswith("#") else match[0], text):
-            raise QuenchError(f"{path} is not in UTF-8 or UTF-16. Save it as UTF-8.") from None
-    return re.sub(r"\r+\n?", "\n", text.rstrip("\x1a\0"))
+    text = re.sub(r"\r+\n?", "\n", text.rstrip("\x1a\0"))
+    text = _outside_strings(_COMMENT, lambda comment: "\n" * comment.count("\n"), text)
+    if "\ufffd" in text:
+        raise QuenchError(f"{path} is not in UTF-8 or UTF-16. Save it as UTF-8.")
+    return text
+
+
+def _outside_strings(pattern: str, change: Callable[[str], str], text: str) -> str:
+    either = re.compile(f"(?P<string>{_STRING})|{pattern}", re.IGNORECASE | re.DOTALL)
+    return either.sub(lambda match: match["string"] or change(match[0]), text)

@@ -76,6 +76,8 @@ def test_an_empty_config_prints_dynamos_defaults_without_torch_or_a_server(tmp_p
         ("tables.toml", TOML.replace("default_width = 640", "[Worker]\nDefault-Width = 640.0").encode()),
         ("commas.toml", (TOML.replace('["vae"]', '"vae, vae"') + "revision = None").encode()),
         ("bom.json", codecs.BOM_UTF8 + json.dumps(VALUES | {"revision": None}, indent=1).encode()),
+        ("pasted.toml", f"```toml\n{TOML}```".replace("h = ", "h\u00a0= ").encode()),
+        ("comments.json", f'// it\'s mine\n{json.dumps(VALUES)[:-1]}, /* "a": 1 */\n}}'.encode()),
         ("json.toml", json.dumps({"worker": VALUES}).replace("true", "TRUE").encode()),
     ],
 )
@@ -92,7 +94,7 @@ def test_configs_as_people_save_them(tmp_path, name, data):
         ("[quant_algo]\nname = 'FP8'", "unknown field 'name'"),
         ('{"default_fps": 8, "DEFAULT_FPS": 9}', "default_fps is given twice"),
         ("default_fps = 8\nquant_algo = FP8", "not valid TOML.*line 2.*quant_algo = FP8\n.*text in quotes"),
-        ('{"default_fps": 8,}', "not valid JSON"),
+        ('{"default_fps": 8 "revision": 1}', "not valid JSON"),
         (r'model_path = "C:\models\wan"', "Write paths with /"),
         (r'model_path = "D:\new\folder"', "control character. Write paths with /"),
         ('default_guidance_scale = "5,5"', "without a comma"),
@@ -114,6 +116,12 @@ def test_a_bad_config_is_named_with_its_remedy(tmp_path, text, message):
     (tmp_path / "worker.toml").write_text(text)
     with pytest.raises(QuenchError, match=message):
         job_workflow("worker.toml", "a fox")
+
+
+def test_text_in_quotes_is_left_alone(tmp_path):
+    for name, text in (("a.toml", 'calibration_prompt = """{}"""'), ("a.json", '{{"calibration_prompt": "{}"}}')):
+        (tmp_path / name).write_text(text.format(prompt := "None // TRUE # it's /* a */ [b,]"))
+        assert Config.load(name).calibration_prompt == prompt
 
 
 def test_files_that_are_no_config(tmp_path):

@@ -196,6 +196,14 @@ def test_the_step_cache_attention_and_offload(job, saved):
 
 
 @pytest.mark.slow
+def test_the_parallel_sizes(job, saved):
+    result = job(saved | {"dit_cfg_size": 2})
+    assert "parallel" in result.report and error(latent(result), latent(job(saved))) < 1e-4
+    with pytest.raises(QuenchError, match="ulysses_size"):
+        job(saved | {"dit_ulysses_size": 3})
+
+
+@pytest.mark.slow
 def test_the_default_settings_compile(job, saved):
     defaults = {"disable_torch_compile": None, "warmup_steps": None, "torch_dtype": None}
     result = job(saved | defaults | {"enable_fullgraph": True, "quant_algo": "int8"})
