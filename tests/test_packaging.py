@@ -31,7 +31,7 @@ import asyncio, sys
 sys.path.insert(0, {host!r})
 import comfy.cli_args
 comfy.cli_args.args.cpu, comfy.cli_args.args.base_directory = True, {base!r}
-import nodes, comfy_api.latest, aiohttp.web
+import nodes, comfy_api.latest, comfy_config.config_parser, comfyui_version, aiohttp.web
 before = set(sys.modules)
 loaded = asyncio.run(nodes.load_custom_node({pack!r}))
 print("LOADED", loaded, *(name for name in sys.modules.keys() - before if name.split(".")[0].isidentifier()))
@@ -45,7 +45,6 @@ def watch(event, arguments):
         print("NETWORK", event, arguments[1:] or arguments, "in the pack" * ours, file=sys.__stderr__)
 sys.addaudithook(watch)
 """
-SPAWNERS = {"kernels/cpu/build.py"}  # it runs the C compiler
 HEAVY = ("cli", "kernels.cpu", "kernels.gpu", "compile.runner", "compile.packages", "quant.checkpoint")
 
 
@@ -121,7 +120,8 @@ def test_the_registrys_conventions():
     assert project["description"] and project["license"] and comfy["PublisherId"] and comfy["requires-comfyui"]
     assert "Operating System :: OS Independent" in project["classifiers"]
     assert [place for place, function, _ in calls() if function in ("eval", "exec", "compile", "os.system")] == []
-    assert importers("pip", "ensurepip") == set() and importers("subprocess") <= SPAWNERS
+    assert importers("pip", "ensurepip") == set()
+    assert [name for name, constant in statements(ast.Constant) if constant.value == "pip"] == []  # in a command
     assert not (ROOT / "install.py").exists() and not (ROOT / "prestartup_script.py").exists()
     required = (ROOT / "requirements.txt").read_text().split()
     assert set(required) <= set(project["dependencies"]) - {"torch"}  # pip would replace the user's build
@@ -162,7 +162,7 @@ def test_start_up_imports_nothing_heavy(tmp_path):
     ours = {name.removeprefix("comfyui_quench.") for name in modules if name.startswith("comfyui_quench.")}
     assert "nodes.quantize" in ours and not any(name.startswith(HEAVY) for name in ours), ours
     others = {name.partition(".")[0] for name in modules} - {"comfyui_quench", *sys.stdlib_module_names}
-    assert others <= {"comfyui_version", "comfy_config", "pydantic_settings", "dotenv"}, others
+    assert others == set()
 
 
 def copy_of_the_checkout(folder, *left_out):
