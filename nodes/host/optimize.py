@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
+import uuid
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +95,13 @@ def report_choices(patcher: Any) -> dict[str, Any]:
     }
 
 
+def drop_chosen_offload(patcher: Any) -> None:
+    """For Quench Parallel, whose workers hold the blocks. An offload that the user asked for stays."""
+    applied = patcher.get_attachment(_ATTACHMENT)
+    if applied and applied.decision.offload.value not in (KEPT, OFF):
+        _remove(patcher, {"offload"}.intersection(_holding(patcher, applied)))
+
+
 def machine_of(patcher: Any) -> Machine:
     device = patcher.load_device
     backend = backend_for(device)
@@ -145,6 +153,8 @@ def _remove(patcher: Any, settings: set[str]) -> None:
         change_plan(patcher, compiler=None, eager=None, notes=())
     for name in settings & plan_of(patcher).features.keys():
         set_feature(patcher, name, None)
+        if name == "offload":
+            patcher.patches_uuid = uuid.uuid4()  # so that the host loads the blocks that were left out
 
 
 def _describe(patcher: Any) -> Model:
@@ -182,7 +192,7 @@ def _carriers(patcher: Any) -> dict[str, Any]:
         "matmul": record,
         "compile": stock or plan.compiler,
         "attention": plan.features.get("attention") or theirs,
-        "offload": plan.features.get("offload"),
+        "offload": plan.features.get("offload") or plan.features.get("parallel"),
     }
 
 

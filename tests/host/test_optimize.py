@@ -15,7 +15,7 @@ import comfy.sd
 
 from comfyui_quench.errors import QuenchError
 from comfyui_quench.goals import GOALS
-from comfyui_quench.nodes import QuenchAttention, QuenchOptimize, QuenchReport
+from comfyui_quench.nodes import QuenchAttention, QuenchOffload, QuenchOptimize, QuenchReport
 from comfyui_quench.nodes.host import optimize as host
 from comfyui_quench.nodes.host.plan import plan_of
 from support.offload import CARD
@@ -165,6 +165,19 @@ def test_a_model_too_large_for_the_card(monkeypatch):
     assert torch.equal(sample(model), sample(quantize(build(), "uint5")))
     offload = report(model)["offload"]
     assert offload["blocks_streamed"] and offload["resident_bytes"] + offload["buffer_bytes"] < sizes["uint5"]
+
+
+def test_only_an_offload_that_it_chose_gives_way(monkeypatch):
+    source = on_a_card(monkeypatch, build(), host._describe(build()).sizes["uint5"] - 1)
+    streamed = optimize(source)
+    sample(streamed)
+    dropped, asked = streamed.clone(), QuenchOffload.execute(streamed)[0]
+    for model in (dropped, asked):
+        host.drop_chosen_offload(model)
+    assert "offload" in report(asked) and "offload" in report(streamed)
+    for model in (dropped, optimize(streamed, "smallest")):
+        sample(model)
+        assert "offload" not in report(model) and model.loaded_size() == model.model_size()
 
 
 def test_the_room_follows_reserve_vram_and_not_the_load(monkeypatch):
