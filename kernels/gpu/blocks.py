@@ -14,6 +14,7 @@ from .matmul import Tile, add_low_rank, low_rank_arguments, store_tile, tile_cor
 from .rounding import magnitude, power_of_two, round_codes, scale_for
 
 _E4M3_LOWEST = tl.constexpr(121)
+_E2M1 = tl.constexpr("e2m1")
 
 
 @triton.jit
@@ -102,7 +103,7 @@ def nvfp4_kernel(
         b = tl.load(weight + (row + step) * (BLOCK_K // 2) + pair)
         a_scale = tl.load(x_scales + (x_row + step) * (BLOCK_K // 16) + group)
         b_scale = tl.load(scales + (row + step) * (BLOCK_K // 16) + group)
-        sums = tl.dot_scaled(a, a_scale, "e2m1", tl.trans(b), b_scale, "e2m1", sums)
+        sums = tl.dot_scaled(a, a_scale, _E2M1, tl.trans(b), b_scale, _E2M1, sums)
     result = sums * tl.load(outers + output)[None, :] * tl.load(x_outers + token)[:, None]
     _finish(result, bias, out, left, up, rank_blocks, top, side, token, output, count, outputs)
 
