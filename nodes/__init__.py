@@ -2,17 +2,49 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
-
 from comfy_api.latest import ComfyExtension, io
 
-NODES: list[type[io.ComfyNode]] = []
-for _found in pkgutil.iter_modules(__path__):
-    for _name, _value in vars(importlib.import_module(f".{_found.name}", __name__)).items():
-        if _name.startswith("Quench") and issubclass(_value, io.ComfyNode) and _value not in NODES:
-            NODES.append(_value)
-            globals()[_name] = _value
+from .attention import QuenchAttention
+from .calibrate import QuenchCalibrate, QuenchLoadCalibration, QuenchSaveCalibration
+from .clip import QuenchLoadCLIP, QuenchQuantizeCLIP
+from .compare import QuenchCompare
+from .compile import QuenchCompile
+from .conditioning import QuenchLoadConditioning, QuenchSaveConditioning
+from .load import QuenchLoadModel
+from .offload import QuenchOffload
+from .optimize import QuenchOptimize
+from .parallel import QuenchParallel
+from .quantize import QuenchQuantize
+from .report import QuenchReport
+from .save import QuenchSaveModel
+from .stepcache import QuenchStepCache
+from .vae import QuenchCompileVAE, QuenchLoadVAE, QuenchQuantizeVAE
+from .warmup import QuenchWarmup
+
+NODES: list[type[io.ComfyNode]] = [
+    QuenchOptimize,
+    QuenchQuantize,
+    QuenchCompile,
+    QuenchStepCache,
+    QuenchAttention,
+    QuenchOffload,
+    QuenchParallel,
+    QuenchReport,
+    QuenchCompare,
+    QuenchWarmup,
+    QuenchCalibrate,
+    QuenchSaveCalibration,
+    QuenchLoadCalibration,
+    QuenchLoadModel,
+    QuenchSaveModel,
+    QuenchLoadCLIP,
+    QuenchQuantizeCLIP,
+    QuenchLoadVAE,
+    QuenchQuantizeVAE,
+    QuenchCompileVAE,
+    QuenchSaveConditioning,
+    QuenchLoadConditioning,
+]
 
 
 class Quench(ComfyExtension):

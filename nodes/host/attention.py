@@ -14,10 +14,10 @@ from ...errors import QuenchError
 from ...kernels.attention.choice import Choice, choose
 from ...kernels.attention.kernel import Inputs
 from ...kernels.attention.ops import Watch, attention, watching
+from .blocks import OVERRIDE
 from .features import Call, Feature
 from .plan import set_feature
 
-OVERRIDE = "optimized_attention_override"
 _UNDERSTOOD = frozenset(
     {"scale", "enable_gqa", "low_precision_attention", "transformer_options", "_inside_attn_wrapper"}
 )

@@ -18,7 +18,8 @@ from ...kernels.trace import Trace, recording
 from .fork import LOAD_STATE
 from .residency import holding
 
-_OVERRIDE = "optimized_attention_override"
+CPU_ATTENTION = "Compiled blocks use PyTorch attention, as ComfyUI's default on a CPU cannot be traced."
+OVERRIDE = "optimized_attention_override"
 _MEMORY_MANAGEMENT = (
     *("comfy.model_management", "comfy.memory_management", "comfy.pinned_memory", "comfy.float", "comfy.utils"),
     *("comfy_aimdo", "comfy_kitchen", "comfyui_quench.nodes"),
@@ -84,11 +85,11 @@ class ComfyHost(Host):
         if not isinstance(options, dict):
             return arguments
         patches = {*options.get("patches", ()), *options.get("patches_replace", ())}
-        stateless = getattr(options.get(_OVERRIDE, _pytorch_attention), "quench_stateless", False)
+        stateless = getattr(options.get(OVERRIDE, _pytorch_attention), "quench_stateless", False)
         if reads is not None and stateless and patches <= _OUTSIDE_BLOCKS:
             options = {key: value for key, value in options.items() if key not in _BOOKKEEPING or key in reads}
-        if _OVERRIDE not in options and replaces_attention(self.device):
-            options = options | {_OVERRIDE: _pytorch_attention}
+        if OVERRIDE not in options and replaces_attention(self.device):
+            options = options | {OVERRIDE: _pytorch_attention}
         return arguments | {"transformer_options": options}
 
 

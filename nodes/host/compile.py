@@ -17,7 +17,7 @@ from ...compile.toolchain import check_device, priority_note
 from ...errors import QuenchError
 from ...families import TRACEABLE_PARTS
 from ...kernels.dispatch import backend_for
-from .blocks import replaces_attention
+from .blocks import CPU_ATTENTION, replaces_attention
 from .plan import change_plan, fetched_whole
 
 
@@ -49,7 +49,7 @@ def compile_model(source: Any, settings: CompileOptions, optional: bool = False)
     if eager:
         logging.info("Quench: nothing is compiled: %s", eager)
     elif replaces_attention(device):
-        notes.append("Compiled blocks use PyTorch attention, as ComfyUI's default on a CPU cannot be traced.")
+        notes.append(CPU_ATTENTION)
     prepare_headers(settings, device)
     out.model_options[TORCH_COMPILE_KWARGS] = settings.torch_arguments()
     change_plan(out, compiler=Compiler(settings, optional), eager=eager, notes=tuple(notes))

@@ -8,6 +8,7 @@ from typing import Any
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...compile.history import History, Process
+from .blocks import CPU_ATTENTION
 from .features import ORDER
 from .layers import host_layer_kind
 from .plan import Layout, plan_of
@@ -28,6 +29,7 @@ def build_report(patcher: Any) -> dict[str, Any]:
         if host_layer_kind(module)
     ]
     features = {key: feature.report() for key, feature in plan.features.items()}
+    notes = [note for note in plan.notes if note != CPU_ATTENTION or "attention" not in features]
     return {
         "format_version": FORMAT_VERSION,
         "device": str(patcher.load_device),
@@ -44,7 +46,7 @@ def build_report(patcher: Any) -> dict[str, Any]:
         "packages_loaded": history.packages_loaded,
         "steps_skipped": features.get("step_cache", {}).get("steps_skipped", 0),
         **features,
-        "notes": [*(plan.record.notes if plan.record else ()), *plan.notes, *history.notes],
+        "notes": [*(plan.record.notes if plan.record else ()), *notes, *history.notes],
     }
 
 
@@ -62,14 +64,21 @@ def _layer(name: str, module: Any, layout: Layout, record: Record | None, patche
     entry = {
         "name": name,
         "weights_dtype": "+".join(dict.fromkeys(spec.dtype for spec in module.quench_specs)),
+        "algorithm": module.quench_specs[0].algorithm or "none",
         "bytes": module.weight.nbytes,
         "kernel": kernel,
         "reason": layout.routes[name].reason or reason,
     }
+    if name in record.remarks:
+        entry["remark"] = record.remarks[name]
     later = record.loras.get(key, "not loaded yet") if key in patcher.patches else None
     if applied := [how for how in ("merged before rounding" if key in record.baked else None, later) if how]:
         entry["lora"] = ", then ".join(applied)
     return entry
+
+
+def _type_of(layer: dict[str, Any]) -> str:
+    return layer["weights_dtype"] if layer.get("algorithm", "none") == "none" else layer["algorithm"]
 
 
 def readable(report: dict[str, Any]) -> str:
@@ -78,9 +87,11 @@ def readable(report: dict[str, Any]) -> str:
         f"Size: {size / 1e6:,.1f} MB, {size / before:.0%} of {before / 1e6:,.1f} MB",
         f"Layers on {report['device']}:",
     ]
-    kinds = collections.Counter((x["weights_dtype"], x["kernel"], x["reason"]) for x in report["layers"])
+    kinds = collections.Counter((_type_of(x), x["kernel"], x["reason"]) for x in report["layers"])
     for (dtype, kernel, reason), count in kinds.most_common():
         lines.append(f"  {count} x {dtype}" + (f" on {kernel}" if kernel else "") + (f" ({reason})" if reason else ""))
+    for remark, count in collections.Counter(x["remark"] for x in report["layers"] if "remark" in x).items():
+        lines.append(f"  of these, {count}: {remark}")
     for how, count in collections.Counter(x["lora"] for x in report["layers"] if "lora" in x).items():
         lines.append(f"LoRA: {count} layers, {how}")
     lines.append(f"Blocks compiled: {report['blocks_compiled']} ({report['graphs_compiled']} graphs in this process)")

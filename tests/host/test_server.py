@@ -102,7 +102,7 @@ def describe(info):
 
     def choices(name, settings):
         """Not those that list the installation's files or ComfyUI's own types."""
-        return None if "_name" in name or name == "type" else settings.get("options")
+        return None if "_name" in name or name in ("type", "scheduler") else settings.get("options")
 
     return {"required": inputs("required"), "optional": inputs("optional"), "outputs": info["output"]}
 
