@@ -17,7 +17,8 @@ def serve_from(path: str) -> None:
 
 
 def add_route(routes: web.RouteTableDef, folder: Path) -> None:
-    name, files = folder.name, {}
+    name = folder.name
+    files: dict[str, Path] = {}
     if urllib.parse.quote(name) != name:  # aiohttp never matches a static route with a space in it
         files |= _listed("extensions", name, folder / "web", "**/*.*")
         files |= _listed("workflow_templates", name, folder / "example_workflows", "*.*")
