@@ -97,6 +97,11 @@ def stock_compiled(model):
     return model
 
 
+def in_parallel(model):
+    pytest.importorskip("ray")
+    return nodes.QuenchParallel.execute(model, cfg_size=2).result[0]
+
+
 UPSTREAM = {
     "compiled": (compiled, 0),
     "compiled whole": (lambda model: compiled(model, scope="model"), 0),
@@ -104,11 +109,15 @@ UPSTREAM = {
     "step cache": (lambda model: nodes.QuenchStepCache.execute(model, threshold=100.0).result[0], 0),
     "EasyCache": (lambda model: EasyCacheNode.execute(model, 100.0, 0.0, 1.0, False).result[0], 0),
     "LazyCache": (lambda model: LazyCacheNode.execute(model, 100.0, 0.0, 1.0, False).result[0], 0),
+    "offload": (lambda model: nodes.QuenchOffload.execute(model).result[0], 0),
+    "parallel": (in_parallel, 0),
     "quantized": (quantize, 0.05),
 }
 
 
-@pytest.mark.parametrize("upstream", UPSTREAM)
+@pytest.mark.parametrize(
+    "upstream", [u if u in ("compiled", "step cache") else pytest.param(u, marks=pytest.mark.slow) for u in UPSTREAM]
+)
 def test_earlier_nodes_hide_no_layer_and_no_step(upstream):
     change, bound = UPSTREAM[upstream]
     model = build()
