@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
+from ..errors import QuenchError
 from .memory import Memory, read_with_checks
 from .passes import Diverged, Indicator, Pass, Stack
 from .schedule import Schedule
@@ -117,6 +118,8 @@ class Run:
             error = float((again.run(proceed) - expected).norm() / (expected - x).norm())
         except (Diverged, torch.OutOfMemoryError):  # no verdict: the next call that runs is tried
             return
+        except QuenchError:  # such as a worker that died, which says nothing of the model
+            raise
         except Exception as failure:  # whatever a model raises when it misses something that its blocks leave behind
             self.refusal = f"this model fails without its blocks ({type(failure).__name__}: {failure})"
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -44,9 +45,10 @@ def cache_steps(source: Any, settings: StepCacheOptions) -> Any:
             feature.refuse(refusal)
             feature.refusal = refusal
     set_feature(out, "step_cache", feature)
-    out.remove_wrappers_with_key(WrappersMP.CALC_COND_BATCH, _WRAPPER)
-    if feature:
-        out.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, _WRAPPER, _note_controls)
+    for kind, wrapper in ((WrappersMP.CALC_COND_BATCH, _note_controls), (WrappersMP.PREPARE_SAMPLING, _leave_room)):
+        out.remove_wrappers_with_key(kind, _WRAPPER)
+        if feature:
+            out.add_wrapper_with_key(kind, _WRAPPER, wrapper)
     return out
 
 
@@ -236,6 +238,19 @@ def _note_controls(executor: Any, model: Any, conds: list[Any], *args: Any, **kw
                 control = getattr(control, "previous_controlnet", None)
             feature.ranges[cond.get("uuid")] = ranges
     return executor(model, conds, *args, **kwargs)
+
+
+def _leave_room(executor: Any, patcher: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
+    """The host fills the card with weights up to its estimate for a latent, so it is told of a larger batch."""
+    network, feature = patcher.model.diffusion_model, plan_of(patcher).features.get("step_cache")
+    width = next(filter(None, (getattr(network, name, None) for name in ("dim", "hidden_size", "inner_dim"))), None)
+    known = isinstance(width, int) and len(shape) > 3  # a packed latent does not show its tokens
+    if isinstance(feature, StepCache) and known and (needed := patcher.memory_required(shape)):
+        tokens = shape[0] * math.prod(shape[2:]) / 4  # patches of 2 x 2
+        copies = len(find_stages(network)) * (2 * (1 + feature.settings.extrapolate) + 1)  # two passes, and an anchor
+        held = copies * tokens * width * patcher.model.get_dtype_inference().itemsize
+        shape = (shape[0] * (1 + held / needed), *shape[1:])
+    return executor(patcher, shape, *args, **kwargs)
 
 
 def _parts(call: Call, sigma: float, ranges: Ranges) -> list[Hashable]:

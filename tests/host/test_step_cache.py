@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import error
-from support.models import DIRECT, FAMILIES, build, report, skeleton
+from support.models import DIRECT, FAMILIES, build, report, sample, skeleton
 from support.stepcache import (
     CAPPED,
     STEPS,
@@ -20,6 +20,7 @@ from support.stepcache import (
 )
 
 # isort: split
+import comfy.model_management
 import comfy.model_patcher
 
 from comfyui_quench import QuenchError
@@ -205,3 +206,17 @@ def test_half_precision(dtype):
     model = cached(source)
     assert error(run(model, steps=5), reference(source, "wan", steps=5)[0]) < 0.01
     assert skipped(model) == [1, 2, 3]
+
+
+def test_the_host_leaves_room_for_the_residuals(monkeypatch):
+    asked, load = [], comfy.model_management.load_models_gpu
+
+    def noting(models, **options):
+        asked.append(options["minimum_memory_required"])
+        return load(models, **options)
+
+    monkeypatch.setattr(comfy.model_management, "load_models_gpu", noting)
+    for model in (source := build("wan"), cached(source, 0.1)):
+        sample(model, steps=1, size=16)
+    residual = 8 * 8 * 128 * 4  # tokens, width and float32
+    assert asked[1] - asked[0] == pytest.approx(5 * residual)
