@@ -28,6 +28,7 @@ def compensate(matrix: torch.Tensor, spec: Spec, stats: LayerStats, choose: Choo
     kind, size = encoding(spec.dtype), spec.group
     groups = matrix.unflatten(1, (-1, size))
     late = size in _LATE_GROUPS and size <= len(stats.square)
+    scales: Scales
     if late:
         shape, dtype = (len(matrix), groups.shape[1], 1), getattr(torch, spec.scale_dtype)
         scales = {key: matrix.new_empty(shape, dtype=dtype) for key in ("scale", "zero") if key in spec.planes}
