@@ -63,7 +63,7 @@ class KeepsCodes:
         layer = self._quantized(key)
         if layer is not None and key in combined_patches and not self.is_dynamic():  # type: ignore[attr-defined]
             parts = self._split(key, layer, combined_patches[key], resident=False)  # hooks change at every step
-            self._set_branch(layer, "hooks", parts.side, layer.weight.device)
+            self._set_branch(layer, "hooks", parts.side, layer.quench_branch.device)
             if not parts.merged:
                 return None
             combined_patches = {key: parts.merged}
@@ -150,7 +150,7 @@ class KeepsCodes:
 
     def _clear(self, source: str) -> None:
         for layer in vars(self.model).get("quench_branched", {}).pop(source, ()):
-            layer.quench_set_branch(source, [], layer.weight.dtype, layer.weight.device)
+            layer.quench_set_branch(source, [], layer.weight.dtype, layer.quench_branch.device)
             if source == "load":
                 vars(layer).pop("quench_resident", None)
 

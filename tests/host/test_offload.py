@@ -163,6 +163,8 @@ def test_dynamic_vram_stays_on_and_pages_only_the_resident_blocks(weights_dtype,
     assert streamed.is_dynamic() and torch.equal(sample(streamed), plain)
     assert card.compute.clock <= 2 * 6 + 1 and card.bytes_moved and not card.hazards
     assert torch.equal(sample(with_lora(streamed, lora)), expected)
+    merging = with_lora(streamed, lora)
+    assert ("on every call" in str(report(merging)["offload"]["reason"])) == (weights_dtype is None)
     paged = streamed.model.dynamic_vbars[CARD].loaded_size()
     assert 0 < paged < report(streamed)["offload"]["resident_bytes"] < model.model_size() and not paging.pinned
     assert torch.equal(sample(model), plain)
@@ -197,6 +199,14 @@ def test_limits():
     assert resident_blocks(sizes, 1_234_000_000, Limits(gb=1.24)) == []
     with pytest.raises(QuenchError, match="resident_gb"):
         offload(build(), resident_gb=float("nan"))
+
+
+def test_a_refused_budget_leaves_nothing_on_the_device():
+    model = on_card(build())
+    expected = sample(model)
+    with pytest.raises(QuenchError, match="resident_gb"):
+        sample(offload(model, resident_gb=0.001))
+    assert model.loaded_size() == 0 and torch.equal(sample(model), expected)
 
 
 def test_on_a_cpu_nothing_is_streamed():

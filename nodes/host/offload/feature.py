@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import uuid
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,11 @@ from .choice import Limits
 from .conveyor import Conveyor
 from .placement import RAM, Placement, leave_blocks_out, placement_of
 
+_MERGES = (
+    "dynamic VRAM merges patches into streamed layers again on every call; to avoid that, quantize after the patches, "
+    "with lora set to auto"
+)
+
 
 def offload_model(source: Any, resident_blocks: int = 0, resident_gb: float = 0.0) -> Any:
     whole_number("resident_blocks", resident_blocks, 0, "0 or a number of blocks")
@@ -36,6 +42,7 @@ def offload_model(source: Any, resident_blocks: int = 0, resident_gb: float = 0.
     if source.is_dynamic():  # a layer's pages belong to the tree, and the input MODEL must keep its own
         out = fork(source, node="Quench Offload")
         seal(out)
+        vars(out.model).setdefault("quench_origin", weakref.ref(source.model))  # fits are remembered for that tree
     else:
         out = source.clone()
         out.patches_uuid = uuid.uuid4()  # so that the host loads the shared tree afresh
@@ -49,7 +56,7 @@ class Offload(Feature):
         self.limits = limits
         self._placement: Placement | None = None  # of the last run
         self._order: dict[str, None] = {}  # in which the blocks were seen to run
-        self._reason: str | None = None  # why nothing is fetched ahead
+        self._reason: str | None = None  # why it is slower than it could be, or does nothing
 
     def run(self, call: Call, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
         patcher = call.model.current_patcher
@@ -65,6 +72,8 @@ class Offload(Feature):
         streamed = {name: block for name, block in blocks.items() if name in placement.streamed}
         with contextlib.ExitStack() as stack:
             if patcher.is_dynamic():
+                if any(vars(layer).get("weight_lowvram_function") for b in streamed.values() for layer in b.modules()):
+                    self._reason = _MERGES
                 for block in streamed.values():
                     stack.enter_context(wrapped(block, functools.partial(_prefetched, block, patcher.load_device)))
                 return proceed()

@@ -16,6 +16,8 @@ from comfy.weight_adapter.lora import LoRAAdapter
 from torch import nn
 
 from ....compile.blocks import find_blocks
+from ....errors import QuenchError
+from ....quant.tree import frozen
 from ..layers import HostStorage
 from ..plan import plan_of
 from .choice import resident_blocks
@@ -37,8 +39,12 @@ class Placement(NamedTuple):
 def movable(block: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The layers that can fetch their own weights, and so also work when something calls them outside their block."""
     for name, layer in block.named_modules(prefix=prefix):
-        if hasattr(layer, "comfy_cast_weights") and not any(list(child.parameters()) for child in layer.children()):
+        if hasattr(layer, "comfy_cast_weights") and not _has_layers(layer):
             yield name, layer
+
+
+def _has_layers(module: nn.Module) -> bool:
+    return any(list(child.parameters()) for child in module.children())
 
 
 def placement_of(patcher: Any) -> Placement:
@@ -87,8 +93,12 @@ class LeavesBlocksOut:
 
     model: Any
 
-    def partially_load(self, *args: Any, **kwargs: Any) -> Any:
-        placement_of(self)  # now, as a quantized MODEL hides its LoRAs while it loads
+    def partially_load(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            placement_of(self)  # now, as a quantized MODEL hides its LoRAs while it loads
+        except QuenchError:
+            self.detach()  # the host has already stopped tracking what a sibling left on the device
+            raise
         return super().partially_load(*args, **kwargs)  # type: ignore[misc]
 
     def load(
@@ -162,9 +172,18 @@ def _settle_in_ram(patcher: Any, device: torch.device, *_: Any) -> None:
         for key in keys:
             patcher.pin_weight_to_device(key)
         layer.comfy_patched_weights = True
+    _bring_the_rest(patcher.model, device)
     patcher.model.model_lowvram = True
     patcher.model.model_offload_buffer_memory += placement_of(patcher).buffer_bytes
     management.soft_empty_cache()
+
+
+def _bring_the_rest(model: nn.Module, device: torch.device) -> None:
+    """Only a full load moves a module's parameters if it has layers too, as Wan's blocks have their modulation."""
+    for module in model.modules():
+        if _has_layers(module):
+            own = module.named_parameters(recurse=False)
+            module._parameters.update({name: frozen(value.to(device)) for name, value in own if value.device != device})
 
 
 def leave_blocks_out(patcher: Any) -> None:
