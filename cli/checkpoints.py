@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import io
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from ..quant.checkpoint import Checkpoint, open_checkpoint
+from .signals import stopping_as_on_ctrl_c
 
 
 def add_source(parser: argparse.ArgumentParser, metavar: str) -> None:
@@ -41,21 +40,16 @@ def size_text(size: int) -> str:
 @contextmanager
 def writing() -> Iterator[Callable[[int, int], None]]:
     """Show progress on a terminal. Being terminated counts as an interrupt, so that the partial output is removed."""
-    terminal, main = sys.stderr.isatty(), threading.current_thread() is threading.main_thread()
+    terminal = sys.stderr.isatty()
 
     def show(done: int, total: int) -> None:
         if terminal:
             line = f"{done / max(total, 1):4.0%}  {size_text(done)} of {size_text(total)}"
             print(f"\r{line:40}", end="", file=sys.stderr, flush=True)
 
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if main and hasattr(signal, name)]
-    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # nohup keeps its say
-    for number in numbers:
-        signal.signal(number, signal.default_int_handler)
     try:
-        yield show
+        with stopping_as_on_ctrl_c():
+            yield show
     finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
         if terminal:
             print(f"\r{'':40}\r", end="", file=sys.stderr, flush=True)

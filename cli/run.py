@@ -5,10 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import signal
 import sys
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -17,6 +14,7 @@ from .job.api import job_workflow, run_job
 from .job.media import DEFAULT_FOLDER
 from .job.request import DEFAULT_SEED
 from .job.server import DEFAULT_URL
+from .signals import stopping_as_on_ctrl_c
 
 # The options of a request, with their flags. The first spelling is the name in Python.
 _REQUEST = {
@@ -50,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     names = [flags[0][2:].replace("-", "_") for flags in _REQUEST]
     options = {name: getattr(args, name) for name in (*names, "server", "download")}
-    with contextlib.closing(_Display()) as display, _stopping_as_on_ctrl_c():
+    with contextlib.closing(_Display()) as display, stopping_as_on_ctrl_c():
         if args.print_workflow:
             print(json.dumps(job_workflow(args.config, args.prompt, note=display.note, **options), indent=2))
             return 0
@@ -88,16 +86,3 @@ class _Display:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-
-
-@contextlib.contextmanager
-def _stopping_as_on_ctrl_c() -> Iterator[None]:
-    """A job scheduler stops a command with SIGTERM, and Windows with Ctrl-Break. They too cancel the job."""
-    names = ("SIGTERM", "SIGBREAK") if threading.current_thread() is threading.main_thread() else ()
-    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
@@ -23,9 +24,10 @@ def cached(repo: str, revision: str | None) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
     except ImportError:
         return None
-    for name in ("model_index.json", "config.json"):
-        if isinstance(found := try_to_load_from_cache(repo, name, revision=revision), str):
-            return Path(found).parent if any(Path(found).parent.rglob("*.safetensors")) else None
+    with contextlib.suppress(ValueError):  # a name that no repository can have
+        for name in ("model_index.json", "config.json"):
+            if isinstance(found := try_to_load_from_cache(repo, name, revision=revision), str):
+                return Path(found).parent if any(Path(found).parent.rglob("*.safetensors")) else None
     return None
 
 

@@ -131,7 +131,7 @@ class Sources:
             self.note(f"The server must have {repo}{at}. If it does not, run the job with --download.")
             return Source(MODELS, repo)
         raise QuenchError(
-            f"model_path: neither the server nor the Hugging Face cache has {repo}{at}."
+            f"model_path: {repo}{at} is not a path here, and neither the server nor the Hugging Face cache has it."
             f"{nearest(repo, self.names(MODELS))} To fetch it from Hugging Face, add --download."
         )
 

@@ -4,12 +4,14 @@ import codecs
 import dataclasses
 import json
 import re
+import sys
+from pathlib import Path
 
 import pytest
 
 from comfyui_quench import QuenchError, job_workflow, run_job
 from comfyui_quench.cli.job import config as fields
-from comfyui_quench.cli.job import hub
+from comfyui_quench.cli.job import hub, links
 from comfyui_quench.cli.job.config import Config
 from comfyui_quench.cli.job.media import Media
 from comfyui_quench.compile.options import MODES
@@ -249,3 +251,20 @@ def test_where_results_go(tmp_path):
     for url, message in ((str(file), "cannot be written"), ("nowhere://bucket", "Protocol not known")):
         with pytest.raises(QuenchError, match=f"media_output_fs_url: .*{message}"):
             Media(url, tmp_path, None).check()
+
+
+def test_where_symbolic_links_are_not_allowed(tmp_path, monkeypatch):
+    """Windows without developer mode is simulated. Its junctions for folders cannot be."""
+
+    def refuse(*_, **__):
+        raise PermissionError(1, "A required privilege is not held")
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    target, path = tmp_path / "model.safetensors", tmp_path / "links" / "model.safetensors"
+    for content in (b"first", b"replaced"):
+        target.unlink(missing_ok=True)
+        target.write_bytes(content)
+        assert links.link(path, target) and path.read_bytes() == content and not links.link(path, target)
+    if sys.platform != "win32":
+        with pytest.raises(QuenchError, match=r"cannot be linked.*extra_model_paths"):
+            links.link(tmp_path / "links" / "folder", tmp_path)

@@ -122,6 +122,7 @@ def test_a_latent_is_that_of_the_same_nodes_wired_by_hand(server, job, saved):
     assert error(direct, expected) < 1e-4
     assert torch.equal(latent(job(saved, None, seed=7, guidance_scale=2.5)), direct)
     assert error(latent(job(saved, None, seed=7)), expected) > 0.01
+    assert latent(job(saved, None, num_inference_steps=1, num_frames=1)).isfinite().all()
 
 
 def test_a_picture_from_saved_conditioning(job, models, saved):
@@ -278,6 +279,7 @@ def test_a_hugging_face_id_is_downloaded_only_when_asked(server, models, saved, 
         ({}, {"width": 4104}, "width of 4104 exceeds max_width, 4096"),
         ({}, {"seconds": 60}, "frame count of 1440 exceeds max_num_frames"),
         ({"model_path": "tiny_flx.safetensors"}, {}, "Did you mean tiny_flux.safetensors"),
+        ({"model_path": "no--such/model"}, {}, "add --download"),
         ({"model_path": f"{REPO}/vae"}, {}, "neither a path on this machine nor in the server's"),
         ({"sampler_name": "eular"}, {}, r"refused the workflow.\nKSampler: .*sampler_name: 'eular'"),
         ({}, {"conditioning": "absent.safetensors"}, "not in the input or output folder"),
@@ -416,6 +418,7 @@ def conditioning_file(path, text, pooled):
         ("flux", (16, 4, 6), True),
         ("schnell", (16, 4, 6), False),
         ("flux2", (128, 2, 3), True),
+        ("wan", (48, 2, 2, 3), True),
         ("sdxl", (4, 4, 6), True),
         pytest.param("chroma", (16, 4, 6), True, marks=pytest.mark.slow),
         pytest.param("zimage", (16, 4, 6), True, marks=pytest.mark.slow),
@@ -423,6 +426,7 @@ def conditioning_file(path, text, pooled):
 )
 def test_each_family_samples_and_follows_its_guidance(job, models, tmp_path, family, shape, guided):
     sizes = {"addition_time_embed_dim": 256, "projection_class_embeddings_input_dim": 1568} if family == "sdxl" else {}
+    sizes |= {"in_channels": 48, "out_channels": 48} if family == "wan" else {}  # as Wan 2.2 5B
     tiny(family, **sizes).save_pretrained(models / f"small_{family}")
     fields = conditioning_file(tmp_path / "text.safetensors", 48, 32) | {"model_path": f"small_{family}"}
     low, high = (latent(job(fields, None, guidance_scale=scale)) for scale in (2, 6))
@@ -453,16 +457,34 @@ def test_a_flux_pipeline_from_prompt_to_picture(job, models):
 
 
 @pytest.mark.slow
-def test_an_sdxl_checkpoint_goes_through_the_stock_loader(server, job, tmp_path):
+def test_an_sd15_checkpoint_in_bfloat16_and_compiled(server, job, tmp_path):
+    """The stock loader takes no dtype, so its weights are cast as they are used."""
+    fields = checkpoint(server, "sd15", tmp_path) | conditioning_file(tmp_path / "text.safetensors", 768, 768)
+    plain = latent(job(fields, None))
+    for more in ({}, {"quant_algo": "int8"}):
+        config = QUICK | fields | more | {"torch_dtype": "bfloat16", "disable_torch_compile": False}
+        workflow = job_workflow(config, server=server.url)
+        inputs(workflow, "QuenchCompile")["backend"] = "eager"  # traces, and builds nothing
+        result, report = server.results((outputs := server.run(workflow)) | {"show": outputs["report_json"]})
+        assert report["blocks_compiled"] and not report["blocks_eager"] and 1e-3 < error(result, plain) < 0.1
+
+
+def checkpoint(server, family, scratch):
     from support.models import write_files
 
-    tensors = {f"model.diffusion_model.{k}": v for k, v in load_file(write_files("sdxl", tmp_path)).items()}
+    tensors = {f"model.diffusion_model.{k}": v for k, v in load_file(write_files(family, scratch)).items()}
     (folder := server.base / "models" / "checkpoints").mkdir(exist_ok=True)
-    save_file(tensors, folder / "koala.safetensors")
-    fields = conditioning_file(tmp_path / "text.safetensors", 2048, 1280) | {"model_path": "koala.safetensors"}
+    save_file(tensors, folder / f"{family}.safetensors")
+    return {"model_path": f"{family}.safetensors"}
+
+
+@pytest.mark.slow
+def test_an_sdxl_checkpoint_goes_through_the_stock_loader(server, job, tmp_path):
+    fields = checkpoint(server, "sdxl", tmp_path) | conditioning_file(tmp_path / "text.safetensors", 2048, 1280)
     plain, small = (job(fields | more, None, size="64x64") for more in ({}, {"quant_algo": "int8", "warmup_steps": 1}))
     assert 0 < error(latent(small), latent(plain)) < 0.1 and small.report["bytes"] < 0.5 * plain.report["bytes"]
 
+    tensors = load_file(server.base / "models" / "checkpoints" / fields["model_path"])
     parts = {"first_stage_model.x": torch.ones(1), "conditioner.x": torch.ones(1)}
     save_file(tensors | parts, tmp_path / "whole.safetensors")
     workflow = job_workflow({"model_path": tmp_path / "whole.safetensors"}, "a fox", server=server.url)
