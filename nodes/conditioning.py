@@ -21,8 +21,9 @@ def _roots() -> tuple[Path, Path]:
 
 def _find(name: str) -> Path:
     parts = _inside(name, "the input or output folder")
-    if path := next((path for root in _roots() if (path := root.joinpath(*parts)).is_file()), None):
-        return path
+    for root in _roots():
+        if (path := root.joinpath(*parts)).is_file():
+            return path
     raise QuenchError(f"{name!r} is not in the input or output folder. Put it in input/{FOLDER}, or choose another.")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +27,7 @@ class Media:
         self._as_url, self._public = "://" in url, public_url
         url = re.sub(r"^\w+://", lambda scheme: scheme[0].lower(), url)
         if url.startswith("file://"):
-            url = re.sub(r"^/(?=[A-Za-z]:)", "", unquote(url.removeprefix("file://")))  # file:///C:/folder
+            url = _local_path(url)
         self.url = url if "://" in url else os.path.abspath(start / os.path.expanduser(url))
         with self._explaining():
             self._files, self._root = fsspec.core.url_to_fs(self.url)
@@ -79,3 +80,18 @@ class Media:
                 f"media_output_fs_url: {self.url} cannot be written: {cause.rstrip('.')}. Fix that, or choose another "
                 "place."
             ) from None
+
+
+def _local_path(url: str) -> str:
+    """Not through urlsplit, which would cut a folder's name at a # or a ?."""
+    host, slash, rest = unquote(url.removeprefix("file://")).replace("\\", "/").partition("/")
+    if host.lower() in ("", "localhost"):
+        return rest if re.match(r"[A-Za-z]:", rest) else f"/{rest}"
+    if host in (".", "..", "~") or re.fullmatch(r"[A-Za-z]:", host):
+        return host + slash + rest
+    if sys.platform == "win32":
+        return f"//{host}/{rest}"
+    raise QuenchError(
+        f"media_output_fs_url: in {url}, {host} is the name of a machine. Write file:///{host}/{rest} for a folder "
+        "here, or a plain path."
+    )

@@ -141,12 +141,10 @@ class Sources:
                 return source._replace(path=path)
         self._require_nearby(field, str(path), shelves[0])
         shelf = CHECKPOINTS if CHECKPOINTS in shelves and _is_checkpoint(path) else shelves[0]
-        beside = path.is_file() and ("-of-" in path.name or (path.parent / "config.json").exists())
-        target = path.parent if beside else path  # the loader reads other shards and the config too
-        name = links.link_name(target, target.name if beside else label)
-        if self.server and links.link(self._root(shelf) / name, target):
-            self.note(f"Linked {target} into {self._root(shelf) / links.FOLDER}, so that the server can read it.")
-        return Source(shelf, os.path.join(*name.split("/"), *[path.name] * beside), path)
+        name, targets = links.plan(field, path, label)
+        if self.server and links.link_all(self._root(shelf), targets):
+            self.note(f"Linked {path} into {self._root(shelf) / links.FOLDER}, so that the server can read it.")
+        return Source(shelf, str(name), path)
 
     def _root(self, shelf: str) -> Path:
         roots = [Path(root) for root in self._catalog["folders"][shelf]]

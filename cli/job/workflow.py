@@ -48,7 +48,7 @@ def build(
         return dict(graph)
     _note_unused(config, request, family, note)
     cfg = request.guidance_scale if family.guidance == "cfg" else 1.0
-    sampling = {
+    sampling: dict[str, Any] = {
         "positive": _guided(graph, positive, request, family),
         "negative": negative,
         "cfg": cfg,
@@ -57,7 +57,7 @@ def build(
     }
     latent = graph.add("latent", "Preparing", family.latent, **_shape(request, family), batch_size=1)
     texts = {"conditioning": sampling["positive"], "negative": negative}
-    trial = {"clip": clip, "prompts": config.calibration_prompt} if config.calibration_prompt else texts
+    trial: dict[str, Any] = {"clip": clip, "prompts": config.calibration_prompt} if config.calibration_prompt else texts
     trial |= {"latent": latent, "steps": min(request.num_inference_steps, _CALIBRATION_STEPS), "cfg": cfg}
     model = _speed(graph, config, _model(graph, config, parts, trial))
     if config.warmup_steps:

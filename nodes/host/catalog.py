@@ -26,7 +26,7 @@ _CHECKPOINTS = Shelf("checkpoints", ())
 
 
 def catalog() -> dict[str, Any]:
-    names = {name: shelf.names() for name, shelf in _SHELVES.items()} | {"checkpoints": []}
+    names: dict[str, list[str]] = {name: shelf.names() for name, shelf in _SHELVES.items()} | {"checkpoints": []}
     return {
         "format_version": FORMAT_VERSION,
         "quench": __version__,

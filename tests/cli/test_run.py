@@ -248,6 +248,10 @@ def test_where_results_go(tmp_path):
     assert Media(folder.as_uri(), tmp_path, None).write("id", ".png", b"1") == (str(file), file.as_uri())
     assert Media(folder.name, tmp_path, None).write("id", ".png", b"2") == (str(file), str(file))
     assert [path.read_bytes() for path in folder.rglob("*.*")] == [b"2"]
+    assert Media(folder.as_uri().replace("//", "//localhost"), tmp_path / "elsewhere", None).url == str(folder)
+    if sys.platform != "win32":
+        with pytest.raises(QuenchError, match="nas is the name of a machine"):
+            Media("file://nas/share", tmp_path, None)
     for url, message in ((str(file), "cannot be written"), ("nowhere://bucket", "Protocol not known")):
         with pytest.raises(QuenchError, match=f"media_output_fs_url: .*{message}"):
             Media(url, tmp_path, None).check()
@@ -268,3 +272,27 @@ def test_where_symbolic_links_are_not_allowed(tmp_path, monkeypatch):
     if sys.platform != "win32":
         with pytest.raises(QuenchError, match=r"cannot be linked.*extra_model_paths"):
             links.link(tmp_path / "links" / "folder", tmp_path)
+
+
+def test_only_the_model_is_linked(tmp_path):
+    home, root = tmp_path / "home", tmp_path / "home" / "ComfyUI" / "models"
+    shards = ["m[1]-00001-of-00002.safetensors", "m[1]-00002-of-00002.safetensors", "m[1].safetensors.index.json"]
+    parts = ["sd/model_index.json", "sd/unet/model.safetensors"]
+    for name in (*shards, *parts, "lord-of-the-rings.safetensors", "config.json", "diary.txt"):
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).touch()
+
+    def seen(path):
+        name, targets = links.plan("model_path", home / path, Path(path).name)
+        links.link_all(root, targets)
+        assert (root / name).samefile(home / path)
+        return sorted(file.name for file in root.joinpath(*name.parts[:2]).iterdir())
+
+    assert seen(shards[0]) == ["config.json", *shards]
+    assert seen("lord-of-the-rings.safetensors") == ["config.json", "lord-of-the-rings.safetensors"]
+    assert seen("sd/unet") == seen(parts[1]) == ["model_index.json", "unet"]
+    (home / "config.json").unlink()
+    assert seen(shards[0]) == shards
+    for path, message in (("", "holds the server's own model folders"), ("ComfyUI", "holds no safetensors")):
+        with pytest.raises(QuenchError, match=message):
+            seen(path)

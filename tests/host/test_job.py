@@ -160,6 +160,7 @@ def test_quant_algo(job, saved, name, stored):
     assert 0 < error(latent(result), latent(job(saved))) < (0.3 if stored == "uint4" else 0.1)
 
 
+@pytest.mark.slow
 def test_a_calibration_from_the_configs_prompts_or_from_a_file(server, job, saved):
     fields = LATENT | {"quant_algo": "W8A8_SQ_PER_CHANNEL"}
     workflow = job_workflow(QUICK | fields | {"calibration_prompt": "a hen"}, "a fox", server=server.url)
@@ -223,7 +224,7 @@ def test_a_folder_outside_the_servers_is_linked(server, job, models, saved, tmp_
             job(saved | {"model_path": folder})
     assert torch.equal(latent(job({"model_path": folder} | LATENT, negative_prompt="blur")), expected)
     assert "Linked" in job.notes[0]
-    file = folder / "transformer" / "diffusion_pytorch_model.safetensors"
+    file = shutil.copytree(folder / "transformer", tmp_path / "alone") / "diffusion_pytorch_model.safetensors"
     assert torch.equal(latent(job(saved | {"model_path": file})), expected)
 
 
