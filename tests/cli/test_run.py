@@ -270,8 +270,9 @@ def test_where_symbolic_links_are_not_allowed(tmp_path, monkeypatch):
         target.write_bytes(content)
         assert links.link(path, target) and path.read_bytes() == content and not links.link(path, target)
     if sys.platform != "win32":
+        (tmp_path / "wan").mkdir()
         with pytest.raises(QuenchError, match=r"cannot be linked.*extra_model_paths"):
-            links.link(tmp_path / "links" / "folder", tmp_path)
+            links.link(tmp_path / "links" / "folder", tmp_path / "wan")
 
 
 def test_only_the_model_is_linked(tmp_path):
