@@ -55,7 +55,8 @@ def _part(x: torch.Tensor, layer: Any) -> torch.Tensor:
         return rows[:: max(1, len(rows) // _ROWS)][:_ROWS].clone()
     sides = [max(_SIDE, size * dilation) for size, dilation in zip(layer.kernel_size, layer.dilation, strict=True)]
     x = x[:1] if x.ndim > len(sides) + 1 else x
-    return x[(..., *(slice(side) for side in sides))].clone()
+    crop: Any = (..., *map(slice, sides))
+    return x[crop].clone()
 
 
 def _eager(model: Any) -> Any:

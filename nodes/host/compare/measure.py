@@ -82,7 +82,7 @@ def compare(
         values.append(latent.float() if vae is None else vae.decode(latent).float())
         image = _preview(form, latent) if vae is None else _middle(values[-1])
         runs.append(Run(image.cpu(), bool(latent.isfinite().all() and values[-1].isfinite().all()), *figures))
-    halfway = {"start_step": steps // 2, "last_step": steps // 2 + 1}
+    halfway: dict[str, Any] = {"start_step": steps // 2, "last_step": steps // 2 + 1}
     errors = layer_errors(model_a, model_b, lambda model: sample(model, latents[0].nan_to_num(0, 0, 0), **halfway))
     peak = float(values[0].max() - values[0].min()) if vae is None else 1.0
     squared = float((values[0] - values[1]).square().mean())

@@ -25,10 +25,8 @@ def headline(found: Comparison) -> str:
 
 
 def as_text(found: Comparison) -> str:
-    lines = [
-        headline(found),
-        *(f"{name}: {'; '.join(_figures(run, found))}" for name, run in zip("AB", found, strict=False)),
-    ]
+    lines = [headline(found)]
+    lines += [f"{name}: {'; '.join(_figures(run, found))}" for name, run in (("A", found.a), ("B", found.b))]
     worst = [f"  {_percent(error)}  {name}" for name, error in _worst(found.errors)]
     return "\n".join(lines + (["Largest errors by layer:", *worst] if worst else []))
 
