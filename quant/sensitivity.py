@@ -55,9 +55,9 @@ class Probe:
 
     def __init__(self, weight: torch.Tensor, kind: str, stats: LayerStats | None, name: str) -> None:
         dim = int(kind == "conv_transpose")
-        outputs = weight.shape[dim]
-        count = min(outputs, max(_OUTPUTS, _WEIGHTS * outputs // weight.numel()))
-        chosen = torch.randperm(outputs, generator=torch.Generator().manual_seed(0))[:count]
+        width = weight.shape[dim]
+        count = min(width, max(_OUTPUTS, _WEIGHTS * width // weight.numel()))
+        chosen = torch.randperm(width, generator=torch.Generator().manual_seed(0))[:count]
         self.weight = weight.detach().movedim(dim, 0)[chosen].movedim(0, dim).to("cpu", torch.float32).contiguous()
         self.name = name
         self.inputs = None  # [rows, taps, channels]
