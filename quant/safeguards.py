@@ -15,7 +15,8 @@ from .patterns import matches
 from .sensitivity import Probe
 from .statistics import LayerStats
 
-FLOAT_ACTIVATIONS = "float_activations"  # in a file's settings: why, by the key of each weight that keeps them
+# In a file's settings, each by the keys of weights: why they keep float activations, and what else was done to them.
+FLOAT_ACTIVATIONS, REMARKS = "float_activations", "remarks"
 
 OUTLIER = 3  # times the median channel's weights. Trained convolutions behind a norm stay near 2 or below
 NOTICEABLE = 0.015  # relative error of a layer's output. Int8 activations with no outliers give about 0.008

@@ -21,7 +21,7 @@ from ....quant.budget import held_bytes
 from ....quant.options import QuantOptions, one_of
 from ....quant.packed import PackedWeight
 from ....quant.recipe import Recipe, Weights
-from ....quant.safeguards import FLOAT_ACTIVATIONS, conv_hazard
+from ....quant.safeguards import FLOAT_ACTIVATIONS, REMARKS, conv_hazard
 from ....quant.selection import LayerInfo
 from ....quant.sensitivity import column_sizes
 from ....quant.tree import frozen
@@ -95,6 +95,7 @@ def fill(
             value = recipe.fit(name, decoded(value).to(patcher.load_device), f"{source.path}: {source.label(origin)}")
         else:
             record.remarks.pop(name, None)
+            record.remarks |= {name: remark} if (remark := _saved(at, REMARKS)) else {}
         if isinstance(value, PackedWeight):
             install(slot.module, value, dtype, patcher.offload_device)
             packed.add(name)
@@ -155,13 +156,18 @@ def _float_bytes(slot: Slot) -> int:
     return math.prod(slot.shape) * slot.dtype.itemsize
 
 
+def _saved(at: Placement, field: str) -> str | None:
+    texts = at.source.checkpoint.settings.get(field)
+    text = texts.get(at.source.parts[at.name][0]) if isinstance(texts, dict) else None
+    return text if isinstance(text, str) else None
+
+
 def _why_exact(name: str, at: Placement, unseen: PackedWeight | None) -> str | None:
     """A file that Quench examined says which layers keep float activations. Convolutions of others are examined now."""
-    reasons = at.source.checkpoint.settings.get(FLOAT_ACTIVATIONS)
+    examined = FLOAT_ACTIVATIONS in at.source.checkpoint.settings
     if not all(entry.matmul for entry in at.source.entries(at.name)):
-        saved = reasons.get(at.source.parts[at.name][0]) if isinstance(reasons, dict) else None
-        return saved if isinstance(saved, str) else "the checkpoint asks for float activations"
-    if reasons is None and unseen is not None and unseen.specs[0].kind == "conv" and not unseen.specs[0].smooth:
+        return _saved(at, FLOAT_ACTIVATIONS) or "the checkpoint asks for float activations"
+    if not examined and unseen is not None and unseen.specs[0].kind == "conv" and not unseen.specs[0].smooth:
         return conv_hazard(name, column_sizes(unseen.decode()))
     return None
 

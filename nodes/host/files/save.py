@@ -17,7 +17,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from ....errors import QuenchError
 from ....quant.checkpoint import AlreadyExists, Entry, save_checkpoint
 from ....quant.packed import PackedWeight
-from ....quant.safeguards import FLOAT_ACTIVATIONS
+from ....quant.safeguards import FLOAT_ACTIVATIONS, REMARKS
 from .. import lora
 from ..fork import fork
 from ..plan import Plan, plan_of
@@ -48,7 +48,8 @@ def save_model(source: Any, prefix: str) -> tuple[Path, list[str]]:
         left_out.append(f"ComfyUI's own quantization of {foreign} layers, which are stored as floats")
     settings = {"architecture": architecture.to_json(), "loras": records, "left_out": left_out}
     settings |= {"matmul": record.options.matmul, "lora": record.options.lora} if record else {}
-    settings |= {FLOAT_ACTIVATIONS: {f"{name}.weight": why for name, why in record.exact.items()}} if record else {}
+    for field, texts in ((FLOAT_ACTIVATIONS, record.exact), (REMARKS, record.remarks)) if record else ():
+        settings[field] = {f"{name}.weight": text for name, text in texts.items()}
     bar = comfy.utils.ProgressBar(1)
 
     def produce(key: str) -> torch.Tensor | PackedWeight:
