@@ -64,7 +64,9 @@ def test_sdnq_loads_the_folder(tmp_path, monkeypatch, make, flags, bound):
     assert len(packed) > 10 and not ours.warnings
     assert any(len(ours.entries[key].shape) == 4 for key in packed) == (make is tiny_unet and "no-quant" not in flags)
     for key, original in model.state_dict().items():
-        assert same(ours.read(key), fit(original, ours.entries[key].specs) if key in packed else original), key
+        assert same(
+            ours.read(key), fit(original, ours.entries[key].specs, effort="auto") if key in packed else original
+        ), key
     theirs = sdnq.load_sdnq_model(str(target / ours.component))
     layers = {f"{name}.weight": layer for name, layer in theirs.named_modules() if hasattr(layer, "sdnq_dequantizer")}
     assert layers.keys() == set(packed)
@@ -133,7 +135,7 @@ def test_a_single_file_becomes_our_format(single, tmp_path, capsys):
     types = {key.split("model.")[-1]: entry.stored_type for key, entry in result.entries.items() if entry.packed}
     assert types == {"blocks.0.attn.weight": "uint4", "blocks.0.ffn.weight": "int8", "blocks.1.attn.weight": "uint4"}
     for key, entry in result.entries.items():
-        assert same(result.read(key), fit(original[key], entry.specs) if entry.packed else original[key])
+        assert same(result.read(key), fit(original[key], entry.specs, effort="auto") if entry.packed else original[key])
         assert entry.dtype == original[key].dtype
     assert result.entries.keys() == original.keys() and result.metadata["config"] == '{"transformer": {}}'
     assert result.settings["weights_dtype"] == "uint4" and "'typo' matches no layer" in capsys.readouterr().err
