@@ -46,6 +46,8 @@ def is_loopback(host: str) -> bool:
 
 def start_head() -> tuple[subprocess.Popen[str], str]:
     """A process that holds a Ray instance until its `stdin` is closed, and the instance's address."""
+    os.environ.setdefault("RAY_AUTH_MODE", "token")  # or any user of this machine could run code through it
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     gpus = torch.cuda.device_count()
     command = [sys.executable, head.__file__, str(max(os.cpu_count() or 1, gpus)), str(gpus)]
     with tempfile.TemporaryFile("w+") as log:
@@ -78,9 +80,7 @@ class Cluster:
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
             raise QuenchError("Another node pack has started Ray in this server. Restart it, and use only one of them.")
         address = given_address()
-        if address is None:  # or any user of this machine could run code through it
-            os.environ.setdefault("RAY_AUTH_MODE", "token")
-            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        if address is None:
             self._head, address = start_head()
         import ray
         from ray._private import ray_constants

@@ -105,11 +105,14 @@ def test_cfg_runs_prompts_of_different_lengths_at_the_same_time(monkeypatch):
 
 
 class Residuals(comfy.controlnet.ControlBase):
-    """A ControlNet whose outputs are fixed."""
+    """A ControlNet whose outputs are fixed. Like one that needs room for its VAE, it has the MODEL loaded again."""
 
     def get_control(self, x, *_):
+        loaded = comfy.model_management.loaded_models(only_currently_used=True)
+        comfy.model_management.unload_all_models()
+        comfy.model_management.load_models_gpu(loaded)
         rng = torch.Generator().manual_seed(3)
-        adds = [torch.randn(1, 63, 256, generator=rng).repeat(len(x), 1, 1) for _ in range(3)]
+        adds = [torch.randn(1, count, 256, generator=rng).repeat(len(x), 1, 1) for count in (63, 20, 63)]
         return {"input": adds[:2], "output": [None, adds[2]], "middle": []}
 
 
@@ -144,6 +147,7 @@ def test_masks_references_controlnets_and_variants(case):
         model = parallel(source, **{mode: 2})
         assert error(sample(model, **options), expected) < 1e-4, mode
         assert case == "vace frames" or facts(model)["round_trips"] == 2
+        assert model.loaded_size() < model.model_size() / 2
 
 
 def test_a_video_with_a_timestep_for_each_frame():

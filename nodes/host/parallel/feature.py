@@ -42,7 +42,7 @@ _AROUND_A_PASS = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP
 
 def set_parallel(source: Any, sizes: Sizes) -> Any:
     out, feature = source.clone(), None
-    wrappers = {WrappersMP.PREPARE_SAMPLING: _prepare, WrappersMP.CALC_COND_BATCH: _side_by_side}
+    wrappers = {WrappersMP.OUTER_SAMPLE: _sample, WrappersMP.CALC_COND_BATCH: _side_by_side}
     for kind in wrappers:
         out.remove_wrappers_with_key(kind, KEY)
     out.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
@@ -61,18 +61,20 @@ def set_parallel(source: Any, sizes: Sizes) -> Any:
     return out
 
 
-def _prepare(executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around the whole run: a ControlNet that needs its VAE has the host load the MODEL again in the first step."""
+    patcher = executor.class_obj.model_patcher
     feature: Any = plan_of(patcher).features["parallel"]
     blocks, device = blocks_of(patcher), patcher.load_device
     if not management.is_device_cpu(device) and not shipping.is_shipped(patcher.model):  # a worker shares this card
         management.free_memory(shipping.share_of(blocks, grid_for(blocks, feature.sizes)), device)
         management.soft_empty_cache()
     with without_blocks(patcher, blocks):
-        return executor(patcher, *args, **kwargs)
+        return executor(*args, **kwargs)
 
 
 def _on_detach(patcher: Any, unloaded: bool) -> None:
-    if unloaded:  # the host needs the memory, or the user has asked for it
+    if unloaded and patcher.model.current_patcher is None:  # the host needs the memory, or the user has asked for it
         shipping.recall(patcher.model)
 
 

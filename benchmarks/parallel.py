@@ -1,0 +1,147 @@
+"""Two workers against one process, with one thread each, on a Flux with one double and one single block of full width.
+
+With --predict it runs nothing, and prints what the bytes that each mode moves would mean for 8 GPUs.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from typing import NamedTuple
+
+import torch
+from block import import_host
+from compile_time import flux
+
+from comfyui_quench.cli.bench_timing import relative_error, table
+
+MODES = ("cfg", "dp", "ulysses", "ring", "tp", "fsdp")
+ROTATION = 1024  # bytes of position embedding for each token
+
+
+class Pass(NamedTuple):
+    """One prompt through all blocks. `weights` are those that one token meets in a block."""
+
+    tokens: int
+    width: int
+    blocks: int
+    weights: float
+    sums: int  # under tp, in all blocks
+    block_bytes: float = 0  # of all blocks
+    itemsize: int = 2
+
+    @property
+    def flops(self):
+        return self.blocks * self.tokens * (2 * self.weights + 4 * self.tokens * self.width)
+
+    @property
+    def hidden(self):
+        return self.tokens * self.width * self.itemsize
+
+    @property
+    def through_the_server(self):
+        return 2 * self.hidden + self.tokens * ROTATION
+
+    def exchanged(self, mode, ranks):
+        """The bytes that each worker sends."""
+        others = (ranks - 1) / ranks
+        ulysses = 4 * self.blocks * self.hidden / ranks * others
+        return {
+            "ulysses": ulysses,
+            "ring": 2 * self.blocks * self.hidden * others,
+            "tp": 2 * self.sums * self.hidden * others,
+            "fsdp": ulysses + self.block_bytes * others,
+        }.get(mode, 0)
+
+
+PASSES = {
+    "Flux, 1024 px": Pass(4608, 3072, 57, 113e6, 2 * 19 + 38, 11.9e9),
+    "Wan 14B, 720p, 81 frames": Pass(75600, 5120, 40, 299e6, 3 * 40, 14.1e9),
+}
+MACHINES = {"NVLink": (400e12, 200e9), "PCIe": (150e12, 15e9)}  # operations and bytes that a GPU manages in a second
+SERVER_BYTES_PER_SECOND, ROUND_TRIP_SECONDS = 5e9, 0.005
+EIGHT = {  # the passes of a step, the replicas, and the mode of the other devices
+    "ulysses_size 8": (1, 1, "ulysses"),
+    "ring_size 8": (1, 1, "ring"),
+    "tp_size 8": (1, 1, "tp"),
+    "fsdp_size 8": (1, 1, "fsdp"),
+    "cfg_size 2, ulysses_size 4": (2, 2, "ulysses"),
+    "dp_size 8, batch of 8": (8, 8, "dp"),
+}
+
+
+def predict():
+    for name, one in PASSES.items():
+        rows = []
+        for label, (passes, replicas, mode) in EIGHT.items():
+            sent = one.exchanged(mode, 8 // replicas)
+            server = passes * one.through_the_server / SERVER_BYTES_PER_SECOND + ROUND_TRIP_SECONDS
+            alone = {link: passes * one.flops / flops for flops, link in MACHINES.values()}
+            gains = [f"{seconds / (seconds / 8 + sent / link + server):.1f}x" for link, seconds in alone.items()]
+            rows.append([label, f"{sent / 1e9:.1f}", *gains])
+        print(f"{name}: {one.through_the_server / 1e9:.2f} GB through the server for each pass")
+        print(table(["predicted", "GB sent by each", *MACHINES], rows))
+
+
+@torch.inference_mode()
+def measure(args):
+    torch.set_num_threads(1)
+    import_host(torch.device("cpu"))
+    import comfy.model_management
+    import comfy.sample
+    import psutil
+
+    from comfyui_quench.nodes import QuenchParallel, QuenchQuantize
+    from comfyui_quench.nodes.host.report import build_report
+
+    source = flux(3072, 1, 1)
+    if args.weights_dtype != "float32":
+        source = QuenchQuantize.execute(source, weights_dtype=args.weights_dtype).result[0]
+    network = source.model.diffusion_model
+    whole = sum(map(comfy.model_management.module_size, (network.double_blocks, network.single_blocks)))
+    noise = torch.randn(1, 16, args.side // 8, args.side // 8)
+    prompts = [[[torch.randn(1, 128, 1024), {"pooled_output": torch.randn(1, 768)}]] for _ in range(2)]
+    one = Pass((args.side // 16) ** 2 + 128, 3072, 2, 113e6, 3, whole, 4)
+
+    def run(model):
+        """The result; and for a step after the first, its seconds and the CPU seconds of its longest path."""
+        marks = []
+
+        def mark(*_):
+            workers = build_report(model).get("parallel", {}).get("workers", ())
+            busy = [sum(psutil.Process(worker["pid"]).cpu_times()[:2]) for worker in workers]
+            marks.append((time.perf_counter(), time.process_time() + max(busy, default=0)))
+
+        settings = args.steps + 1, 3.0, "euler", "simple"
+        out = comfy.sample.sample(model, noise, *settings, *prompts, noise * 0, callback=mark, disable_pbar=True)
+        return out, *(statistics.median(b - a for a, b in itertools.pairwise(x)) for x in zip(*marks, strict=True))
+
+    expected, seconds, busy = run(source)
+    rows = [["one process", f"{seconds:.2f}", "", "", f"{whole / 1e6:.0f} MB", "", "", ""]]
+    for mode in args.modes:
+        model = QuenchParallel.execute(source, **{f"{mode}_size": 2}).result[0]
+        out, own_seconds, own_busy = run(model)
+        workers = build_report(model)["parallel"]["workers"]
+        held, sent = (max(worker[name] for worker in workers) for name in ("weight_bytes", "bytes_exchanged"))
+        formula = 2 * one.exchanged(mode, 2) - (whole / 2 if mode == "fsdp" else 0)  # one gather serves a batch
+        gains = f"{seconds / own_seconds:.2f}x", f"{busy / own_busy:.2f}x"
+        moved = f"{sent / (args.steps + 1) / 1e6:.1f}", f"{formula / 1e6:.1f}"
+        rows.append(
+            [mode, f"{own_seconds:.2f}", *gains, f"{held / whole:.2f}x", *moved, f"{relative_error(out, expected):.1e}"]
+        )
+    print(table(["", "step, s", "speed", "by CPU time", "weights", "MB sent", "formula", "error"], rows))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--weights-dtype", default="int8", help="or float32")
+    parser.add_argument("--side", type=int, default=384, help="of the image, in pixels")
+    parser.add_argument("--steps", type=int, default=3, help="that are timed")
+    parser.add_argument("--predict", action="store_true")
+    args = parser.parse_args()
+    predict() if args.predict else measure(args)
+
+
+if __name__ == "__main__":
+    main()
