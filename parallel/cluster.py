@@ -50,9 +50,9 @@ def start_head() -> tuple[subprocess.Popen[str], str]:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     gpus = torch.cuda.device_count()
     command = [sys.executable, head.__file__, str(max(os.cpu_count() or 1, gpus)), str(gpus)]
-    with tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, start_new_session=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, errors="replace", start_new_session=True
         )
         assert process.stdout is not None
         for line in process.stdout:

@@ -18,6 +18,7 @@ from support.parallel import build, parallel, sample, until, weights
 # isort: split
 import comfy.controlnet
 import comfy.model_management
+import comfy.sample
 
 from comfyui_quench.nodes import QuenchStepCache
 from comfyui_quench.nodes.host.attention import set_attention
@@ -93,12 +94,17 @@ def test_bfloat16_is_as_close_to_float_as_one_process(family):
 
 
 def test_cfg_runs_prompts_of_different_lengths_at_the_same_time(monkeypatch):
-    source, text = build("qwen"), torch.randn(1, 5, models.TEXT_DIM)
+    source, noise = build("qwen"), torch.randn(1, 16, 1, 14, 18)
+    prompts = [[[torch.randn(1, tokens, models.TEXT_DIM), {}]] for tokens in (37, 5)]
     flying, wait = [], POOL.wait
     monkeypatch.setattr(POOL, "wait", lambda *args: flying.append(len(POOL._flying)) or wait(*args))
-    model = parallel(source, cfg_size=2)
-    options = {"negative": {"cross_attn": text}, "callback": lambda step, *_: step or flying.clear()}
-    assert error(sample(model, **options), sample(source, **options)) < 1e-4
+
+    def picture(model):
+        second_step = {"callback": lambda step, *_: step or flying.clear()}
+        return comfy.sample.sample(model, noise, 2, 3.0, "euler", "simple", *prompts, noise * 0, **second_step)
+
+    expected, model = picture(source), parallel(source, cfg_size=2)
+    assert error(picture(model), expected) < 1e-4
     assert flying[0] == 2 and [worker["programs"] for worker in facts(model)["workers"]] == [2, 2]
     sample(model, cfg=1.0)
     assert "1 of 2 workers had nothing to do" in facts(model)["summary"]
