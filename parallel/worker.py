@@ -19,7 +19,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..compile.flatten import unflatten
-from ..compile.history import Process
+from ..compile.history import History, Process
 from ..compile.host import Host
 from ..compile.options import CompileOptions
 from ..compile.runner import Compiler, Runner
@@ -131,16 +131,19 @@ class Worker:
         if model.blocks.pop(name, None) is not None:
             gc.collect()
 
-    def keep_block(self, key: int, name: str, pickled: bytes, settings: CompileOptions | None) -> None:
-        """Everything of a block but its linear weights."""
+    def keep_block(self, key: int, name: str, pickled: bytes, compiling: tuple[CompileOptions, bool] | None) -> None:
+        """Everything of a block but its linear weights. `compiling` are the arguments of a `Compiler`."""
         model, block = self._models[key], pickle.loads(pickled).to(self._device)
         anatomy = anatomy_of(block)
         assert anatomy is not None
         self._guest.adopt(block, anatomy.crosses)
-        if settings is not None:
-            if not any(compiler.settings == settings for compiler in self._compilers):
-                self._compilers.append(Compiler(settings))
-            model.compiler = next(compiler for compiler in self._compilers if compiler.settings == settings)
+        if compiling is not None:
+            model.compiler = next(
+                (each for each in self._compilers if (each.settings, each.optional) == compiling), None
+            )
+            if model.compiler is None:
+                self._compilers.append(Compiler(*compiling))
+                model.compiler = self._compilers[-1]
             Runner(name, model.compiler, Host()).attach(block)
         model.blocks[name] = block
         model.bound.discard(name)
@@ -150,15 +153,12 @@ class Worker:
         model, trace, status = self._models[key], Trace(), dict[str, Any]()
         Context.mesh = self._mesh(replica=grid.replicas, ring=grid.ring, ulysses=grid.ulysses, tp=grid.tp)
         Context.sent = 0
-        if model.compiler is not None:
-            model.compiler.history.blocks.clear()
-            model.compiler.history.recompiles.clear()
         with self._guest.attention(backend, self._device, status) as Context.attend:
             values = self._follow(model, program, trace)
         wanted = program.wanted if Context.mesh.get_local_rank("tp") == 0 else ()
         status |= {
             "trace": trace,
-            "history": model.compiler and model.compiler.history,
+            **_compiled(model),
             "graphs_compiled": Process.graphs_compiled,
             "weight_bytes": _weight_bytes(model),
         }
@@ -214,6 +214,14 @@ class Worker:
     def arrange(self, grid: Grid) -> None:
         """All ranks make their groups together, also those that a small batch will leave idle."""
         self._mesh(replica=grid.replicas, ring=grid.ring, ulysses=grid.ulysses, tp=grid.tp)
+
+
+def _compiled(model: _Model) -> dict[str, Any]:
+    """How the model's blocks have run, and the recompiles since the last answer."""
+    history = model.compiler.history if model.compiler else History()
+    recompiles, history.recompiles = history.recompiles, []
+    ran = [name for name, block in model.blocks.items() if name in history.blocks and "forward" in vars(block)]
+    return {"blocks": [(name, history.ways[name], history.blocks[name]) for name in ran], "recompiles": recompiles}
 
 
 def _weight_bytes(model: _Model) -> int:

@@ -14,6 +14,7 @@ from comfyui_quench.parallel.cluster import start_head
 from comfyui_quench.parallel.pool import POOL
 from support import error, models
 from support.parallel import build, parallel, sample, until, weights
+from support.stepcache import smooth
 
 # isort: split
 import comfy.controlnet
@@ -145,7 +146,10 @@ CASES = ("flux control", "flux mask", "flux2 edit", "chroma plain", "qwen contro
 
 @pytest.mark.parametrize("case", [*CASES, "vace frames"])
 def test_masks_references_controlnets_and_variants(case):
-    source, extra = build(case.split()[0]), extras(case)
+    def stays(name):
+        return "blocks." not in name or name.startswith("double_blocks.0.img_mod")
+
+    source, extra = build(family := case.split()[0]), extras(case)
     options = {"positive": extra, "negative": extra}
     expected = sample(source, **options)
     assert not extra or error(sample(source), expected) > 1e-2
@@ -153,7 +157,7 @@ def test_masks_references_controlnets_and_variants(case):
         model = parallel(source, **{mode: 2})
         assert error(sample(model, **options), expected) < 1e-4, mode
         assert case == "vace frames" or facts(model)["round_trips"] == 2
-        assert model.loaded_size() < model.model_size() / 2
+        assert model.loaded_size() == sum(value.nbytes for name, value in weights(family).items() if stays(name))
 
 
 def test_a_video_with_a_timestep_for_each_frame():
@@ -241,7 +245,7 @@ def test_compiled_blocks_need_no_new_graph_for_a_lora_or_a_size(family, mode):
     graphs, lora = facts(base)["workers"][0]["graphs_compiled"], models.lora_tensors(weights(family))
     model, options = models.with_lora(base, lora), dict(size=(10, 22), tokens=20, cfg=1.0)
     assert error(sample(model, **options), sample(models.with_lora(source, lora), **options)) < 1e-4
-    assert facts(model)["workers"][0]["graphs_compiled"] == graphs > 0
+    assert facts(model)["workers"][0]["graphs_compiled"] == graphs > 0, models.report(model)["recompiles"]
     assert models.report(model)["blocks_compiled"] == (4 if family == "flux" else 2)
 
 
@@ -256,10 +260,10 @@ def test_inductor_at_int8():
 @pytest.mark.parametrize("mode", ["cfg_size", "ulysses_size"])
 @pytest.mark.parametrize(
     ("family", "method", "threshold"),
-    [("flux", "teacache", 30.0), ("wan", "teacache", 30.0), ("qwen", "first_block", 0.6)],
+    [("flux", "teacache", 9.0), ("wan", "teacache", 9.0), ("qwen", "first_block", 9.0)],
 )
 def test_the_step_cache_skips_the_same_steps_on_all_ranks(family, method, threshold, mode):
-    cached = QuenchStepCache.execute(build(family), method=method, threshold=threshold).result[0]
+    cached = QuenchStepCache.execute(smooth(family, build(family)), method=method, threshold=threshold).result[0]
     expected, skipped = sample(cached, steps=12), models.report(cached)["step_cache"]["skipped"]
     model = parallel(cached, **{mode: 2})
     assert error(sample(model, steps=12), expected) < 1e-4

@@ -15,11 +15,12 @@ import comfy.model_patcher
 from comfyui_quench.nodes import QuenchParallel
 
 _FLUX = dict(hidden_size=256, num_heads=4, axes_dim=[16, 24, 24], depth=2, depth_single_blocks=2)
+_FLUX2 = dict(global_modulation=True, mlp_silu_act=True, ops_bias=False, guidance_embed=False, vec_in_dim=None)
 _WAN = models.WAN | dict(dim=256, num_heads=4, num_layers=2)
 _QWEN = dict(num_attention_heads=4, attention_head_dim=64, axes_dims_rope=[16, 24, 24], num_layers=2)
 SPECS = {
     "flux": ("Flux", models.FLUX | _FLUX),
-    "flux2": ("Flux", models.FLUX | _FLUX | dict(global_modulation=True, mlp_silu_act=True, ops_bias=False)),
+    "flux2": ("Flux", models.FLUX | _FLUX | _FLUX2),
     "chroma": ("Chroma", models.CHROMA | _FLUX | dict(out_dim=256, hidden_dim=128, n_layers=2)),
     "wan": ("WAN21_T2V", _WAN),
     "wan_i2v": ("WAN21_I2V", _WAN | dict(model_type="i2v")),

@@ -178,10 +178,10 @@ class Parallel(Feature):
         worker["bytes_exchanged"] += answer.exchanged
         worker |= {name: status[name] for name in ("weight_bytes", "graphs_compiled")}
         call.layout.trace.update(status["trace"])
-        if (history := status["history"]) and call.plan.compiler:
-            for name, reason in history.blocks.items():
-                call.plan.compiler.history.ran(name, history.ways[name], reason)
-            call.plan.compiler.history.recompiles += history.recompiles if worker is self._workers[0] else []
+        if compiler := call.plan.compiler:
+            for block in status["blocks"]:
+                compiler.history.ran(*block)
+            compiler.history.recompiles += status["recompiles"] if worker is self._workers[0] else []
         if watch := attention._watch.get():
             ran, checksum = status["attention"]
             watch.ran.update(dict.fromkeys(ran))

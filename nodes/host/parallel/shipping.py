@@ -143,6 +143,7 @@ def _ship_block(
         plan.record.loras |= {packer.key(path): split.label for path, split in packer.loras.items() if split.label}
     rests = [packer.rest(rank, specs, layout) for rank, specs in enumerate(shipment.weights[name].specs)]
     sent["patch_bytes_sent"] += sum(map(len, rests))
-    settings = plan.compiler.settings if plan.compiler and name in layout.units and not layout.eager else None
+    compiler = plan.compiler if name in layout.units and not layout.eager else None
+    compiling = compiler and (compiler.settings, compiler.optional)
     shared = [POOL.share(each) for each in rests]
-    return [POOL.call(rank, "keep_block", shipment.key, name, shared[rank % grid.tp], settings) for rank in ranks]
+    return [POOL.call(rank, "keep_block", shipment.key, name, shared[rank % grid.tp], compiling) for rank in ranks]
