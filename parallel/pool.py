@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -57,10 +58,15 @@ def _shell() -> type:
 
 def check_devices(count: int, what: str, device: torch.device) -> None:
     """What can be known without starting Ray."""
+    if sys.platform == "win32":
+        raise QuenchError(
+            "Quench Parallel does not run on Windows, which has no NCCL, and where gloo cannot be kept on loopback. "
+            "Use WSL, or remove the node."
+        )
     if device.type not in ("cpu", "cuda"):
         raise QuenchError(f"Quench Parallel runs on CUDA, ROCm and CPUs, but this MODEL is on {device}. Remove it.")
     if device.type == "cuda" and not torch.distributed.is_nccl_available():
-        raise QuenchError("Quench Parallel needs NCCL on GPUs, which torch has only on Linux. Use WSL, or remove it.")
+        raise QuenchError("Quench Parallel needs NCCL on GPUs, and this build of torch lacks it. Install another.")
     if device.type == "cuda" and given_address() is None and count > torch.cuda.device_count():
         raise _too_few(count, what, f"this machine shows {torch.cuda.device_count()} GPUs")
 
@@ -104,10 +110,11 @@ class Pool:
     def everyone(self, method: str, *args: Any) -> list[Job]:
         return [self.call(rank, method, *args) for rank in range(self.size)]
 
-    def tell(self, method: str, *args: Any) -> None:
-        """For any thread: nothing waits for it."""
-        for actor in self._actors[: self.size]:
-            actor.call.remote(method, *args)
+    def tell(self, method: str, *args: Any, wait: bool = False) -> None:
+        """For any thread, and it never fails. It does not `wait` behind a step that was cancelled."""
+        told = [actor.call.remote(method, *args) for actor in self._actors[: self.size]]
+        if wait and told and not self._flying:
+            self._ray.wait(told, num_returns=len(told), timeout=10)
 
     def share(self, value: Any) -> Any:
         """An argument for several calls, stored once."""

@@ -86,8 +86,7 @@ class Worker:
         """`meeting` is a file if all ranks are on one machine, else rank 0's port."""
         if is_loopback(host):
             loopback = "lo0" if sys.platform == "darwin" else "lo"
-            os.environ.update({} if sys.platform == "win32" else {"GLOO_SOCKET_IFNAME": loopback})
-            os.environ["NCCL_SOCKET_IFNAME"] = loopback
+            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
         if threads:
             torch.set_num_threads(threads)
         if isinstance(meeting, str):

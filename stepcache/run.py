@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+import threading
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -18,6 +19,13 @@ _REHEARSAL_ERROR = 0.05  # far above bf16's rounding
 Proceed = Callable[[], torch.Tensor]
 
 
+class _Latest(threading.local):
+    """The memories of a thread's latest call. Under Quench Parallel, two threads' calls overlap."""
+
+    def __init__(self) -> None:
+        self.keys: list[Hashable] = []
+
+
 class Run:
     def __init__(self, stack: Stack, schedule: Schedule) -> None:
         self.stack, self.schedule = stack, schedule
@@ -25,7 +33,7 @@ class Run:
         self.refusal: str | None = None  # why this model's blocks cannot be skipped
         self._memories: dict[Hashable, Memory] = {}
         self._turns: collections.Counter[Hashable] = collections.Counter()
-        self._latest: list[Hashable] = []
+        self._latest = _Latest()
         self._rehearsed = False
 
     def call(
@@ -63,22 +71,22 @@ class Run:
             self._memories = {(p, n): self._memories[p, n] for p, turns in self._turns.items() for n in range(turns)}
             self._turns.clear()
             self.schedule.advance(sigma)
-        self._latest = []
+        self._latest.keys = []
         for part in parts:
-            self._latest.append((part, self._turns[part]))
-            self._memories.setdefault(self._latest[-1], Memory())
+            self._latest.keys.append((part, self._turns[part]))
+            self._memories.setdefault(self._latest.keys[-1], Memory())
             self._turns[part] += 1
 
     def _withdraw(self) -> None:
         """Trust nothing of the latest call."""
-        for key in self._latest:
+        for key in self._latest.keys:
             del self._memories[key]
             self._turns[key[0]] -= 1  # type: ignore[index]
-        self._latest = []
+        self._latest.keys = []
         self.schedule.revoke()
 
     def _pass(self, proceed: Proceed, batch: int, indicator: Indicator | None) -> tuple[torch.Tensor, Pass]:
-        schedule, keys = self.schedule, tuple(self._latest)
+        schedule, keys = self.schedule, tuple(self._latest.keys)
         memories = [self._memories[key] for key in keys]
 
         def usable(memory: Memory) -> bool:

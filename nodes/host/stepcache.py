@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,7 @@ def _refusal(network: nn.Module) -> str | None:
 class _Sampling:
     run: Run | None = None
     coefficients: str | None = None
-    call: Callable[[], Call | None] = lambda: None
+    latest: threading.local = field(default_factory=threading.local)  # has each thread's last `call`
     sigmas: torch.Tensor | None = None  # the host gives all calls of a step the same tensor
     sigma: float = 0.0
 
@@ -135,7 +136,8 @@ class StepCache(Feature):
         sigmas = call.options.get("sigmas", call.sigma)
         if sigmas is not sampling.sigmas:
             sampling.sigmas, sampling.sigma = sigmas, float(sigmas.max())
-        repeated, sampling.call = sampling.call() is call, weakref.ref(call)
+        repeated = getattr(sampling.latest, "call", lambda: None)() is call
+        sampling.latest.call = weakref.ref(call)
         with self._indicator(call.network) as indicator:
             parts = _parts(call, sampling.sigma, self.ranges)
             out = run.call(_repeatable(call, proceed), call.x, sampling.sigma, parts, indicator, repeated)

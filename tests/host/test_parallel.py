@@ -1,5 +1,6 @@
 """Quench Parallel's refusals, which need no worker, and one run on workers. The rest is in test_parallel_modes."""
 
+import dataclasses
 import importlib.util
 import sys
 
@@ -8,16 +9,24 @@ import torch
 
 from comfyui_quench import QuenchError
 from comfyui_quench.parallel.pool import POOL
+from comfyui_quench.parallel.sizes import Sizes
 from support import error, models
+from support.offload import CARD
 from support.parallel import build, parallel, sample, weights
 
 # isort: split
 import comfy.hooks
+import comfy.ldm.wan.model
+import comfy.model_management
 import comfy.sd
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
-from comfyui_quench.nodes import QuenchOffload
+from comfyui_quench.nodes import QuenchOffload, QuenchOptimize
+from comfyui_quench.nodes.host import optimize
 from comfyui_quench.nodes.host.attention import set_attention
+from comfyui_quench.nodes.host.parallel import shipping
+from comfyui_quench.nodes.host.parallel.checks import blocks_of
+from comfyui_quench.nodes.host.plan import change_plan
 
 pytest.importorskip("ray")
 LAYER = "diffusion_model.double_blocks.0.img_attn.qkv"
@@ -66,6 +75,38 @@ def test_a_hook_lora_is_refused():
         sample(parallel(build("flux"), cfg_size=2), positive={"hooks": hooks})
 
 
+def test_a_forward_that_another_pack_put_on_the_hosts_class_is_refused(monkeypatch):
+    monkeypatch.setattr(comfy.ldm.wan.model.WanSelfAttention, "forward", my_patch)
+    with pytest.raises(QuenchError, match=r"Another pack's WanSelfAttention\.forward \(.*test_parallel\.py\)"):
+        sample(parallel(build("wan"), cfg_size=2))
+
+
+def test_windows_is_refused(monkeypatch):
+    model = build("wan")
+    with monkeypatch.context() as patch, pytest.raises(QuenchError, match="does not run on Windows"):
+        patch.setattr(sys, "platform", "win32")
+        parallel(model, cfg_size=2)
+
+
+def test_an_offload_that_quench_optimize_chose_gives_way(monkeypatch):
+    source = build("flux")
+    small = dataclasses.replace(optimize.machine_of(source), room=source.model_size() // 10)
+    source.load_device = CARD
+    monkeypatch.setattr(optimize, "machine_of", lambda _: small)
+    streamed = QuenchOptimize.execute(source).result[0]
+    assert "offload" in models.report(streamed)
+    assert models.report(parallel(streamed, ring_size=2)).keys() & {"offload", "parallel"} == {"parallel"}
+
+
+def test_room_is_made_on_a_simulated_card_for_the_worker_that_shares_it(monkeypatch):
+    model, asked = build("wan"), []
+    model.load_device = torch.device("cuda")
+    monkeypatch.setattr(comfy.model_management, "free_memory", lambda needed, *_, **__: asked.append(needed))
+    monkeypatch.setattr(model, "memory_required", lambda shape: 10**10 * shape[0])
+    shipping.make_room(model, blocks_of(model), Sizes(tp_size=2).grid(4), (3, 16, 1, 8, 8))
+    assert asked == [3 * 10**10 + sum(x.nbytes for name, x in weights("wan").items() if "blocks." in name) // 2]
+
+
 def test_sizes_and_models_that_do_not_fit_are_refused_by_the_node(monkeypatch):
     with pytest.raises(QuenchError, match="ulysses_size 4 x tp_size 2 does not divide this model's 4 attention heads"):
         parallel(build("wan"), ulysses_size=4, tp_size=2)
@@ -109,5 +150,7 @@ def test_two_workers_equal_one_process_and_leave_the_input_as_it_was():
     # The host has loaded and patched only what runs in the server.
     in_blocks = [key for key in model.backup if "blocks." in key]
     assert in_blocks == ["diffusion_model.double_blocks.0.img_mod.lin.weight"]
+    change_plan(alone := model.clone(), features={})  # as Quench Compare does
+    assert torch.equal(sample(alone), expected)
     assert torch.equal(sample(source), expected)
     assert torch.equal(sample(parallel(model)), expected)

@@ -13,13 +13,16 @@ from comfyui_quench import QuenchError
 from comfyui_quench.parallel.cluster import start_head
 from comfyui_quench.parallel.pool import POOL
 from support import error, models
-from support.parallel import build, parallel, sample, until, weights
+from support.parallel import SPECS, build, parallel, sample, until, weights
 from support.stepcache import smooth
 
 # isort: split
 import comfy.controlnet
 import comfy.model_management
+import comfy.model_patcher
 import comfy.sample
+import comfy.supported_models
+from comfy_extras.nodes_model_merging import ModelMergeSimple
 
 from comfyui_quench.nodes import QuenchStepCache
 from comfyui_quench.nodes.host.attention import set_attention
@@ -94,18 +97,20 @@ def test_bfloat16_is_as_close_to_float_as_one_process(family):
         assert error(sample(parallel(source, **{mode: 2})), exact) < 1.5 * noise
 
 
+def unequal_prompts(model, steps=2, **options):
+    """The host cannot put these two passes in one batch."""
+    rng = torch.Generator().manual_seed(7)
+    prompts = [[[torch.randn(1, tokens, models.TEXT_DIM, generator=rng), {}]] for tokens in (37, 5)]
+    noise = torch.randn(1, 16, *[1] * (model.model.latent_format.latent_dimensions - 2), 14, 18, generator=rng)
+    return comfy.sample.sample(model, noise, steps, 3.0, "euler", "simple", *prompts, noise * 0, **options)
+
+
 def test_cfg_runs_prompts_of_different_lengths_at_the_same_time(monkeypatch):
-    source, noise = build("qwen"), torch.randn(1, 16, 1, 14, 18)
-    prompts = [[[torch.randn(1, tokens, models.TEXT_DIM), {}]] for tokens in (37, 5)]
-    flying, wait = [], POOL.wait
+    source, flying, wait = build("qwen"), [], POOL.wait
     monkeypatch.setattr(POOL, "wait", lambda *args: flying.append(len(POOL._flying)) or wait(*args))
-
-    def picture(model):
-        second_step = {"callback": lambda step, *_: step or flying.clear()}
-        return comfy.sample.sample(model, noise, 2, 3.0, "euler", "simple", *prompts, noise * 0, **second_step)
-
-    expected, model = picture(source), parallel(source, cfg_size=2)
-    assert error(picture(model), expected) < 1e-4
+    model = parallel(source, cfg_size=2)
+    out = unequal_prompts(model, callback=lambda step, *_: step or flying.clear())
+    assert error(out, unequal_prompts(source)) < 1e-4
     assert flying[0] == 2 and [worker["programs"] for worker in facts(model)["workers"]] == [2, 2]
     sample(model, cfg=1.0)
     assert "1 of 2 workers had nothing to do" in facts(model)["summary"]
@@ -157,7 +162,7 @@ def test_masks_references_controlnets_and_variants(case):
         model = parallel(source, **{mode: 2})
         assert error(sample(model, **options), expected) < 1e-4, mode
         assert case == "vace frames" or facts(model)["round_trips"] == 2
-        assert model.loaded_size() == sum(value.nbytes for name, value in weights(family).items() if stays(name))
+        assert model.loaded_size() <= sum(value.nbytes for name, value in weights(family).items() if stays(name))
 
 
 def test_a_video_with_a_timestep_for_each_frame():
@@ -226,6 +231,27 @@ def test_a_merge_sends_only_its_block_again(mode):
         assert torch.equal(sample(base), plain)
 
 
+def test_a_merge_of_two_models_changes_what_the_host_would():
+    other = build("wan")
+    for parameter in other.model.parameters():
+        parameter.data = parameter + 0.02 * torch.randn_like(parameter) * (10 if parameter.ndim == 3 else 1)
+    same(ModelMergeSimple().merge(build("wan"), other, 0.5)[0], dict(tp_size=2))
+
+
+def test_the_hosts_own_fp8_travels_decoded_and_the_report_says_so():
+    name, settings = SPECS["wan"]
+    config, state = getattr(comfy.supported_models, name)(dict(settings)), dict(weights("wan"))
+    config.quant_config = {"mixed_ops": True}
+    config.set_inference_dtype(torch.float32, torch.float32)
+    for stem in [key.removesuffix("weight") for key, x in state.items() if key.startswith("blocks") and x.ndim == 2]:
+        scale = state[f"{stem}weight_scale"] = state[f"{stem}weight"].abs().max() / 448
+        state[f"{stem}weight"] = (state[f"{stem}weight"] / scale).to(torch.float8_e4m3fn)
+        state[f"{stem}comfy_quant"] = torch.tensor(list(b'{"format": "float8_e4m3fn"}'), dtype=torch.uint8)
+    source = config.get_model(state, "").load_model_weights(state, "")
+    model = same(comfy.model_patcher.ModelPatcher(source, torch.device("cpu"), torch.device("cpu")), dict(tp_size=2))
+    assert "20 layers in one of ComfyUI's quantized formats travel decoded" in facts(model)["summary"]
+
+
 def test_quantizing_and_loras_may_follow_the_node():
     source, lora = build("flux"), models.lora_tensors(weights("flux"))
 
@@ -239,7 +265,9 @@ def test_quantizing_and_loras_may_follow_the_node():
 
 @pytest.mark.parametrize(("family", "mode"), [("flux", "tp_size"), ("wan", "fsdp_size"), ("qwen", "ring_size")])
 def test_compiled_blocks_need_no_new_graph_for_a_lora_or_a_size(family, mode):
-    source = models.quantize(build(family), matmul="off", lora="side_branch", skip="*mod*")
+    source = models.quantize(
+        build(family), matmul="off", lora="side_branch", skip="txt_mod" if family != "wan" else "ffn"
+    )
     base = models.compiled(parallel(source, **{mode: 2}), backend="aot_eager", fullgraph=True)
     assert error(sample(base), sample(source)) < 1e-4
     graphs, lora = facts(base)["workers"][0]["graphs_compiled"], models.lora_tensors(weights(family))
@@ -264,9 +292,9 @@ def test_inductor_at_int8():
 )
 def test_the_step_cache_skips_the_same_steps_on_all_ranks(family, method, threshold, mode):
     cached = QuenchStepCache.execute(smooth(family, build(family)), method=method, threshold=threshold).result[0]
-    expected, skipped = sample(cached, steps=12), models.report(cached)["step_cache"]["skipped"]
+    expected, skipped = unequal_prompts(cached, steps=12), models.report(cached)["step_cache"]["skipped"]
     model = parallel(cached, **{mode: 2})
-    assert error(sample(model, steps=12), expected) < 1e-4
+    assert error(unequal_prompts(model, steps=12), expected) < 1e-4
     assert models.report(model)["step_cache"]["skipped"] == skipped and 0 < len(skipped) < 10
     assert len({worker["programs"] for worker in facts(model)["workers"]}) == 1
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -122,6 +123,13 @@ def _attached(patcher: Any, blocks: Mapping[str, nn.Module]) -> Iterator[str]:
                 yield f"A patch of {path}.forward"
             if module._forward_hooks or module._forward_pre_hooks:
                 yield f"A forward hook on {path}"
+    classes = {cls for block in blocks.values() for module in block.modules() for cls in type(module).__mro__}
+    folder = os.path.dirname(comfy.model_management.__file__) + os.sep
+    for cls in classes:  # a worker imports the host's classes afresh
+        if cls.__module__.startswith("comfy.") and "forward" in vars(cls):
+            code = getattr(vars(cls)["forward"], "__code__", None)
+            if code is None or not code.co_filename.startswith(folder):
+                yield f"Another pack's {cls.__name__}.forward ({getattr(code, 'co_filename', 'not a function')})"
 
 
 def _name(patch: Any) -> str:

@@ -7,13 +7,12 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import comfy.model_management as management
 import torch
-from comfy.patcher_extension import CallbacksMP, WrappersMP, get_all_wrappers
+from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import nn
 
 from ....compile.arguments import by_name
@@ -30,11 +29,12 @@ from ....parallel.turns import Turns, lane
 from ..attention import OVERRIDE
 from ..blocks import _BOOKKEEPING
 from ..features import Call, Feature
+from ..optimize import drop_chosen_offload
 from ..plan import Layout, plan_of, set_feature
 from ..record import KEY
 from . import shipping
 from .checks import blocks_of, check_company, check_options, grid_for
-from .loading import without_blocks
+from .loading import decoded_layers, without_blocks
 
 _COUNTS = ("weight_bytes_sent", "patch_bytes_sent", "round_trips", "bytes_to_workers", "bytes_from_workers")
 _AROUND_A_PASS = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
@@ -47,6 +47,7 @@ def set_parallel(source: Any, sizes: Sizes) -> Any:
         out.remove_wrappers_with_key(kind, KEY)
     out.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
     if sizes.workers > 1:
+        drop_chosen_offload(out)
         grid_for(blocks_of(source), sizes)
         check_devices(sizes.workers, str(sizes), source.load_device)
         require_ray()
@@ -56,21 +57,19 @@ def set_parallel(source: Any, sizes: Sizes) -> Any:
             out.add_wrapper_with_key(kind, KEY, wrapper)
         out.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
     if feature or "parallel" in plan_of(out).features:
-        out.patches_uuid = uuid.uuid4()  # so that the host loads the shared tree afresh, with or without its blocks
         set_feature(out, "parallel", feature)
     return out
 
 
-def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
+def _sample(executor: Any, noise: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Around the whole run: a ControlNet that needs its VAE has the host load the MODEL again in the first step."""
     patcher = executor.class_obj.model_patcher
-    feature: Any = plan_of(patcher).features["parallel"]
-    blocks, device = blocks_of(patcher), patcher.load_device
-    if not management.is_device_cpu(device) and not shipping.is_shipped(patcher.model):  # a worker shares this card
-        management.free_memory(shipping.share_of(blocks, grid_for(blocks, feature.sizes)), device)
-        management.soft_empty_cache()
+    if not isinstance(feature := plan_of(patcher).features.get("parallel"), Parallel):
+        return executor(noise, *args, **kwargs)
+    blocks = blocks_of(patcher)
+    shipping.make_room(patcher, blocks, grid_for(blocks, feature.sizes), noise.shape)
     with without_blocks(patcher, blocks):
-        return executor(*args, **kwargs)
+        return executor(noise, *args, **kwargs)
 
 
 def _on_detach(patcher: Any, unloaded: bool) -> None:
@@ -80,9 +79,9 @@ def _on_detach(patcher: Any, unloaded: bool) -> None:
 
 def _side_by_side(executor: Any, model: Any, conds: list[Any], x: torch.Tensor, sigma: Any, options: Any) -> Any:
     """The host joins the passes in one batch only if their prompts are equally long and its own card has the room."""
-    feature: Any = plan_of(model.current_patcher).features["parallel"]
+    feature = plan_of(model.current_patcher).features.get("parallel")
     given = [index for index, cond in enumerate(conds) if cond]
-    if feature.sizes.cfg_size == 1 or len(given) < 2 or _may_keep_state(options):
+    if not isinstance(feature, Parallel) or feature.sizes.cfg_size == 1 or len(given) < 2 or _may_keep_state(options):
         return executor(model, conds, x, sigma, options)
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
@@ -100,8 +99,9 @@ def _side_by_side(executor: Any, model: Any, conds: list[Any], x: torch.Tensor, 
 def _may_keep_state(options: dict[str, Any]) -> bool:
     """Whether another node's code runs in a pass, and might be confused by a second one."""
     inner = options.get("transformer_options", {})
-    wrappers = sum(len(get_all_wrappers(kind, inner)) for kind in _AROUND_A_PASS)
-    return wrappers > 2 or _is_patched(inner) or bool({"model_function_wrapper", "registered_hooks"} & options.keys())
+    keyed = (each for kind in _AROUND_A_PASS for each in inner.get("wrappers", {}).get(kind, {}).items())
+    foreign = any(wrappers and not str(key).startswith(KEY) for key, wrappers in keyed)
+    return foreign or _is_patched(inner) or bool({"model_function_wrapper", "registered_hooks"} & options.keys())
 
 
 def _is_patched(options: dict[str, Any]) -> bool:
@@ -132,6 +132,11 @@ class Parallel(Feature):
         self._counts.update(sent)
         self._workers = [each | {"programs": 0, "bytes_exchanged": 0} for each in POOL.described]
         self._run = key, grid, blocks
+        if decoded := decoded_layers(blocks):
+            self._notes.append(
+                f"{len(decoded)} layers in one of ComfyUI's quantized formats travel decoded, and Quench Quantize "
+                "would keep them small"
+            )
         if grid.ring > 1:
             self._notes.append("the ring runs on PyTorch's attention")
 
@@ -191,10 +196,12 @@ class Parallel(Feature):
         idle = sum(not worker["programs"] for worker in self._workers)
         if self._run is not None and 0 < idle < len(self._workers):
             self._notes.append(
-                f"{idle} of {len(self._workers)} workers had nothing to do: cfg_size needs a cfg above 1, and dp_size "
-                "a batch at least as large"
+                f"{idle} of {len(self._workers)} workers had nothing to do: dp_size needs a batch at least as large, "
+                "and cfg_size a cfg above 1 (with another node's patch, also prompts that ComfyUI can batch)"
             )
             logging.warning("Quench: %s.", self._notes[-1])
+        if self._run is not None:
+            POOL.tell("free_memory", wait=True)  # of its activations, before the VAE needs the card
         self._run = None
 
     def report(self) -> dict[str, Any]:

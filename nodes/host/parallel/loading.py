@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import comfy.model_management as management
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
-from .checks import ROOT, block_of
+from ..weights import is_packed
+from .checks import ROOT, block_of, linears
 
 _READ_BY_THE_STEP_CACHE = ROOT + "double_blocks.0.img_mod."
 _EVERYTHING = 1e32  # the host's own budget for that
@@ -19,10 +22,16 @@ def block_bytes(blocks: Mapping[str, nn.Module]) -> int:
     return sum(management.module_size(block) for block in blocks.values())
 
 
+def decoded_layers(blocks: Mapping[str, nn.Module]) -> list[Any]:
+    """Those in one of the host's quantized formats, which workers cannot cut."""
+    layers = (layer for block in blocks.values() for layer in linears(block).values())
+    return [layer for layer in layers if isinstance(layer.weight, QuantizedTensor) and not is_packed(layer.weight)]
+
+
 @contextlib.contextmanager
 def without_blocks(patcher: Any, blocks: Mapping[str, nn.Module]) -> Iterator[None]:
     """The module tree stays whole, so that later nodes, and MODELs that share it, see nothing of this."""
-    cls, size = type(patcher), patcher.model_size()
+    cls, size, identity = type(patcher), patcher.model_size(), patcher.patches_uuid
 
     def stays(key: str) -> bool:
         return block_of(key, blocks) is None or key.startswith(_READ_BY_THE_STEP_CACHE)
@@ -39,10 +48,11 @@ def without_blocks(patcher: Any, blocks: Mapping[str, nn.Module]) -> Iterator[No
             patcher.patches = everything
 
     vars(patcher).update(_load_list=load_list, load=load)
+    patcher.patches_uuid = uuid.uuid5(identity, "without blocks")  # so that any other load of the tree starts afresh
     if not patcher.is_dynamic():  # that one reserves addresses by its size, for every MODEL of this tree
         patcher.size = max(size - block_bytes(blocks), 1)
     try:
         yield
     finally:
         del patcher._load_list, patcher.load
-        patcher.size = size
+        patcher.size, patcher.patches_uuid = size, identity

@@ -20,7 +20,7 @@ from ....parallel.shards import Slice, Weight, Weights, cut_weight, divide_the_r
 from ....quant.fit import refit
 from ....quant.tree import copy_tree, frozen
 from .. import lora
-from ..fork import LOAD_STATE
+from ..blocks import ComfyHost
 from ..plan import Layout
 from ..record import record_of
 from ..weights import is_packed, unwrap
@@ -56,10 +56,9 @@ class Packer:
 
     def rest(self, rank: int, specs: dict[str, str], layout: Layout) -> bytes:
         """The block without its linear weights: structure, norms, biases and side branches."""
-        copy = copy_tree(self._block, drop=LOAD_STATE.__contains__)[id(self._block)]
+        copy = copy_tree(self._block, drop=ComfyHost.is_load_state)[id(self._block)]
         for path, module in copy.named_modules():
             if path not in self._layers:
-                vars(module).update({name: [] for name in ("weight_function", "bias_function") if name in vars(module)})
                 for name in [name for name, value in module._parameters.items() if value is not None]:
                     module._parameters[name] = frozen(self._small(path, name))
         for path, layer in self._layers.items():
@@ -93,7 +92,10 @@ class Packer:
     def _small(self, path: str, name: str) -> torch.Tensor:
         key = self.key(path, name)
         value = self._original(key).detach().to("cpu", torch.float32, copy=True)
-        return comfy.lora.calculate_weight(self._patcher.patches.get(key, []), value, key).to(self._dtype)
+        # The host patches nothing in a module whose children have parameters, such as the modulation of Wan's block.
+        leaf = not any(True for child in self._block.get_submodule(path).children() for _ in child.parameters())
+        patches = self._patcher.patches.get(key, []) if leaf else []
+        return comfy.lora.calculate_weight(patches, value, key).to(self._dtype)
 
     def _weight(self, path: str) -> Weight:
         key, merged = self.key(path), self.loras[path].merged

@@ -6,7 +6,7 @@ import itertools
 import pickle
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from torch import nn
 from ....parallel.pool import POOL, Job
 from ....parallel.sizes import Grid
 from ..plan import Layout, Plan
-from .loading import block_bytes
+from .loading import block_bytes, decoded_layers
 from .packing import Packer
 
 _GRACE_SECONDS = 30  # the host frees a node's old MODEL before it makes the new one
@@ -76,7 +76,8 @@ def is_shipped(model: Any) -> bool:
 
 
 def recall(model: Any) -> None:
-    _drop(lambda tree, _: tree is model)
+    """Returns when the memory is free, as the host is about to measure it."""
+    _drop(lambda tree, _: tree is model, wait=True)
 
 
 def _sweep() -> None:
@@ -90,15 +91,34 @@ def _sweep_later() -> None:
         timer.start()
 
 
-def _drop(chosen: Callable[[Any, Shipment], bool]) -> None:
+def _drop(chosen: Callable[[Any, Shipment], bool], wait: bool = False) -> None:
     with _lock:
         for tree in [tree for tree, shipment in _shipments.items() if chosen(tree(), shipment)]:
-            POOL.tell("drop", _shipments.pop(tree).key)
+            POOL.tell("drop", _shipments.pop(tree).key, wait=wait)
 
 
-def share_of(blocks: Mapping[str, nn.Module], grid: Grid) -> int:
-    """The bytes that one worker needs, roughly."""
-    return block_bytes(blocks) // (grid.tp * grid.fsdp) + int(management.minimum_inference_memory())
+def _share_of(model: Any, blocks: Mapping[str, nn.Module], grid: Grid) -> int:
+    """The bytes of weights on one worker, roughly."""
+    itemsize = model.get_dtype_inference().itemsize
+    whole = block_bytes(blocks) + sum(x.weight.numel() * itemsize - x.weight.nbytes for x in decoded_layers(blocks))
+    gathered = 2 * whole // len(blocks) if grid.fsdp > 1 else 0
+    return (whole // grid.fsdp + gathered) // grid.tp
+
+
+def _form(model: Any, grid: Grid) -> Hashable:
+    return POOL.epoch, grid.workers, grid.tp, grid.fsdp, model.get_dtype_inference()
+
+
+def make_room(patcher: Any, blocks: Mapping[str, nn.Module], grid: Grid, shape: Sequence[int]) -> None:
+    """A worker shares the server's card, and the host knows nothing of what it is about to need."""
+    model, shipment = patcher.model, _shipments.get(weakref.ref(patcher.model))
+    needed = max(patcher.memory_required(shape), management.minimum_inference_memory())
+    if shipment is None or shipment.form != _form(model, grid) or len(shipment.weights) < len(blocks):
+        needed += _share_of(model, blocks, grid)
+    if not management.is_device_cpu(patcher.load_device):
+        own = [each for each in management.current_loaded_models if each.model and each.model.model is model]
+        management.free_memory(needed, patcher.load_device, keep_loaded=own)
+        management.soft_empty_cache()
 
 
 def ship(
@@ -106,15 +126,16 @@ def ship(
 ) -> tuple[int, dict[str, int]]:
     """Returns the key under which the workers hold the blocks, and the bytes that were sent."""
     model, sent = patcher.model, {"weight_bytes_sent": 0, "patch_bytes_sent": 0}
-    form = POOL.epoch, grid.tp, grid.fsdp, model.get_dtype_inference()
+    form = _form(model, grid)
     with _lock:
         _drop(lambda tree, old: old.form != form if tree is model else tree is None or old.owner() is None)
         shipment = _shipments.setdefault(weakref.ref(model), Shipment(form, weakref.ref(owner)))
         shipment.owner = weakref.ref(owner)
     POOL.wait(POOL.everyone("arrange", grid), poll)
     if not shipment.weights:
-        room = POOL.wait(POOL.everyone("free_memory"), poll)
-        if any(free is not None and free < share_of(blocks, grid) for free in room):
+        management.soft_empty_cache()
+        needed = _share_of(model, blocks, grid) + management.minimum_inference_memory()
+        if any(free is not None and free < needed for free in POOL.wait(POOL.everyone("free_memory"), poll)):
             _drop(lambda tree, _: tree is not model)
     if shipment.rest != (rest := (patcher.patches_uuid, weakref.ref(plan))):
         shipment.rest = None
