@@ -20,7 +20,8 @@ EXTRAS = (  # a title, our options and sdnq's
 def with_outliers(work):
     """Trained layers have a few input channels that are far larger than the rest."""
     work.inputs[0][:, ::97] *= 8
-    work.module.layers[0].weight[:, 5::89] *= 4
+    if work.inputs[0].ndim == 2:  # a convolution with such weights would keep float activations
+        work.module.layers[0].weight[:, 5::89] *= 4
     return work
 
 

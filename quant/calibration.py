@@ -64,10 +64,21 @@ class Calibration(Mapping[str, LayerStats]):
 
     def check(self, network: nn.Module) -> None:
         """Refuse a network with other layers than the one that this was gathered on."""
+        theirs = {name: _shape(layer) for name, layer in _layers(network).items()}
+        self._check(theirs, [*theirs, *self.shapes])
+
+    def check_file(self, weights: Mapping[str, tuple[int, ...]]) -> None:
+        """The same for a file's weights. It may hide a layer's kind, or tie the ends, so only blocks are compared."""
+        theirs = {
+            name: known if sorted(known := self.shapes.get(name, ())) == sorted(shape) else shape
+            for name, shape in weights.items()
+        }
+        self._check(theirs, [name for name in (*theirs, *self.shapes) if any(map(str.isdigit, name.split(".")))])
+
+    def _check(self, theirs: Mapping[str, tuple[int, ...]], names: list[str]) -> None:
         if not self:
             raise QuenchError("calibration: it is empty. Run the model inside `gather`, and use it after that block.")
-        theirs = {name: _shape(layer) for name, layer in _layers(network).items()}
-        for name in [*theirs, *self.shapes] if self.shapes else ():
+        for name in names if self.shapes else ():
             if theirs.get(name) != self.shapes.get(name):
                 here, there = (list(shapes[name]) if name in shapes else "missing" for shapes in (theirs, self.shapes))
                 raise QuenchError(

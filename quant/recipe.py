@@ -17,6 +17,7 @@ from .budget import GB, TYPES, Way, budget_bytes, held_bytes, spend
 from .fit import fit
 from .fitting.cache import remembered
 from .fitting.rounding import searches
+from .formats import HADAMARD_BLOCK
 from .options import QuantOptions
 from .packed import PackedWeight
 from .safeguards import OUTLIER, Remedy, balance, conv_hazard, remedy_for
@@ -78,6 +79,16 @@ class Recipe:
         """`label` names the weight in errors."""
         spec, smooth = self.specs[name], self._smooth.get(name)
         return fit(weight, [spec], label, effort=self.options.fit, stats=self.stats(name), smooth=smooth)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What fitting the largest layer takes: its fp32 copies, with room for a LoRA's product or the statistics."""
+        largest = max((math.prod(spec.shape) for spec in self.specs.values()), default=0)
+        return 32 * largest + 2**29 if self._stats else 16 * largest
+
+    def compensates(self, name: str) -> bool:
+        """Whether rounding this layer again would undo what the calibration gained."""
+        return name in self._stats and encoding(self.specs[name].dtype).integer
 
     def searches(self, name: str) -> bool:
         """Whether fitting this layer is more than plain rounding, and so worth remembering."""
@@ -176,12 +187,16 @@ class Recipe:
         weight, smoothed = self._weights.read(name), dataclasses.replace(spec, smooth=True)
         price = held_bytes([smoothed]) - held_bytes([spec])
         allowed = price <= self._spare and not isinstance(self._weights.stored(name, smoothed), str)
-        probe = self._probe(name, weight)
+        rotated = dataclasses.replace(spec, hadamard=HADAMARD_BLOCK)
+        may_rotate, probe = not isinstance(self._weights.stored(name, rotated), str), self._probe(name, weight)
 
-        def measure() -> Remedy:
-            return remedy_for(probe, spec, lambda: balance(column_sizes(weight), self.stats(name)) if allowed else None)
+        def smoothing() -> torch.Tensor | None:
+            return balance(column_sizes(weight), self.stats(name)) if allowed else None
 
-        remedy = self._once(name, "remedy", probe, (spec, allowed), measure)
+        settings = spec, allowed, may_rotate
+        remedy: Remedy = self._once(
+            name, "remedy", probe, settings, lambda: remedy_for(probe, spec, smoothing, may_rotate)
+        )
         self.specs[name] = remedy.spec
         if remedy.smooth is not None:
             self._smooth[name] = remedy.smooth

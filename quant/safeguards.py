@@ -57,7 +57,7 @@ def balance(sizes: torch.Tensor, stats: LayerStats | None) -> torch.Tensor:
     return factors.clamp(1 / _WIDEST_FACTOR, _WIDEST_FACTOR)
 
 
-def remedy_for(probe: Probe, spec: Spec, smoothing: Callable[[], torch.Tensor | None]) -> Remedy:
+def remedy_for(probe: Probe, spec: Spec, smoothing: Callable[[], torch.Tensor | None], may_rotate: bool) -> Remedy:
     """What the calibration's inputs say about int8 activations. `smoothing` gives None where it is not allowed.
 
     Activations are left alone while they cost much less than the weights do.
@@ -66,7 +66,7 @@ def remedy_for(probe: Probe, spec: Spec, smoothing: Callable[[], torch.Tensor | 
     if (noise := probe.activation_error(spec)) <= NOTICEABLE or noise <= (floor := probe.weight_error(spec)) / 2:
         return plain
     tried = [plain]
-    if spec.kind == "linear" and not spec.hadamard:
+    if may_rotate and spec.kind == "linear" and not spec.hadamard:
         block = make_spec(spec.shape, spec.kind, spec.dtype, hadamard=True).hadamard
         tried += [Remedy(dataclasses.replace(spec, hadamard=block), None, "rotated")] if block else []
     if (smooth := smoothing()) is not None:

@@ -24,11 +24,11 @@ class Split(NamedTuple):
         return " and ".join(name for name, part in (("merged", self.merged), ("side_branch", self.side)) if part)
 
 
-def wants_side_branch(specs: Sequence[Spec], mode: str, resident: bool) -> bool:
-    """Rounding again costs narrow codes too much, and an offloaded merge would be repeated on every call."""
+def wants_side_branch(specs: Sequence[Spec], mode: str, resident: bool, compensated: bool = False) -> bool:
+    """Rounding again costs narrow or compensated codes too much, and an offloaded merge is repeated on every call."""
     if mode != "auto":
         return mode == "side_branch"
-    return not resident or any(encoding(spec.dtype).bits < 8 for spec in specs)
+    return compensated or not resident or any(encoding(spec.dtype).bits < 8 for spec in specs)
 
 
 def split(patches: list[Patch], shape: tuple[int, ...], side_branch: bool) -> Split:

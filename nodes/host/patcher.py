@@ -139,7 +139,10 @@ class KeepsCodes:
         record_of(self).loras[key] = parts.label
 
     def _split(self, key: str, layer: Any, patches: list[lora.Patch], resident: bool) -> lora.Split:
-        side_branch = lora.wants_side_branch(layer.quench_specs, record_of(self).options.lora, resident)
+        record = record_of(self)
+        side_branch = lora.wants_side_branch(
+            layer.quench_specs, record.options.lora, resident, key in record.compensated
+        )
         # A weight wrapper must be handed the weight with its LoRAs in it.
         return lora.split(patches, tuple(layer.weight.shape), side_branch and key not in self.weight_wrapper_patches)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import weakref
 from collections.abc import Collection
 from typing import Any
@@ -30,8 +29,6 @@ from .patcher import keep_codes
 from .plan import change_plan
 from .record import KEY, Record, record_of
 from .weights import unwrap, wrap
-
-_SCRATCH_BYTES_PER_WEIGHT = 16  # the layer in fp32, with room for a LoRA's product or the low-rank term
 
 
 def quantize_model(source: Any, options: QuantOptions) -> Any:
@@ -62,30 +59,38 @@ def quantize_patcher(
         )
     if options.calibration is not None:
         options.calibration.check(out.model.get_submodule(root))
-    recipe = Recipe(_weights(out, root, layers, base.model), options)
+    origin = vars(base.model).get("quench_origin")
+    owner = (origin and origin()) or base.model
+    recipe = Recipe(_weights(out, root, layers, owner), options)
     if earlier and base is source:  # layers that stay packed as they were keep what was found then
         record.exact = {name: why for name, why in earlier.exact.items() if name not in recipe.specs}
     record.take(recipe)
-    largest = max((math.prod(spec.shape) for spec in recipe.specs.values()), default=0)
     if not management.is_device_cpu(out.load_device):
-        management.free_memory(largest * _SCRATCH_BYTES_PER_WEIGHT, out.load_device)
+        management.free_memory(recipe.scratch_bytes, out.load_device)
     progress = comfy.utils.ProgressBar(len(recipe.specs))
     for name, spec in recipe.specs.items():
         management.throw_exception_if_processing_interrupted()
         path = f"{root}.{name}".strip(".")
         layer, key = out.model.get_submodule(path), f"{path}.weight"
-        side_branch = lora.wants_side_branch([spec], options.lora, resident=True)
+        if recipe.compensates(name):
+            record.compensated.add(key)
+        side_branch = lora.wants_side_branch([spec], options.lora, True, key in record.compensated)
         baked, later = lora.split(out.patches.pop(key, []), spec.shape, side_branch)
         out.patches |= {key: later} if later else {}
         if baked:
             record.baked[key] = len(baked)
             record.baked_later[key] = baked[len(base.patches.get(key, [])) :]
         if recipe.searches(name) and spec.shape == tuple(layer.weight.shape):
-            _install_fitted(out, base.model, recipe, name, key, baked, dtype)
+            _install_fitted(out, owner, recipe, name, key, baked, dtype)
         else:
             weight = _float_weight(layer, key, baked, out.load_device)
             install(layer, recipe.fit(name, weight, f"Layer {name}"), dtype, out.offload_device)
         progress.update(1)
+    if lost := len(record.compensated & record.baked.keys()):
+        record.notes.append(
+            f"{lost} layers lose the calibration's compensation, as a patch is merged into them before rounding. "
+            "Save the patched model with a stock node, and quantize that file."
+        )
     for note in record.notes:
         logging.warning("Quench: %s", note)
     adopt(out, record)
@@ -100,16 +105,17 @@ def _install_fitted(
     weight = _float_weight(layer, key, [], patcher.load_device)
 
     def search() -> QuantizedTensor:
-        return wrap(recipe.fit(name, weight, label), dtype, patcher.offload_device)
+        return wrap(recipe.fit(name, weight, label), dtype, torch.device("cpu"))  # the host could not free it on a card
 
-    settings = recipe.specs[name], recipe.options.fit, dtype, patcher.offload_device
+    settings = recipe.specs[name], recipe.options.fit, dtype
     fitted = remembered(owner, key, weight, settings, search, recipe.stats(name))
     if baked:
         merged = _float_weight(layer, key, baked, patcher.load_device)
         install(layer, refit(merged, unwrap(fitted).to(merged.device), None, label), dtype, patcher.offload_device)
     else:
         install(layer, unwrap(fitted), dtype, patcher.offload_device)
-        layer._parameters["weight"] = frozen(fitted)  # one buffer for the cache and the MODEL
+        if patcher.offload_device.type == "cpu":
+            layer._parameters["weight"] = frozen(fitted)  # one buffer for the cache and the MODEL
 
 
 def _weights(patcher: Any, root: str, layers: dict[str, LayerInfo], owner: Any) -> Weights:

@@ -22,6 +22,7 @@ class Record:
     exact: dict[str, str] = field(default_factory=dict)  # layer name -> why it keeps float activations
     remarks: dict[str, str] = field(default_factory=dict)  # layer name -> how and why it is stored unlike the rest
     notes: list[str] = field(default_factory=list)
+    compensated: set[str] = field(default_factory=set)  # keys of the weights that were fitted with a calibration
     baked: dict[str, int] = field(default_factory=dict)  # weight key -> patches that went in before rounding
     baked_later: dict[str, list[Any]] = field(default_factory=dict)  # those of them that the float MODEL lacks
     loras: dict[str, str] = field(default_factory=dict)  # weight key -> how later patches were last applied

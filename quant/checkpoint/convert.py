@@ -75,6 +75,8 @@ def plan_quantizing(source: Checkpoint, options: QuantOptions, for_sdnq: bool = 
         return dtype if dtype in FLOAT_DTYPES else torch.bfloat16
 
     def stored(name: str, spec: Spec) -> Spec | str:
+        if for_sdnq and spec.hadamard and not options.hadamard:
+            return "the SDNQ format rotates every layer or none"
         return (sdnq_refusal(name, spec, source.config) or sdnq_spec(spec, float_dtype(name))) if for_sdnq else spec
 
     def sizes() -> tuple[int, dict[str, int]]:
@@ -82,6 +84,8 @@ def plan_quantizing(source: Checkpoint, options: QuantOptions, for_sdnq: bool = 
         held = {key: held_bytes(entry.specs) or entry.nbytes for key, entry in network.items()}
         return sum(held.values()) + _UNSAVED_BYTES, {name: held[key] for name, key in keys.items()}
 
+    if options.calibration is not None:
+        options.calibration.check_file({name: layer.shape for name, layer in layers.items()})
     recipe = Recipe(Weights(layers, lambda name: source.read_dense(keys[name]), sizes, stored), options)
     if not recipe.specs:
         reasons = "; ".join(dict.fromkeys(recipe.skipped.values())) or "it has no linear or conv weights"

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ...errors import QuenchError
 from ...kernels.packing import unpack
 from ...kernels.spec import Segment, Spec
 from ..formats import HADAMARD_BLOCK
@@ -158,8 +159,12 @@ def _fields(entries: Mapping[str, Entry], options: QuantOptions) -> dict[str, An
         floats.append("lm_head.weight")  # where it is tied to the embedding, it is a layer but not in the file
     linear = {key: spec for key, spec in specs.items() if spec.kind == "linear"}
     sensitive = [
-        key for key, spec in linear.items() if activations_for(key.removesuffix(".weight"), (spec,), 1, "int8")[1]
+        key
+        for key, spec in linear.items()
+        if not entries[key].matmul or activations_for(key.removesuffix(".weight"), (spec,), 1, "int8")[1]
     ]
+    if not options.hadamard and (rotated := next((key for key, spec in specs.items() if spec.hadamard), None)):
+        raise QuenchError(f"{rotated} is rotated, but the SDNQ format rotates every layer or none. Turn hadamard on.")
     return {
         "quant_method": "sdnq",
         "sdnq_version": ".".join(map(str, LATEST)),

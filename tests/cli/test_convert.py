@@ -1,3 +1,4 @@
+import copy
 import errno
 import json
 import os
@@ -213,7 +214,9 @@ def test_progress_shows_only_on_a_terminal(single, tmp_path, capsys, monkeypatch
 
 def test_fit_algorithm_and_calibration_flags(single, tmp_path, capsys):
     layers = {name: torch.nn.Linear(128, 64, bias=False) for name in ("attn", "ffn")}
-    network = torch.nn.ModuleDict({"blocks": torch.nn.ModuleList([torch.nn.ModuleDict(layers)])})
+    network = torch.nn.ModuleDict(
+        {"blocks": torch.nn.ModuleList([torch.nn.ModuleDict(each) for each in (layers, copy.deepcopy(layers))])}
+    )
     x = torch.randn(512, 8) @ torch.randn(8, 128) + 0.1 * torch.randn(512, 128)
     with gather(network) as calibration:
         layers["attn"](x)
@@ -242,3 +245,34 @@ def test_a_budget_holds_in_both_formats(pipeline, tmp_path, capsys, name):
     written = sum(entry.stored_bytes for entry in open_checkpoint(tmp_path / name).entries.values())
     assert budget - 70_000 < written <= budget
     assert run(pipeline, tmp_path / "other", "--algorithm", "NVFP4") and "cannot hold NVFP4" in capsys.readouterr().err
+
+
+def calibrated_blocks(folder, count=2):
+    """Its inputs have an outlier in each row, for which rotation is the remedy."""
+    network = torch.nn.Module()
+    network.blocks = torch.nn.ModuleList(torch.nn.Sequential(torch.nn.Linear(256, 64)) for _ in range(count))
+    x = torch.randn(600, 256)
+    x[torch.arange(600), torch.randint(256, (600,))] *= 150
+    with gather(network) as calibration:
+        for block in network.blocks:
+            block(x)
+    folder.mkdir()
+    save_file(network.state_dict(), folder / "diffusion_pytorch_model.safetensors")
+    (folder / "config.json").write_text('{"_class_name": "Blocks"}')
+    calibration.save(folder.with_suffix(".calibration"))
+    return network
+
+
+def test_a_calibration_rotates_no_single_layer_of_an_sdnq_folder(tmp_path):
+    network, seen = calibrated_blocks(tmp_path / "in"), ("--calibration", tmp_path / "in.calibration")
+    for target, rotated in (("out.safetensors", True), ("out", False)):
+        assert run(tmp_path / "in", tmp_path / target, *seen) == 0
+        written = open_checkpoint(tmp_path / target)
+        assert bool(written.entries["blocks.0.0.weight"].specs[0].hadamard) == rotated
+        assert error(written.read_dense("blocks.0.0.weight"), network.blocks[0][0].weight) < 0.02
+
+
+def test_another_models_calibration_is_refused(tmp_path, capsys):
+    calibrated_blocks(tmp_path / "in"), calibrated_blocks(tmp_path / "deeper", 3)
+    assert run(tmp_path / "in", tmp_path / "out", "--calibration", tmp_path / "deeper.calibration")
+    assert "blocks.2.0 is missing" in capsys.readouterr().err and not (tmp_path / "out").exists()

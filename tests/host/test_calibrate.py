@@ -157,6 +157,24 @@ def test_with_a_calibration_another_lora_never_fits_again(monkeypatch):
     assert not calls and error(sample(second), sample(with_lora(first, make_lora(), 0.5))) < 0.02
 
 
+def test_a_lora_keeps_the_compensated_codes_or_the_report_says_so():
+    model, key = build(), "diffusion_model.single_blocks.1.linear2"
+    calibration, patched = calibrate(model), with_lora(model, make_lora())
+    plain, kept = (quantize(each, calibration=calibration) for each in (model, patched))
+    assert error(sample(kept), sample(patched)) < 0.02 and not report(kept)["notes"]
+    assert torch.equal(*(each.model.get_submodule(key).weight._qdata for each in (plain, kept)))
+    assert "lose the calibration" in report(quantize(patched, calibration=calibration, lora="merge"))["notes"][0]
+
+
+def test_offload_under_dynamic_vram_does_not_hide_earlier_fits(monkeypatch):
+    """The paging library is simulated."""
+    model = SimulatedPaging(monkeypatch).dynamic(build())
+    first = quantize(nodes.QuenchOffload.execute(with_lora(model, make_lora())).result[0], "uint4")
+    monkeypatch.setattr(fit, "fit_segment", None)
+    second = quantize(nodes.QuenchOffload.execute(with_lora(model, make_lora(seed=2))).result[0], "uint4")
+    assert second.model_size() == first.model_size() < model.model_size()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -16,7 +16,6 @@ from torch import nn
 
 from ....errors import QuenchError
 from ....kernels.dispatch import MATMULS, choose_activations
-from ....kernels.spec import Spec
 from ....quant.budget import held_bytes
 from ....quant.options import QuantOptions, one_of
 from ....quant.packed import PackedWeight
@@ -33,7 +32,6 @@ from .rehearsal import Placement, Slot, slots_of
 from .source import decoded
 
 AS_SAVED = "as_saved"
-_SCRATCH_BYTES_PER_WEIGHT = 16
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ def fill(
         options.calibration.check(network)
     recipe = Recipe(_weights(patcher, placed, layers), options) if quantize else None
     specs = recipe.specs if recipe else {}
-    _prepare(patcher, placed, specs, options.matmul)
+    _prepare(patcher, placed, recipe, options.matmul)
     if recipe:
         record.take(recipe)
     packed, again, widened = set(), 0, 0
@@ -93,6 +91,7 @@ def fill(
         if recipe and name in specs and not (isinstance(value, PackedWeight) and recipe.accepts(name, value.specs)):
             again += was_packed
             value = recipe.fit(name, decoded(value).to(patcher.load_device), f"{source.path}: {source.label(origin)}")
+            record.compensated |= {f"{root}.{key}".lstrip(".")} if recipe.compensates(name) else set()
         else:
             record.remarks.pop(name, None)
             record.remarks |= {name: remark} if (remark := _saved(at, REMARKS)) else {}
@@ -172,16 +171,16 @@ def _why_exact(name: str, at: Placement, unseen: PackedWeight | None) -> str | N
     return None
 
 
-def _prepare(patcher: Any, placed: Mapping[str, Placement], specs: Mapping[str, Spec], matmul: str) -> None:
+def _prepare(patcher: Any, placed: Mapping[str, Placement], recipe: Recipe | None, matmul: str) -> None:
     """Refuse an impossible matmul before reading, not in the sampler; and make room to round on the device."""
+    specs = recipe.specs if recipe else {}
     stored = [spec for at in placed.values() for entry in at.source.entries(at.name) for spec in entry.specs]
     if matmul in ("int8", "fp8") and not (stored or specs):
         raise QuenchError(f"matmul={matmul} needs quantized weights, and these are float. Choose a weights_dtype too.")
     for weights_dtype in {spec.dtype for spec in (*stored, *specs.values())}:
         choose_activations(patcher.load_device, matmul, weights_dtype)
-    largest = max((math.prod(spec.shape) for spec in specs.values()), default=0)
-    if largest and not management.is_device_cpu(patcher.load_device):
-        management.free_memory(largest * _SCRATCH_BYTES_PER_WEIGHT, patcher.load_device)
+    if recipe and specs and not management.is_device_cpu(patcher.load_device):
+        management.free_memory(recipe.scratch_bytes, patcher.load_device)
 
 
 def _assign(slot: Slot, value: torch.Tensor, device: torch.device) -> None:
