@@ -38,9 +38,9 @@ def compilers() -> Iterator[list[str]]:
     yield from ([path] for path in {os.path.realpath(path): path for path in found if path}.values())
 
 
-def load(compiler: Sequence[str], extra: Sequence[str] = (), source: Path = SOURCE) -> ctypes.CDLL:
+def load(compiler: Sequence[str], extra: Sequence[str] = (), source: Path | None = None) -> ctypes.CDLL:
     """The library for this CPU, built first unless it is in the cache. Raises QuenchError with the cause."""
-    target, macros = _target(compiler, extra)
+    source, (target, macros) = source or SOURCE, _target(compiler, extra)
     flags = [*FLAGS, *target, *extra, "-shared"]
     if os.name != "nt":
         flags += ["-fPIC", "-lm"]
