@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from typing import Any
 
 READY = "Quench's Ray instance:"
 SETTINGS = {
@@ -36,7 +37,7 @@ def main(cpus: int, gpus: int) -> None:
         setattr(Node, starter, lambda *args, **kwargs: None)
     folder = tempfile.mkdtemp(prefix="quench-", dir=None if sys.platform == "win32" else "/tmp")  # short, for sockets
     try:
-        context = ray.init(
+        context: Any = ray.init(
             address="local",
             num_cpus=cpus,
             num_gpus=gpus,

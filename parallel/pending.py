@@ -74,7 +74,7 @@ def _tokens(whole: Any, index: Any) -> range | None:
     if not waits(whole) or type(index) is not tuple or [type(each) for each in index[:2]] != [slice, slice]:
         return None
     plain = index[0] == _ALL and index[1].step is None and all(each is ... for each in index[2:])
-    return range(whole.shape[1])[index[1]] if plain else None
+    return range(*index[1].indices(whole.shape[1])) if plain else None
 
 
 def _window(whole: Any, index: Any) -> Any:

@@ -48,7 +48,8 @@ def _shell() -> type:
         def place(self) -> tuple[str, str]:
             import ray
 
-            return ray.util.get_node_ip_address(), ray._private.worker._global_node.get_session_dir_path()
+            node: Any = ray._private.worker._global_node
+            return node.node_ip_address, node.get_session_dir_path()
 
         def call(self, method: str, *args: Any) -> Any:
             return getattr(self.worker, method)(*args)
@@ -209,7 +210,8 @@ class Pool:
             remedy = "Give more devices to tp_size or fsdp_size, or quantize to fewer bits."
         elif isinstance(cause, (ImportError, FileNotFoundError)):
             remedy = "Every machine needs the same ComfyUI and Quench, at the same paths."
-        return QuenchError(f"Quench Parallel's worker {rank} failed: {str(cause)[:800].rstrip('. ')}. {remedy}")
+        said = f"{type(cause).__name__}: {str(cause)[:800].rstrip('. ')}"
+        return QuenchError(f"Quench Parallel's worker {rank} failed with {said}. {remedy}")
 
 
 POOL = Pool()

@@ -62,7 +62,7 @@ class _Model:
 
 class Worker:
     def __init__(self, factory: Callable[[], Guest], device: str) -> None:
-        self._guest, self._device = factory(), torch.device(device, 0 if device == "cuda" else None)
+        self._guest, self._device = factory(), torch.device("cuda:0" if device == "cuda" else device)
         self._models: dict[int, _Model] = {}
         self._meshes: dict[tuple[Any, ...], DeviceMesh] = {}
         self._compilers: list[Compiler] = []

@@ -63,7 +63,7 @@ def _crossing(cls: type) -> type:
 class ComfyGuest:
     def adopt(self, block: nn.Module, crosses: tuple[str, ...]) -> None:
         for name in crosses:
-            module = block.get_submodule(name)
+            module: Any = block.get_submodule(name)
             module.__class__ = _crossing(module.__class__)
 
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class ComfyGuest:
         def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, precise: bool) -> Tensor:
             default = host.optimized_attention if mask is None else host.optimized_attention_masked
             function = default if backend is None else Override(backend).attend
-            shapes = {"skip_reshape": True, "skip_output_reshape": True}
+            shapes: dict[str, Any] = {"skip_reshape": True, "skip_output_reshape": True}
             return function(q, k, v, q.shape[1], mask, low_precision_attention=not precise, **shapes)
 
         with watching(device, watch := Watch({}, _host_sdpa)) as checksum:
