@@ -12,20 +12,16 @@ import comfy.model_management as management
 import comfy.sample
 import comfy.utils
 import torch
-from comfy.patcher_extension import WrappersMP
-from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 
 from ...errors import QuenchError
-from ...parallel.sizes import Sizes
 from ...quant.calibration import MEMORY_GB, Calibration, Collector
 from ...quant.checkpoint.atomic import AlreadyExists
 from ...quant.options import whole_number
 from .features import Call, Feature
 from .files.paths import output_names
-from .parallel.feature import set_parallel
-from .plan import change_plan, plan_of
+from .observe import observable
+from .plan import set_feature
 
-_STOCK_CACHES = ("easycache", "lazycache")
 _PARTIAL = ("area", "mask", "start_percent", "end_percent", "clip_start_percent", "clip_end_percent")
 
 
@@ -102,15 +98,8 @@ def save_calibration(calibration: Calibration, prefix: str) -> Path:
 
 
 def _watched(model: Any, collector: Collector) -> Any:
-    """A clone that calls every layer on every step, in this process and uncompiled."""
-    out = set_parallel(model, Sizes())
-    out.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, COMPILE_KEY)
-    for kind in list(out.wrappers):
-        for key in _STOCK_CACHES:
-            out.remove_wrappers_with_key(kind, key)
-    out.remove_additional_models("multigpu")  # threads would add to the sums in no fixed order
-    kept = {key: feature for key, feature in plan_of(out).features.items() if key != "step_cache"}
-    change_plan(out, compiler=None, features=kept | {"calibration": Watch(collector)})
+    out = observable(model)
+    set_feature(out, "calibration", Watch(collector))
     return out
 
 

@@ -10,12 +10,11 @@ import torch
 from support import error
 from support.models import (
     FAMILIES,
-    FLUX,
     build,
     compiled,
+    flux_controlnet,
     make_lora,
     quantize,
-    random_weights,
     report,
     sample,
     with_lora,
@@ -160,12 +159,7 @@ def test_the_last_node_wins_and_no_graph_serves_another_backend():
 
 
 def test_with_a_controlnet():
-    config = FLUX | dict(depth=2, depth_single_blocks=1, dtype=torch.float32, operations=comfy.ops.manual_cast)
-    network = comfy.ldm.flux.controlnet.ControlNetFlux(latent_input=True, **config)
-    network.load_state_dict(random_weights(network, torch.float32))
-    control = comfy.controlnet.ControlNet(
-        network, compression_ratio=1, load_device=torch.device("cpu"), extra_conds=["y", "guidance"]
-    ).set_cond_hint(torch.randn(1, 16, 16, 16))
+    control = flux_controlnet()
     source, options = build(), {"positive": {"control": control}}
     expected = sample(source, **options)
     assert error(sample(attending(source), **options), expected) < CLOSE < error(sample(source), expected) / 20

@@ -4,15 +4,20 @@ import itertools
 import random
 
 import pytest
-import torch
 
 from support import error
-from support.models import FLUX, build, compiled, make_lora, quantize, random_weights, report, sample, with_lora
+from support.models import (
+    build,
+    compiled,
+    flux_controlnet,
+    make_lora,
+    quantize,
+    report,
+    sample,
+    with_lora,
+)
 
 # isort: split
-import comfy.controlnet
-import comfy.ldm.flux.controlnet
-import comfy.ops
 import folder_paths
 
 from comfyui_quench.nodes import QuenchAttention, QuenchOffload, QuenchStepCache
@@ -30,15 +35,9 @@ NODES = {
 }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def control():
-    config = FLUX | dict(depth=1, depth_single_blocks=1, dtype=torch.float32, operations=comfy.ops.manual_cast)
-    network = comfy.ldm.flux.controlnet.ControlNetFlux(latent_input=True, **config)
-    network.load_state_dict(random_weights(network, torch.float32))
-    wrapper = comfy.controlnet.ControlNet(
-        network, compression_ratio=1, load_device=torch.device("cpu"), extra_conds=["y", "guidance"]
-    )
-    return {"control": wrapper.set_cond_hint(torch.randn(1, 16, 16, 16, generator=torch.Generator().manual_seed(0)))}
+    return {"control": flux_controlnet()}
 
 
 def chain(names, nodes=NODES):

@@ -6,7 +6,17 @@ import pytest
 import torch
 
 from support import error
-from support.models import FLUX, build, compiled, make_lora, quantize, random_weights, report, sample, with_lora
+from support.models import (
+    build,
+    compiled,
+    flux_controlnet,
+    make_lora,
+    quantize,
+    random_weights,
+    report,
+    sample,
+    with_lora,
+)
 
 # isort: split
 import comfy.cldm.cldm
@@ -87,12 +97,7 @@ def test_a_forward_hook_in_one_block_is_not_lost():
 
 
 def test_flux_controlnet():
-    config = FLUX | dict(depth=2, depth_single_blocks=1, dtype=torch.float32, operations=comfy.ops.manual_cast)
-    network = comfy.ldm.flux.controlnet.ControlNetFlux(latent_input=True, **config)
-    network.load_state_dict(random_weights(network, torch.float32))
-    control = comfy.controlnet.ControlNet(
-        network, compression_ratio=1, load_device=torch.device("cpu"), extra_conds=["y", "guidance"]
-    ).set_cond_hint(torch.randn(1, 16, 16, 16))
+    control = flux_controlnet()
     source = build()
     expected = sample(source, positive={"control": control})
     assert error(sample(source), expected) > 0.1

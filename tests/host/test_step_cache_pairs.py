@@ -6,13 +6,18 @@ import pytest
 import torch
 
 from support import error
-from support.models import FLUX, build, compiled, make_lora, quantize, random_weights, report, with_lora
+from support.models import (
+    build,
+    compiled,
+    flux_controlnet,
+    make_lora,
+    quantize,
+    report,
+    with_lora,
+)
 from support.stepcache import CAPPED, FixedControl, cached, last_run, reference, run, skipped, smooth
 
 # isort: split
-import comfy.controlnet
-import comfy.ldm.flux.controlnet
-import comfy.ops
 import folder_paths
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
@@ -78,13 +83,8 @@ def test_attention():
 
 
 def test_a_flux_controlnet():
-    config = FLUX | dict(depth=2, depth_single_blocks=1, dtype=torch.float32, operations=comfy.ops.manual_cast)
-    network = comfy.ldm.flux.controlnet.ControlNetFlux(latent_input=True, **config)
-    network.load_state_dict(random_weights(network, torch.float32))
-    network.time_in.in_layer.weight.zero_()
-    control = comfy.controlnet.ControlNet(
-        network, compression_ratio=1, load_device=torch.device("cpu"), extra_conds=["y", "guidance"]
-    ).set_cond_hint(torch.randn(1, 16, 8, 8))
+    control = flux_controlnet(8)
+    control.control_model.time_in.in_layer.weight.zero_()
     source, options = smooth(), {"positive": {"control": control}}
     model, expected = cached(source, max_skips=1), run(source, **options)
     assert error(run(model, **options), expected) < error(run(source), expected) / 10

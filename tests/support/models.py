@@ -10,8 +10,11 @@ from .host import require_host
 
 require_host()
 
+import comfy.controlnet  # noqa: E402
+import comfy.ldm.flux.controlnet  # noqa: E402
 import comfy.model_management  # noqa: E402
 import comfy.model_patcher  # noqa: E402
+import comfy.ops  # noqa: E402
 import comfy.sample  # noqa: E402
 import comfy.sd  # noqa: E402
 import comfy.supported_models  # noqa: E402
@@ -122,6 +125,15 @@ def make_lora(family="flux", **options):
 
 def with_lora(model, tensors, strength=1.0):
     return comfy.sd.load_lora_for_models(model, None, tensors, strength, 0)[0]
+
+
+def flux_controlnet(size=16):
+    config = FLUX | dict(depth=2, depth_single_blocks=1, dtype=torch.float32, operations=comfy.ops.manual_cast)
+    network = comfy.ldm.flux.controlnet.ControlNetFlux(latent_input=True, **config)
+    network.load_state_dict(random_weights(network, torch.float32))
+    return comfy.controlnet.ControlNet(
+        network, compression_ratio=1, load_device=torch.device("cpu"), extra_conds=["y", "guidance"]
+    ).set_cond_hint(torch.randn(1, 16, size, size))
 
 
 def write_files(family, folder):

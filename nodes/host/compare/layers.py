@@ -8,11 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from comfy.patcher_extension import WrappersMP
-from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 
 from ..layers import host_layer_kind
-from ..plan import change_plan, plan_of
+from ..observe import observable
 
 _ROWS = 48  # enough for the kernels to round activations as they do in a real call
 _SIDE = 12  # of the crop that a convolution gets
@@ -35,7 +33,7 @@ def layer_errors(a: Any, b: Any, one_step: Callable[[Any], object]) -> dict[str,
                 errors[name] = float((actual - expected).norm() / expected.norm().clamp_min(1e-30))
 
     for model, visit in ((a, note), (b, judge)):
-        model = _eager(model)
+        model = observable(model)
         with contextlib.ExitStack() as hooks:
             for name, layer in model.get_model_object("diffusion_model").named_modules():
                 if host_layer_kind(layer):
@@ -57,12 +55,3 @@ def _part(x: torch.Tensor, layer: Any) -> torch.Tensor:
     x = x[:1] if x.ndim > len(sides) + 1 else x
     crop: Any = (..., *map(slice, sides))
     return x[crop].clone()
-
-
-def _eager(model: Any) -> Any:
-    """Hooks would recompile blocks, and never see those that are skipped or run elsewhere."""
-    model = model.clone()
-    model.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, COMPILE_KEY)
-    features = {key: feature for key, feature in plan_of(model).features.items() if key == "offload"}
-    change_plan(model, compiler=None, features=features)
-    return model
