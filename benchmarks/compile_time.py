@@ -30,6 +30,7 @@ ROWS = {
     "Quench, from packages": ("packages", "empty", False),
     "steady": ("steady", "stock", True),
 }
+RESTARTS = ("eager", "stock, warm cache", "Quench, from packages")  # short, and so noisy: each is the median of three
 WAYS = {"eager": "eager", "stock": "stock", "blocks": "Quench", "packages": "Quench, from packages"}
 
 
@@ -95,18 +96,20 @@ def main():
     args = parser.parse_args()
     if args.way:
         return measure(args.way, args)
-    results = {}
+    runs = {name: [] for name in ROWS}
     with tempfile.TemporaryDirectory() as folder:
-        for name, (way, cache, compiler) in ROWS.items():
+        for name in (*ROWS, *RESTARTS, *RESTARTS):
+            way, cache, compiler = ROWS[name]
             # Inductor keeps its precompiled headers in the temporary folder, whatever its cache folder is.
             (scratch := Path(folder, cache)).mkdir(exist_ok=True)
             env = {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"), "TMPDIR": str(scratch)}
             env |= {} if compiler else {"CXX": "no-compiler"}
             command = [sys.executable, __file__, *sys.argv[1:], "--way", way, "--folder", folder]
             subprocess.run(command, env=os.environ | env, check=True)
-            results[name] = json.loads(Path(folder, "result.json").read_text())
+            runs[name].append(json.loads(Path(folder, "result.json").read_text()))
             print(f"{name}: done", file=sys.stderr)
-    steady, exact = results.pop("steady"), torch.tensor(results["eager"][1])
+    (steady,), exact = runs.pop("steady"), torch.tensor(runs["eager"][0][1])
+    results = {name: statistics.median_low(found) for name, found in runs.items()}
     rows = [
         [name, f"{first:.1f}", f"{relative_error(torch.tensor(out), exact):.0e}"]
         for name, (first, out) in results.items()
