@@ -116,11 +116,18 @@ def measure(args):
         out = comfy.sample.sample(model, noise, *settings, *prompts, noise * 0, callback=mark, disable_pbar=True)
         return out, *(statistics.median(b - a for a, b in itertools.pairwise(x)) for x in zip(*marks, strict=True))
 
-    expected, seconds, busy = run(source)
+    models = {"one process": source}
+    models |= {mode: QuenchParallel.execute(source, **{f"{mode}_size": 2}).result[0] for mode in args.modes}
+    rounds = [{mode: run(model) for mode, model in models.items()} for _ in range(args.rounds)]  # as machines drift
+
+    def found(mode):
+        outs, *times = zip(*(each[mode] for each in rounds), strict=True)
+        return outs[0], *map(statistics.median, times)
+
+    expected, seconds, busy = found("one process")
     rows = [["one process", f"{seconds:.2f}", "", "", f"{whole / 1e6:.0f} MB", "", "", ""]]
     for mode in args.modes:
-        model = QuenchParallel.execute(source, **{f"{mode}_size": 2}).result[0]
-        out, own_seconds, own_busy = run(model)
+        model, (out, own_seconds, own_busy) = models[mode], found(mode)
         workers = build_report(model)["parallel"]["workers"]
         held, sent = (max(worker[name] for worker in workers) for name in ("weight_bytes", "bytes_exchanged"))
         formula = 2 * one.exchanged(mode, 2) - (whole / 2 if mode == "fsdp" else 0)  # one gather serves a batch
@@ -137,7 +144,8 @@ def main():
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--weights-dtype", default="int8", help="or float32")
     parser.add_argument("--side", type=int, default=384, help="of the image, in pixels")
-    parser.add_argument("--steps", type=int, default=3, help="that are timed")
+    parser.add_argument("--steps", type=int, default=1, help="that are timed in each round")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--predict", action="store_true")
     args = parser.parse_args()
     predict() if args.predict else measure(args)
