@@ -43,11 +43,12 @@ def streams_for(monkeypatch, model, transfer=0.5):
 def test_the_output_is_that_of_a_resident_model(family, weights_dtype, monkeypatch):
     model = on_card(build(family))
     model = quantize(model, weights_dtype) if weights_dtype else model
-    patched = with_lora(model, make_lora(family))
+    lora = make_lora(family, size=0.4)
+    patched = with_lora(model, lora)
     plain, expected = sample(model), sample(patched)
     card, streamed = streams_for(monkeypatch, model), offload(model, resident_blocks=1)
     assert torch.equal(sample(streamed), plain)
-    assert torch.equal(sample(with_lora(streamed, make_lora(family))), expected)
+    assert torch.equal(sample(with_lora(streamed, lora)), expected)
     assert torch.equal(sample(offload(patched)), expected) and error(plain, expected) > 0.01
     assert card.bytes_moved and not card.hazards
     moved = card.bytes_moved
