@@ -15,8 +15,9 @@ from .patterns import matches
 from .sensitivity import Probe
 from .statistics import LayerStats
 
-# In a file's settings, each by the keys of weights: why they keep float activations, and what else was done to them.
-FLOAT_ACTIVATIONS, REMARKS = "float_activations", "remarks"
+# In a file's settings, by the keys of weights: why they keep float activations, what else was done to them, and
+# which were fitted with a calibration.
+FLOAT_ACTIVATIONS, REMARKS, COMPENSATED = "float_activations", "remarks", "compensated"
 
 OUTLIER = 3  # times the median channel's weights. Trained convolutions behind a norm stay near 2 or below
 NOTICEABLE = 0.015  # relative error of a layer's output. Int8 activations with no outliers give about 0.008

@@ -18,7 +18,7 @@ from ..budget import held_bytes
 from ..options import QuantOptions
 from ..packed import PackedWeight
 from ..recipe import Recipe, Weights
-from ..safeguards import FLOAT_ACTIVATIONS, REMARKS
+from ..safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS
 from ..selection import LayerInfo
 from .atomic import durable, new_file, new_folder
 from .entry import FLOAT_DTYPES, Entry, Value
@@ -112,6 +112,9 @@ def _settings(source: Checkpoint, plan: Plan) -> dict[str, Any]:
     settings = dataclasses.asdict(recipe.options.without_calibration())
     settings["calibration"] = recipe.options.calibration is not None
     settings[REMARKS] = {f"{plan.prefix}{name}.weight": text for name, text in recipe.remarks.items()}
+    settings[COMPENSATED] = {
+        f"{plan.prefix}{name}.weight": "calibration" for name in recipe.specs if recipe.compensates(name)
+    }
     if source.format == "float":  # or some layers may stay packed as they are, unexamined
         settings[FLOAT_ACTIVATIONS] = {f"{plan.prefix}{name}.weight": why for name, why in recipe.exact.items()}
     return settings

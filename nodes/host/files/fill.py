@@ -20,7 +20,7 @@ from ....quant.budget import held_bytes
 from ....quant.options import QuantOptions, one_of
 from ....quant.packed import PackedWeight
 from ....quant.recipe import Recipe, Weights
-from ....quant.safeguards import FLOAT_ACTIVATIONS, REMARKS, conv_hazard
+from ....quant.safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS, conv_hazard
 from ....quant.selection import LayerInfo
 from ....quant.sensitivity import column_sizes
 from ....quant.tree import frozen
@@ -91,10 +91,13 @@ def fill(
         if recipe and name in specs and not (isinstance(value, PackedWeight) and recipe.accepts(name, value.specs)):
             again += was_packed
             value = recipe.fit(name, decoded(value).to(patcher.load_device), f"{source.path}: {source.label(origin)}")
-            record.compensated |= {f"{root}.{key}".lstrip(".")} if recipe.compensates(name) else set()
+            compensated = recipe.compensates(name)
         else:
             record.remarks.pop(name, None)
             record.remarks |= {name: remark} if (remark := _saved(at, REMARKS)) else {}
+            compensated = bool(_saved(at, COMPENSATED))
+        if compensated:
+            record.compensated.add(f"{root}.{key}".lstrip("."))
         if isinstance(value, PackedWeight):
             install(slot.module, value, dtype, patcher.offload_device)
             packed.add(name)

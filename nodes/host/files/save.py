@@ -17,7 +17,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from ....errors import QuenchError
 from ....quant.checkpoint import AlreadyExists, Entry, save_checkpoint
 from ....quant.packed import PackedWeight
-from ....quant.safeguards import FLOAT_ACTIVATIONS, REMARKS
+from ....quant.safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS
 from .. import lora
 from ..fork import fork
 from ..plan import Plan, plan_of
@@ -50,6 +50,10 @@ def save_model(source: Any, prefix: str) -> tuple[Path, list[str]]:
     settings |= {"matmul": record.options.matmul, "lora": record.options.lora} if record else {}
     for field, texts in ((FLOAT_ACTIVATIONS, record.exact), (REMARKS, record.remarks)) if record else ():
         settings[field] = {f"{name}.weight": text for name, text in texts.items()}
+    if record and record.compensated:
+        settings[COMPENSATED] = {
+            key.removeprefix(f"{record.root}."): "calibration" for key in sorted(record.compensated)
+        }
     bar = comfy.utils.ProgressBar(1)
 
     def produce(key: str) -> torch.Tensor | PackedWeight:
