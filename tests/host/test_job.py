@@ -246,6 +246,7 @@ def test_a_single_file_finds_its_text_encoder_and_vae_by_name(server, job, model
         job({"model_path": "alone"})
     named = {"model_path": "alone", "text_encoder_path": "umt5-other", "vae_path": REPO}
     assert Path(job(named).path).stat().st_size and not job.notes
+    (server.base / "output" / "vae" / "Wan2_1_VAE_00001_.safetensors").unlink()  # later jobs would find it too
 
 
 @pytest.mark.slow
