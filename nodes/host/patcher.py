@@ -7,18 +7,17 @@ layer, like a merged weight, so a LoRA holds with or without our wrapper.
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import comfy.hooks
 import comfy.utils
 import torch
-from comfy.patcher_extension import CallbacksMP
 
 from ...errors import QuenchError
 from . import lora
 from .layers import HostStorage
+from .mixins import mix_in
 from .record import KEY, record_of
 from .weights import CANNOT_SAVE
 
@@ -171,17 +170,4 @@ class _Backup:
 
 
 def keep_codes(patcher: Any) -> None:
-    """Give the patcher these methods, and its clones too: the host makes some of those from its own class."""
-    _on_clone(None, patcher)
-    patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, KEY)
-    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, KEY, _on_clone)
-
-
-def _on_clone(source: Any, clone: Any) -> None:
-    if not isinstance(clone, KeepsCodes):
-        clone.__class__ = _mixed_into(clone.__class__)
-
-
-@functools.cache
-def _mixed_into(cls: type) -> type:
-    return type(cls.__name__, (KeepsCodes, cls), {})
+    mix_in(patcher, KeepsCodes, KEY)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from ....compile.blocks import find_blocks
 from ....errors import QuenchError
 from ....quant.tree import frozen
 from ..layers import HostStorage
+from ..mixins import mix_in
 from ..plan import plan_of
 from .choice import resident_blocks
 
@@ -187,18 +187,6 @@ def _bring_the_rest(model: nn.Module, device: torch.device) -> None:
 
 
 def leave_blocks_out(patcher: Any) -> None:
-    """For its clones too: the host makes some of those from its own class."""
-    _on_clone(None, patcher)
-    for event, callback in ((CallbacksMP.ON_CLONE, _on_clone), (CallbacksMP.ON_LOAD, _settle_in_ram)):
-        patcher.remove_callbacks_with_key(event, KEY)
-        patcher.add_callback_with_key(event, KEY, callback)
-
-
-def _on_clone(source: Any, clone: Any) -> None:
-    if not isinstance(clone, LeavesBlocksOut):
-        clone.__class__ = _mixed_into(clone.__class__)
-
-
-@functools.cache
-def _mixed_into(cls: type) -> type:
-    return type(cls.__name__, (LeavesBlocksOut, cls), {})
+    mix_in(patcher, LeavesBlocksOut, KEY)
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_LOAD, KEY)
+    patcher.add_callback_with_key(CallbacksMP.ON_LOAD, KEY, _settle_in_ram)

@@ -1,0 +1,25 @@
+"""Add methods to a patcher's class."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from comfy.patcher_extension import CallbacksMP
+
+
+def mix_in(patcher: Any, mixin: type, key: str) -> None:
+    """For its clones too: the host makes some of those from its own class. `key` names the callback."""
+
+    def on_clone(source: Any, clone: Any) -> None:
+        if not isinstance(clone, mixin):
+            clone.__class__ = _mixed(mixin, clone.__class__)
+
+    on_clone(None, patcher)
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, key)
+    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, key, on_clone)
+
+
+@functools.cache
+def _mixed(mixin: type, cls: type) -> type:
+    return type(cls.__name__, (mixin, cls), {})
