@@ -165,7 +165,7 @@ def _candidates(patcher: Any, record: Record, tables: Collection[str]) -> dict[s
         if (kind := "linear" if name in tables else host_layer_kind(module)) is None:
             continue
         weight, key = module._parameters.get("weight"), f"{record.root}.{name}.weight".lstrip(".")
-        if not _readable(weight) or getattr(module, "scale_weight", None) is not None:
+        if not is_readable(weight) or getattr(module, "scale_weight", None) is not None:
             record.skipped[name] = "its weight is computed, missing, or packed by another pack"
             continue
         again += isinstance(module, HostStorage)
@@ -178,7 +178,7 @@ def _candidates(patcher: Any, record: Record, tables: Collection[str]) -> dict[s
     return layers
 
 
-def _readable(weight: Any) -> bool:
+def is_readable(weight: Any) -> bool:
     if isinstance(weight, QuantizedTensor):
         return True
     return type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta

@@ -22,7 +22,7 @@ from ..attention import OVERRIDE, Override
 from ..blocks import _OUTSIDE_BLOCKS
 from ..layers import HostStorage, host_layer_kind
 from ..plan import STOCK_COMPILES, Layout, Plan
-from ..quantize import _readable
+from ..quantize import is_readable
 
 ROOT = "diffusion_model."
 _NODES = {"offload": "Quench Offload", "calibration": "Quench Calibrate"}
@@ -45,7 +45,7 @@ def grid_for(blocks: Mapping[str, nn.Module], sizes: Sizes) -> Grid:
     grid = sizes.grid(math.gcd(*(operator.attrgetter(anatomies[name].heads)(blocks[name]) for name in blocks)))
     for name, block in blocks.items():
         for path, layer in linears(block).items():
-            if not _readable(layer._parameters.get("weight")) or getattr(layer, "scale_weight", None) is not None:
+            if not is_readable(layer._parameters.get("weight")) or getattr(layer, "scale_weight", None) is not None:
                 raise _stays(f"The weight of {name}.{path}, which another pack has packed,", "Use a stock loader")
             cut = slice_of(block, anatomies[name], path, layer.weight.shape, 0, grid.tp)
             check_groups(f"{name}.{path}", layer.quench_specs if isinstance(layer, HostStorage) else (), cut, grid.tp)
