@@ -19,11 +19,11 @@ class Watch(NamedTuple):
     sdpa: Callable[[Inputs], Tensor]
 
 
-_watch: ContextVar[Watch | None] = ContextVar("quench_attention", default=None)
+current_watch: ContextVar[Watch | None] = ContextVar("quench_attention", default=None)
 
 
 @functools.cache
-def _checksum(device: torch.device) -> Tensor:
+def checksum_on(device: torch.device) -> Tensor:
     """One for the life of the process, because CUDA graphs write to it by address."""
     with torch.inference_mode(False):
         return torch.zeros((), dtype=torch.float32, device=device)
@@ -32,11 +32,11 @@ def _checksum(device: torch.device) -> Tensor:
 @contextlib.contextmanager
 def watching(device: torch.device, watch: Watch) -> Iterator[Tensor]:
     """Yields the sum of all results so far. It is on the device, so nothing waits for it, and a NaN stays in it."""
-    token = _watch.set(watch)
+    token = current_watch.set(watch)
     try:
-        yield _checksum(device).zero_()
+        yield checksum_on(device).zero_()
     finally:
-        _watch.reset(token)
+        current_watch.reset(token)
 
 
 @torch.library.custom_op("quench::attention", mutates_args=())
@@ -53,7 +53,7 @@ def attention(
 
     What the backend declines runs on PyTorch's attention. So does a `precise` call, if the backend rounds.
     """
-    watch, x = _watch.get(), _checked(q, k, v, mask, scale)
+    watch, x = current_watch.get(), _checked(q, k, v, mask, scale)
     backend, reason = choose(q.device, backend).backend, None
     kernel = None if backend == "sdpa" else probe(q.device, backend).kernel
     with torch._C._DisableAutocast():
@@ -68,7 +68,7 @@ def attention(
         out = ((watch.sdpa if watch else sdpa)(x) if out is None else out).contiguous()
         if watch:
             watch.ran[kernel.name if kernel else "sdpa", reason] = None
-            _checksum(q.device).add_(out.sum(dtype=torch.float32 if out.dtype == torch.float16 else None))
+            checksum_on(q.device).add_(out.sum(dtype=torch.float32 if out.dtype == torch.float16 else None))
     return out
 
 

@@ -83,7 +83,7 @@ class Chained:
         return self.theirs(self.ours.attend, *args, **kwargs)
 
 
-def _host_sdpa(x: Inputs) -> Tensor:
+def host_sdpa(x: Inputs) -> Tensor:
     """With the host's order of torch's kernels, and its ways round their limits."""
     batches, heads, queries, _ = x.q.shape
     grouped = {"enable_gqa": True} if x.k.shape[1] != heads else {}
@@ -102,7 +102,7 @@ class Attention(Feature):
 
     def begin(self, patcher: Any) -> None:
         self._choices = {self._device: self._choose(self._device)}
-        self._watch = Watch({}, _host_sdpa)
+        self._watch = Watch({}, host_sdpa)
         self._reached = False
         self._bypassed: str | None = None  # why no attention has reached the backend
 

@@ -26,7 +26,7 @@ _MEMORY_MANAGEMENT = (
 )
 
 # Where a block is and which step this is. Only patches read these, and each would tie a graph to one block or step.
-_BOOKKEEPING = frozenset(
+BOOKKEEPING = frozenset(
     {
         *("block", "block_index", "block_type", "total_blocks", "transformer_index"),
         *("activations_shape", "grid_sizes", "img_slice", "original_shape", "reference_image_num_tokens"),
@@ -37,7 +37,7 @@ _BOOKKEEPING = frozenset(
 )
 
 # Patches that the model applies around its blocks.
-_OUTSIDE_BLOCKS = frozenset(
+OUTSIDE_BLOCKS = frozenset(
     {
         *("dit", "double_block", "post_input", "noise_refiner", "emb_patch", "forward_timestep_embed_patch"),
         *("input_block_patch", "input_block_patch_after_skip", "middle_block_after_patch", "output_block_patch"),
@@ -86,8 +86,8 @@ class ComfyHost(Host):
             return arguments
         patches = {*options.get("patches", ()), *options.get("patches_replace", ())}
         stateless = getattr(options.get(OVERRIDE, _pytorch_attention), "quench_stateless", False)
-        if reads is not None and stateless and patches <= _OUTSIDE_BLOCKS:
-            options = {key: value for key, value in options.items() if key not in _BOOKKEEPING or key in reads}
+        if reads is not None and stateless and patches <= OUTSIDE_BLOCKS:
+            options = {key: value for key, value in options.items() if key not in BOOKKEEPING or key in reads}
         if OVERRIDE not in options and replaces_attention(self.device):
             options = options | {OVERRIDE: _pytorch_attention}
         return arguments | {"transformer_options": options}

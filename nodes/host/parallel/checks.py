@@ -19,7 +19,7 @@ from ....parallel.shards import check_groups, slice_of
 from ....parallel.sizes import Grid, Sizes
 from ....quant.tree import is_own_method
 from ..attention import OVERRIDE, Override
-from ..blocks import _OUTSIDE_BLOCKS
+from ..blocks import OUTSIDE_BLOCKS
 from ..layers import HostStorage, host_layer_kind
 from ..plan import STOCK_COMPILES, Layout, Plan
 from ..quantize import is_readable
@@ -83,7 +83,7 @@ def check_company(patcher: Any, plan: Plan, layout: Layout, blocks: Mapping[str,
 
 def check_options(options: Mapping[str, Any]) -> None:
     for kind, patches in (*options.get("patches", {}).items(), *options.get("patches_replace", {}).items()):
-        if patches and kind not in _OUTSIDE_BLOCKS:
+        if patches and kind not in OUTSIDE_BLOCKS:
             each = patches.values() if isinstance(patches, dict) else patches
             raise _stays(f"The patch {kind!r} ({', '.join(dict.fromkeys(map(_name, each)))})")
     if (override := options.get(OVERRIDE)) is not None and type(override) is not Override:

@@ -27,7 +27,7 @@ from ....parallel.recorder import Recorder, Share
 from ....parallel.sizes import Grid, Sizes
 from ....parallel.turns import Turns, lane
 from ..attention import OVERRIDE
-from ..blocks import _BOOKKEEPING
+from ..blocks import BOOKKEEPING
 from ..features import Call, Feature
 from ..optimize import drop_chosen_offload
 from ..plan import Layout, plan_of, set_feature
@@ -187,10 +187,10 @@ class Parallel(Feature):
             for block in status["blocks"]:
                 compiler.history.ran(*block)
             compiler.history.recompiles += status["recompiles"] if worker is self._workers[0] else []
-        if watch := attention._watch.get():
+        if watch := attention.current_watch.get():
             ran, checksum = status["attention"]
             watch.ran.update(dict.fromkeys(ran))
-            attention._checksum(call.x.device).add_(checksum)
+            attention.checksum_on(call.x.device).add_(checksum)
 
     def end(self, patcher: Any) -> None:
         idle = sum(not worker["programs"] for worker in self._workers)
@@ -224,6 +224,6 @@ def _record(recorder: Recorder, name: str, block: nn.Module, _: Any, /, *args: A
     arguments["transformer_options"] = {
         key: value
         for key, value in options.items()
-        if key not in _BOOKKEEPING and type(value) in (bool, int, float, str)
+        if key not in BOOKKEEPING and type(value) in (bool, int, float, str)
     }
     return recorder.block(name, anatomy, arguments)
