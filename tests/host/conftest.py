@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from support.host import require_host
+from support.jobs import job, models, saved  # noqa: F401
 from support.server import running
 
 

@@ -1,4 +1,7 @@
-"""What the tests of `quench run` share. No test uses the default address: someone's own ComfyUI may be there."""
+"""What the tests of `quench run` share. No test uses the default address: someone's own ComfyUI may be there.
+
+The models are small and random: they prove plumbing, not quality. tests/host/conftest.py offers the fixtures.
+"""
 
 import contextlib
 import hashlib
@@ -11,7 +14,28 @@ import sys
 import threading
 from urllib.parse import unquote, urlsplit
 
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from comfyui_quench import run_job
+
 from . import ROOT
+
+REPO = "Tiny-AI/Wan-Diffusers"
+QUICK = {
+    "model_path": REPO,
+    "torch_dtype": "float32",
+    "default_width": 48,
+    "default_height": 32,
+    "default_num_frames": 5,
+    "default_num_inference_steps": 3,
+    "disable_torch_compile": True,
+    "warmup_steps": 0,
+}
+LATENT = {"skip_components": ["vae"]}
+EULER = {"sampler_name": "euler"}  # takes any number of steps
+WIDTH = 8  # of the small text encoders
 
 _COMMAND = """
 import signal, sys
@@ -98,3 +122,60 @@ def hub(repo, revisions, requests):
         return {"Content-Type": "application/json"}, json.dumps(tree if kind == "tree" else info).encode()
 
     return serving(answer)
+
+
+@pytest.fixture(scope="session")
+def models(server):
+    """A whole Wan pipeline, and a Qwen-Image one without its text encoder, which has no small form."""
+    diffusers = pytest.importorskip("diffusers")
+    from .diffusers_families import make_pipeline, randomized, tiny
+    from .encoders import add_vocabulary, tiny_t5
+
+    folder = server.base / "models" / "diffusion_models"
+    wan, qwen = make_pipeline(folder / REPO, "WanPipeline"), make_pipeline(folder / "qwen", "QwenImagePipeline")
+    tiny("wan", text_dim=WIDTH).save_pretrained(wan / "transformer")
+    tiny_t5("UMT5").save_pretrained(wan / "text_encoder")
+    add_vocabulary(wan / "tokenizer")
+    randomized(diffusers.AutoencoderKLWan(base_dim=8)).save_pretrained(wan / "vae")
+    tiny("qwen", joint_attention_dim=WIDTH).save_pretrained(qwen / "transformer")
+    randomized(diffusers.AutoencoderKLQwenImage(base_dim=8)).save_pretrained(qwen / "vae")
+    return folder
+
+
+@pytest.fixture
+def job(server, models, tmp_path):
+    def run(fields=(), prompt="a fox", **options):
+        run.notes = []
+        config = QUICK | dict(fields)
+        return run_job(config, prompt, server=server.url, output=tmp_path / "out", note=run.notes.append, **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def saved(server, models, tmp_path_factory):
+    """Fields for a job that takes the encoded prompt from a file, and so is quick."""
+    config, folder = QUICK | {"skip_components": "transformer"}, tmp_path_factory.mktemp("saved")
+    result = run_job(config, "a fox", negative_prompt="blur", server=server.url, output=folder)
+    return {"skip_components": ["text_encoder", "vae"], "conditioning_path": result.path}
+
+
+def latent(result):
+    return load_file(result.path)["latent_tensor"]
+
+
+def config_file(folder, fields):
+    (folder / "worker.json").write_text(json.dumps(QUICK | fields))
+    return folder / "worker.json"
+
+
+def history(server):
+    return set(server.request("/history"))
+
+
+def conditioning_file(path, text, pooled):
+    """Format 1, written by hand."""
+    entries = [[{"tensor": "0"}, {"dict": {"pooled_output": {"tensor": "1"}}}]]
+    header = {"quench.conditioning": json.dumps({"format_version": 1, "positive": entries})}
+    save_file({"0": torch.randn(1, 9, text), "1": torch.randn(1, pooled)}, path, header)
+    return {"skip_components": "text_encoder, vae", "conditioning_path": path}
