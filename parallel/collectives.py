@@ -29,8 +29,9 @@ class Context:
 
 class _Axis:
     def __init__(self, mesh: DeviceMesh, name: str) -> None:
-        self.group: Any = mesh.get_group(name)
-        self.size, self.rank = self.group.size(), self.group.rank()
+        """A mesh leaves out the axes of one rank."""
+        self.group: Any = mesh.get_group(name) if name in (mesh.mesh_dim_names or ()) else None
+        self.size, self.rank = (1, 0) if self.group is None else (self.group.size(), self.group.rank())
 
     def gather(self, x: Tensor) -> Tensor:
         """Joined along the last dimension."""
@@ -83,11 +84,8 @@ def shared_attention(
     tokens = tokens_of(Context.runs, ring.size * ulysses.size)
     if mask is not None:
         mask = _own_rows(mask, tokens, ring, ulysses)
-    if ulysses.size > 1:  # from all heads of some tokens to some heads of all the group's tokens
-        q, k, v = (
-            ulysses.swap(x.unflatten(1, (ulysses.size, -1)).permute(1, 3, 0, 2, 4)).flatten(0, 1).permute(1, 2, 0, 3)
-            for x in (q, k, v)
-        )
+    if ulysses.size > 1:
+        q, k, v = _by_heads(q, k, v, ulysses)
     if ring.size > 1:
         out = _round_the_ring(q, k, v, mask, tokens, ring)
     else:
@@ -101,6 +99,12 @@ def shared_attention(
 tp_sum.register_fake(lambda x: x.new_empty(x.shape))
 tp_gather.register_fake(lambda x, size: x.new_empty((*x.shape[:-1], x.shape[-1] * size)))
 shared_attention.register_fake(lambda q, k, v, *_: q.new_empty((q.shape[0], q.shape[2], q.shape[1], v.shape[3])))
+
+
+def _by_heads(q: Tensor, k: Tensor, v: Tensor, ulysses: _Axis) -> tuple[Tensor, ...]:
+    """From all heads of some tokens to some heads of all the group's tokens, in one exchange."""
+    joined = torch.stack([x.unflatten(1, (ulysses.size, -1)).permute(1, 3, 0, 2, 4) for x in (q, k, v)], 3)
+    return ulysses.swap(joined).flatten(0, 1).permute(2, 1, 3, 0, 4).unbind()
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +19,7 @@ _ALL = slice(None)
 class Pending(torch.Tensor):
     """Anything that needs its values runs what has been recorded, and from then on it stands for a real tensor.
 
-    Two things that models do between blocks are recorded too: adding to a range of tokens, and joining streams.
+    What models do between blocks is recorded too: adding to a range of tokens, joining streams, scaling and clamping.
     """
 
     recorder: Recorder
@@ -92,20 +94,33 @@ def _put_back(whole: Any, index: Any, view: Any) -> Any:
 
 
 def _add(target: Any, addend: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(target, Pending) or type(addend) is not torch.Tensor or args or kwargs:
+    if not isinstance(target, Pending) or args or kwargs:
         return NotImplemented
     whole, tokens = target.window or (target, range(target.shape[1]))
-    if not waits(whole) or addend.shape[1:] != target.shape[1:] or len(addend) not in (1, target.shape[0]):
+    if type(addend) is torch.Tensor:
+        fits = addend.shape[1:] == target.shape[1:] and len(addend) in (1, target.shape[0])
+    else:  # both must be divided alike
+        fits = waits(target) and waits(addend) and (_form(addend), addend.runs) == (_form(target), target.runs)
+    if not waits(whole) or not fits:
         return NotImplemented
     whole.recorder.add(whole, tokens, addend)
     return target
 
 
+def _form(x: Pending) -> Hashable:
+    return x.recorder, x.dtype, x.shape[0], x.shape[2]
+
+
+def _pointwise(function: str, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+    if not waits(x) or not all(type(each) in (int, float) for each in (*args, *kwargs.values())):
+        return NotImplemented
+    return x.recorder.pointwise(function, x, args, kwargs)
+
+
 def _join(tensors: Any = (), dim: int = 0, *args: Any, **kwargs: Any) -> Any:
     if dim != 1 or args or kwargs or not all(map(waits, tensors)):
         return NotImplemented
-    forms = {(each.recorder, each.dtype, each.shape[0], each.shape[2]) for each in tensors}
-    return tensors[0].recorder.join(tensors) if len(forms) == 1 else NotImplemented
+    return tensors[0].recorder.join(tensors) if len(set(map(_form, tensors))) == 1 else NotImplemented
 
 
 _RECORDED: dict[str, Any] = {
@@ -114,4 +129,7 @@ _RECORDED: dict[str, Any] = {
     "__iadd__": _add,
     "add_": _add,
     "cat": _join,
+    "__mul__": functools.partial(_pointwise, "mul"),
+    "mul": functools.partial(_pointwise, "mul"),
+    "nan_to_num": functools.partial(_pointwise, "nan_to_num"),
 }

@@ -42,11 +42,15 @@ class RunBlock(NamedTuple):
 
 
 class AddTo(NamedTuple):
-    """Adds the second tensor to some tokens of the first, in place: a ControlNet's residual."""
+    """Adds the second tensor to some tokens of the first, in place, as for a ControlNet's residual."""
 
     results: tuple[int, ...]
     reads: tuple[int, ...]
     tokens: slice
+
+    def apply(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        tensors[0][:, self.tokens] += tensors[1]
+        return ()
 
 
 class Join(NamedTuple):
@@ -55,11 +59,38 @@ class Join(NamedTuple):
     results: tuple[int, ...]
     reads: tuple[int, ...]
 
+    def apply(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return (torch.cat(tensors, 1),)
+
+
+class Pointwise(NamedTuple):
+    """One of torch's functions of a tensor and numbers."""
+
+    results: tuple[int, ...]
+    reads: tuple[int, ...]
+    function: str
+    args: tuple[float, ...]
+    kwargs: dict[str, float]
+
+    def apply(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return (getattr(torch, self.function)(*tensors, *self.args, **self.kwargs),)
+
+
+class Spread(NamedTuple):
+    """Gives each token its frame's entry. That makes Wan's timestep embedding six times the hidden state."""
+
+    results: tuple[int, ...]
+    reads: tuple[int, ...]
+    frames: Parcel
+
+    def apply(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return (tensors[0].index_select(1, self.frames.view().to(tensors[0].device)),)
+
 
 @dataclass
 class Program:
     inputs: dict[int, Parcel] = field(default_factory=dict)
-    steps: list[RunBlock | AddTo | Join] = field(default_factory=list)
+    steps: list[RunBlock | AddTo | Join | Pointwise | Spread] = field(default_factory=list)
     wanted: tuple[int, ...] = ()
 
 

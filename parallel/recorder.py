@@ -15,7 +15,7 @@ from ..compile.flatten import Unsupported, flatten
 from ..errors import QuenchError
 from .anatomy import Anatomy
 from .pending import Pending, real, waits
-from .program import AddTo, Answer, Join, Parcel, Program, RunBlock
+from .program import AddTo, Answer, Join, Parcel, Pointwise, Program, RunBlock, Spread
 from .tokens import Tokens, tokens_of
 
 
@@ -46,6 +46,7 @@ class Recorder:
         self._batch = 0
         self._shares: list[Share] = []
         self._known: dict[Hashable, tuple[int, torch.Tensor, torch.Tensor | None]] = {}
+        self._spread: dict[Hashable, int] = {}
         self._results: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
 
     def block(self, name: str, anatomy: Anatomy, arguments: dict[str, Any]) -> Any:
@@ -92,7 +93,7 @@ class Recorder:
         def cut(x: torch.Tensor, share: Share) -> torch.Tensor:
             return _rows(x, 1, tokens.positions[share.part, own(share)] - span.start)
 
-        number = self._input(addend, (whole.runs, span), cut)
+        number = addend.number if isinstance(addend, Pending) else self._input(addend, (whole.runs, span), cut)
         for share in self._shares:
             share.program.steps.append(AddTo((), (whole.number, number), own(share)))
 
@@ -100,6 +101,12 @@ class Recorder:
         result = self._result(streams[0], sum((stream.runs for stream in streams), ()))
         for share in self._shares:
             share.program.steps.append(Join((result.number,), tuple(stream.number for stream in streams)))
+        return result
+
+    def pointwise(self, function: str, x: Pending, args: tuple[float, ...], kwargs: dict[str, float]) -> Pending:
+        result = self._result(x, x.runs)
+        for share in self._shares:
+            share.program.steps.append(Pointwise((result.number,), (x.number,), function, args, kwargs))
         return result
 
     def flush(self) -> None:
@@ -138,26 +145,33 @@ class Recorder:
 
     def _argument(self, name: str, tensor: torch.Tensor, tokens: Tokens | None, dim: int, by_frame: bool) -> int:
         if tokens is None or self._parts == 1 or tensor.shape[dim] == 1 or (by_frame and tensor.ndim < 4):
-            return self._input(tensor, None, lambda x, _: x)
-        if not by_frame and tensor.shape[dim] != tokens.total:
+            return self._input(tensor)
+        if tensor.shape[dim] == tokens.total:
+            return self._input(tensor, (tokens.runs, dim), lambda x, share: _rows(x, dim, tokens.positions[share.part]))
+        if not by_frame:
             raise QuenchError(
                 f"{name} covers {tensor.shape[dim]} of {tokens.total} tokens, so it cannot be divided with them. "
                 "Remove the node that changes it, or use only cfg_size, dp_size and tp_size."
             )
-        repeats = -(-tokens.total // tensor.shape[dim])
-        return self._input(
-            tensor, (tokens.runs, dim), lambda x, share: _rows(x, dim, tokens.positions[share.part] // repeats)
-        )
+        if (key := (whole := self._input(tensor), tokens.runs)) not in self._spread:
+            self._spread[key], repeats = next(self._numbers), -(-tokens.total // tensor.shape[dim])
+            for share in self._shares:
+                frames = Parcel.of(tokens.positions[share.part] // repeats)
+                share.program.steps.append(Spread((self._spread[key],), (whole,), frames))
+        return self._spread[key]
 
-    def _input(self, tensor: torch.Tensor, way: Hashable, cut: Cut) -> int:
-        """Copies it now, and once for all the blocks that take it."""
+    def _input(self, tensor: torch.Tensor, way: Hashable = None, cut: Cut | None = None) -> int:
+        """Copies it now, and once for all the blocks that take it. `way` names the `cut`."""
         number, _, copy = self._known.get((id(tensor), way), (None, None, None))
         if number is None or (copy is not None and not torch.equal(copy, tensor)):
             number = next(self._numbers)
             self._known[id(tensor), way] = number, tensor, tensor.clone() if self._wary else None
             for share in self._shares:
-                own = cut(self._samples(tensor, share.samples), share)
-                share.program.inputs[number] = Parcel.of(own, copy=way is None)
+                if cut is not None:
+                    parcel = Parcel.of(cut(self._samples(tensor, share.samples), share))
+                elif share.part == 0:  # the replica's other parts get the same copy
+                    parcel = Parcel.of(self._samples(tensor, share.samples), copy=True)
+                share.program.inputs[number] = parcel
         return number
 
     def _samples(self, tensor: torch.Tensor, samples: slice) -> torch.Tensor:

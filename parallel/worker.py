@@ -28,12 +28,13 @@ from .anatomy import anatomy_of
 from .cluster import is_loopback
 from .collectives import Attend, Context
 from .layers import Part, Place
-from .program import AddTo, Answer, Parcel, Program, RunBlock
+from .program import Answer, Parcel, Program, RunBlock
 from .shards import Weights
 from .sizes import Grid
 from .stores import Sharded, Whole
 
 _PATIENCE = datetime.timedelta(hours=1)  # with a rank that is compiling. The server notices one that has died
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # as torch 2.11 names it
 
 
 class Guest(Protocol):
@@ -150,11 +151,11 @@ class Worker:
     @torch.no_grad()
     def run(self, key: int, grid: Grid, backend: str | None, program: Program) -> Answer:
         model, trace, status = self._models[key], Trace(), dict[str, Any]()
-        Context.mesh = self._mesh(replica=grid.replicas, ring=grid.ring, ulysses=grid.ulysses, tp=grid.tp)
         Context.sent = 0
+        self.arrange(grid)
         with self._guest.attention(backend, self._device, status) as Context.attend:
             values = self._follow(model, program, trace)
-        wanted = program.wanted if Context.mesh.get_local_rank("tp") == 0 else ()
+        wanted = program.wanted if dist.get_rank() % grid.tp == 0 else ()
         status |= {
             "trace": trace,
             **_compiled(model),
@@ -176,11 +177,9 @@ class Worker:
                 kept = {id(values[number]) for number in step.reads if last[number] > at}
                 with recording(trace, coming.pop(0)):
                     results = self._block(model, step, reads, kept, next(iter(coming), None))
-                values.update(zip(step.results, results, strict=True))
-            elif isinstance(step, AddTo):
-                reads[0][:, step.tokens] += reads[1]
             else:
-                values[step.results[0]] = torch.cat(reads, 1)
+                results = step.apply(*reads)
+            values.update(zip(step.results, results, strict=True))
             values = {number: value for number, value in values.items() if last[number] > at}
         return values
 
@@ -206,13 +205,18 @@ class Worker:
         return out if isinstance(out, tuple) else (out,)
 
     def _mesh(self, **sizes: int) -> DeviceMesh:
-        if (key := tuple(sizes.items())) not in self._meshes:
-            self._meshes[key] = init_device_mesh(self._device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        """Without the axes of one rank: each group has threads that poll, whether it is used or not."""
+        axes = {name: size for name, size in sizes.items() if size > 1}
+        if (key := tuple(axes.items())) not in self._meshes:
+            mesh = init_device_mesh(self._device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+            for group in mesh.get_all_groups():  # they do not inherit it
+                _set_timeout(_PATIENCE, group)
+            self._meshes[key] = mesh
         return self._meshes[key]
 
     def arrange(self, grid: Grid) -> None:
         """All ranks make their groups together, also those that a small batch will leave idle."""
-        self._mesh(replica=grid.replicas, ring=grid.ring, ulysses=grid.ulysses, tp=grid.tp)
+        Context.mesh = self._mesh(replica=grid.replicas, ring=grid.ring, ulysses=grid.ulysses, tp=grid.tp)
 
 
 def _compiled(model: _Model) -> dict[str, Any]:
