@@ -13,6 +13,7 @@ import tempfile
 from typing import Any
 
 READY = "Quench's Ray instance:"
+_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: use loopback, and probe no route to a public address
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -20,18 +21,24 @@ SETTINGS = {
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",  # these three feed the dashboard, and take CPU time from the workers
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
 }
 
 
 def main(cpus: int, gpus: int) -> None:
     os.environ.update(SETTINGS)
     os.environ.pop("RAY_REDIS_ADDRESS", None)
+    # ComfyUI's choice for its own process. NCCL and FSDP2 pass memory between streams, which that allocator hoards.
+    if asked := os.environ.pop(_ALLOCATOR, None):
+        os.environ[_ALLOCATOR] = ",".join(each for each in asked.split(",") if each != "backend:cudaMallocAsync")
     import ray
     from ray._private.node import Node
 
     # Even with the dashboard and usage statistics off, this process would ask three clouds' metadata services where
-    # it runs. No setting stops that, and nothing here needs it. Nor the autoscaler.
-    for starter in ("start_api_server", "start_monitor"):
+    # it runs. No setting stops that, and nothing here needs it. Nor the autoscaler, nor the poller of logs.
+    for starter in ("start_api_server", "start_monitor", "start_log_monitor"):
         if not hasattr(Node, starter):
             sys.exit(f"Ray {ray.__version__} starts in a way that Quench cannot keep on loopback.")
         setattr(Node, starter, lambda *args, **kwargs: None)

@@ -18,6 +18,7 @@ pytest.importorskip("ray")
 pytestmark = pytest.mark.slow
 
 PARALLEL = node("QuenchParallel", ring_size=2)
+ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 
 
 def sampling(server, steps):
@@ -34,7 +35,7 @@ def on_loopback(address):
 
 def test_a_servers_life_with_a_cancel_and_a_killed_worker(tmp_path):
     write_files("flux", tmp_path / "models")
-    with serving(require_host(), tmp_path, env={"PYTHONPATH": ""}) as server:
+    with serving(require_host(), tmp_path, env={"PYTHONPATH": "", ALLOCATOR: "backend:cudaMallocAsync"}) as server:
         expected, _ = server.sample(size=144, cfg=2.0)
         latent, report = server.sample(PARALLEL, size=144, cfg=2.0)
         assert error(latent, expected) < 1e-4
@@ -47,6 +48,7 @@ def test_a_servers_life_with_a_cancel_and_a_killed_worker(tmp_path):
         assert all(on_loopback(end) for each in sockets for end in (each.laddr, each.raddr) if end)
         commands = " ".join(word for process in running(family) for word in process.cmdline())
         assert "dashboard.py" not in commands  # it is what asks the clouds' metadata services
+        assert "Async" not in workers[0].parent().environ().get(ALLOCATOR, "")  # a worker's own shows its title
         folder = Path(commands.partition("--temp_dir=")[2].split()[0])
 
         job = sampling(server, 9000)
