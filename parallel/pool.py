@@ -89,7 +89,8 @@ class Pool:
 
     def ready(self, count: int, what: str, device: str, factory: Callable[[], Any], poll: Poll) -> None:
         """Have `count` ranks in one process group. `factory` runs once on each, and gives its `Guest`."""
-        with contextlib.suppress(QuenchError):  # one has died while idle, or in a step that was cancelled
+        # One may have died while idle. One may be stuck in a step that was cancelled, so a second cancel ends them.
+        with contextlib.suppress(QuenchError), self._all_or_none():
             self.wait([self.call(rank, "describe") for rank in range(len(self._actors))], poll)
         if (self.size, self._kind) == (count, device):
             return
@@ -114,8 +115,8 @@ class Pool:
     def tell(self, method: str, *args: Any, wait: bool = False) -> None:
         """For any thread, and it never fails. It does not `wait` behind a step that was cancelled."""
         told = [actor.call.remote(method, *args) for actor in self._actors[: self.size]]
-        if wait and told and not self._flying:
-            self._ray.wait(told, num_returns=len(told), timeout=10)
+        if wait and told and not self._unfinished(list(self._flying), 0):
+            self._unfinished(told, 10)
 
     def share(self, value: Any) -> Any:
         """An argument for several calls, stored once."""
@@ -184,6 +185,9 @@ class Pool:
         except BaseException:
             self.stop()
             raise
+
+    def _unfinished(self, references: list[Any], seconds: float) -> list[Any]:
+        return references and self._ray.wait(references, num_returns=len(references), timeout=seconds)[1]
 
     def _track(self, rank: int, reference: Any) -> Job:
         job = self._flying[reference] = Job(rank)

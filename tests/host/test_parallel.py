@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,20 +12,23 @@ from comfyui_quench import QuenchError
 from comfyui_quench.parallel.pool import POOL
 from comfyui_quench.parallel.sizes import Sizes
 from support import error, models
-from support.offload import CARD
+from support.offload import CARD, SimulatedPaging
 from support.parallel import build, parallel, sample, weights
 
 # isort: split
 import comfy.hooks
+import comfy.ldm.flux.layers
+import comfy.ldm.flux.math
 import comfy.ldm.wan.model
 import comfy.model_management
 import comfy.sd
+import folder_paths
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
 from comfyui_quench.nodes import QuenchOffload, QuenchOptimize
 from comfyui_quench.nodes.host import optimize
 from comfyui_quench.nodes.host.attention import set_attention
-from comfyui_quench.nodes.host.parallel import shipping
+from comfyui_quench.nodes.host.parallel import card
 from comfyui_quench.nodes.host.parallel.checks import blocks_of
 from comfyui_quench.nodes.host.plan import change_plan
 
@@ -81,6 +85,16 @@ def test_a_forward_that_another_pack_put_on_the_hosts_class_is_refused(monkeypat
         sample(parallel(build("wan"), cfg_size=2))
 
 
+@pytest.mark.parametrize(
+    ("module", "name"), [(comfy.ldm.flux.layers, "apply_mod"), (comfy.ldm.flux.math, "optimized_attention")]
+)
+def test_a_function_that_another_pack_put_in_the_hosts_module_is_refused(module, name, monkeypatch):
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "custom_nodes", ([str(Path(__file__).parent)], set()))
+    monkeypatch.setattr(module, name, my_patch)
+    with pytest.raises(QuenchError, match=rf"Another pack's {module.__name__}\.{name} \(.*test_parallel\.py\)"):
+        sample(parallel(build("flux"), cfg_size=2))
+
+
 def test_windows_is_refused(monkeypatch):
     model = build("wan")
     with monkeypatch.context() as patch, pytest.raises(QuenchError, match="does not run on Windows"):
@@ -103,8 +117,17 @@ def test_room_is_made_on_a_simulated_card_for_the_worker_that_shares_it(monkeypa
     model.load_device = torch.device("cuda")
     monkeypatch.setattr(comfy.model_management, "free_memory", lambda needed, *_, **__: asked.append(needed))
     monkeypatch.setattr(model, "memory_required", lambda shape: 10**10 * shape[0])
-    shipping.make_room(model, blocks_of(model), Sizes(tp_size=2).grid(4), (3, 16, 1, 8, 8))
+    card.make_room(model, blocks_of(model), Sizes(tp_size=2).grid(4), (3, 16, 1, 8, 8))
     assert asked == [3 * 10**10 + sum(x.nbytes for name, x in weights("wan").items() if "blocks." in name) // 2]
+
+
+def test_simulated_dynamic_vram_gives_up_the_pages_of_a_run_without_workers(monkeypatch):
+    paging = SimulatedPaging(monkeypatch)
+    model = paging.dynamic(build("wan"))
+    sample(model)
+    assert paging.resident
+    card.make_room(model, blocks_of(model), Sizes(tp_size=2).grid(4), (1, 16, 1, 8, 8))
+    assert not paging.resident
 
 
 def test_sizes_and_models_that_do_not_fit_are_refused_by_the_node(monkeypatch):

@@ -12,8 +12,10 @@ import torch
 from comfyui_quench import QuenchError
 from comfyui_quench.parallel.cluster import start_head
 from comfyui_quench.parallel.pool import POOL
+from comfyui_quench.stepcache.schedule import Schedule
 from support import error, models
-from support.parallel import SPECS, build, parallel, sample, until, weights
+from support.offload import SimulatedPaging
+from support.parallel import SPECS, build, parallel, running, sample, until, weights
 from support.stepcache import smooth
 
 # isort: split
@@ -22,6 +24,7 @@ import comfy.model_management
 import comfy.model_patcher
 import comfy.sample
 import comfy.supported_models
+from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 
 from comfyui_quench.nodes import QuenchStepCache
@@ -161,7 +164,7 @@ def test_masks_references_controlnets_and_variants(case):
     for mode in ("dp_size", "ulysses_size", "ring_size", "tp_size"):
         model = parallel(source, **{mode: 2})
         assert error(sample(model, **options), expected) < 1e-4, mode
-        assert case == "vace frames" or facts(model)["round_trips"] == 2
+        assert facts(model)["round_trips"] == 2
         assert model.loaded_size() <= sum(value.nbytes for name, value in weights(family).items() if stays(name))
 
 
@@ -173,7 +176,50 @@ def test_a_video_with_a_timestep_for_each_frame():
         noise = comfy.sample.prepare_noise(latent, 0)
         return comfy.sample.sample(model, noise, 2, 1.0, "euler", "simple", text, text, latent, noise_mask=mask)
 
-    assert error(video(parallel(source, ulysses_size=2)), video(source)) < 1e-4
+    model = parallel(source, ulysses_size=2)
+    assert error(video(model), video(source)) < 1e-4
+    assert facts(model)["bytes_to_workers"] < 4 * facts(model)["bytes_from_workers"]  # it is spread on the workers
+
+
+def test_float16_takes_one_round_trip_too():
+    exact, source = sample(build("flux")), build("flux", torch.float16)
+    model = parallel(source, ulysses_size=2)
+    assert error(sample(model), exact) < 1.5 * error(sample(source), exact)
+    assert facts(model)["round_trips"] == 2
+
+
+@pytest.mark.parametrize("kind", [WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL, "model_function_wrapper"])
+@pytest.mark.parametrize("path", ["blocks.1", "blocks.1.self_attn", "blocks.1.ffn.2"])
+def test_a_patch_that_lasts_for_one_call_runs_or_is_refused(path, kind):
+    source = build("wan")
+    plain, module = sample(source), source.model.diffusion_model.get_submodule(path)
+
+    def patching(proceed, *args, **kwargs):
+        earlier, forward = dict(vars(module)), module.forward
+        module.forward = lambda *args, **kwargs: forward(*args, **kwargs).roll(1, -1)
+        try:
+            return proceed(*args, **kwargs)
+        finally:
+            del module.forward
+            vars(module).update(earlier)
+
+    if kind == "model_function_wrapper":
+        source.set_model_unet_function_wrapper(lambda apply, a: patching(apply, a["input"], a["timestep"], **a["c"]))
+    else:
+        source.add_wrapper_with_key(kind, "theirs", patching)
+    if (path, kind) == ("blocks.1", WrappersMP.DIFFUSION_MODEL):  # around our own wrapper
+        assert error(sample(same(source, dict(ulysses_size=2))), plain) > 1e-2
+    else:
+        with pytest.raises(QuenchError, match=f"A patch of {path}.forward cannot travel"):
+            sample(parallel(source, ulysses_size=2))
+
+
+def test_a_copy_of_a_blocks_forward_is_refused_as_it_would_miss_the_lora():
+    source = models.with_lora(build("wan"), models.lora_tensors(weights("wan")))
+    block = source.model.diffusion_model.blocks[1]
+    source.set_model_patch_replace(lambda given, _: {"img": block.ffn(given["img"])}, "dit", "double_block", 1)
+    with pytest.raises(QuenchError, match=r"Code that calls the layers of blocks\.1 in the place of its forward"):
+        sample(parallel(source, ulysses_size=2))
 
 
 def test_patches_around_blocks_run_in_the_server():
@@ -299,6 +345,40 @@ def test_the_step_cache_skips_the_same_steps_on_all_ranks(family, method, thresh
     assert len({worker["programs"] for worker in facts(model)["workers"]}) == 1
 
 
+@pytest.mark.parametrize("unequal", [False, True])
+def test_under_cfg_the_step_cache_follows_the_prompt_that_it_follows_in_one_process(unequal, monkeypatch):
+    changes, decide = [], Schedule.decide
+
+    def noting(schedule, key, indicator, read):
+        changes.append(indicator.norm())
+        decide(schedule, key, indicator, read)
+
+    def indicators(model):
+        changes.clear()
+        out = unequal_prompts(model, steps=12) if unequal else sample(model, steps=12)
+        return torch.stack(changes), out
+
+    monkeypatch.setattr(Schedule, "decide", noting)
+    cached = QuenchStepCache.execute(smooth("qwen", build("qwen")), method="first_block", threshold=0.2).result[0]
+    for found, expected in zip(indicators(parallel(cached, cfg_size=2)), indicators(cached), strict=True):
+        assert error(found, expected) < 1e-4
+    assert 0 < models.report(cached)["steps_skipped"] < 8  # which the cap alone would allow
+
+
+@pytest.mark.parametrize("mode", ["cfg_size", "dp_size"])
+def test_quantizing_compiling_a_lora_and_the_step_cache_together(mode):
+    packed = models.quantize(smooth("flux", build("flux")), matmul="off", lora="side_branch")
+    cached = QuenchStepCache.execute(packed, method="first_block", threshold=9.0).result[0]
+    base = models.compiled(parallel(cached, **{mode: 2}), backend="aot_eager", fullgraph=True)
+    lora, options, graphs = models.lora_tensors(weights("flux")), dict(steps=8, batch=2), set()
+    for strength in (1.0, 0.5):
+        model = models.with_lora(base, lora, strength)
+        assert error(sample(model, **options), sample(models.with_lora(cached, lora, strength), **options)) < 1e-4
+        assert models.report(model)["steps_skipped"] and models.report(model)["blocks_compiled"] == 4
+        graphs.add(facts(model)["workers"][0]["graphs_compiled"])
+    assert len(graphs) == 1 and facts(model)["weight_bytes_sent"] == 0
+
+
 def test_quench_attention_runs_on_the_workers_and_sees_their_nan():
     source = build("wan")
     model = set_attention(parallel(source, ulysses_size=2), "quench")
@@ -328,6 +408,50 @@ def test_cancelling_does_not_wait_for_the_step_and_keeps_the_workers(mode):
     assert not any("forward" in vars(module) for module in source.model.modules())
     assert torch.equal(sample(model), expected)
     assert facts(model)["workers"][1]["pid"] == worker.pid and facts(model)["weight_bytes_sent"] == 0
+
+
+def test_a_second_cancel_replaces_a_worker_that_is_stuck():
+    model = parallel(build("wan"), ulysses_size=2)
+    expected = sample(model)
+    worker = psutil.Process(facts(model)["workers"][1]["pid"])
+    worker.suspend()
+    try:
+        threading.Timer(1, comfy.model_management.interrupt_current_processing).start()
+        with pytest.raises(comfy.model_management.InterruptProcessingException):
+            sample(model)
+        assert torch.equal(sample(model), expected)
+        until(lambda: not running([worker]), 30)
+    finally:
+        for each in running([worker]):
+            each.kill()
+
+
+def test_on_a_simulated_full_card_the_workers_make_room_only_for_a_clone_without_workers(monkeypatch):
+    source, lora = build("wan"), models.lora_tensors(weights("wan"))
+    base = parallel(source, ulysses_size=2)
+    sample(base)
+    sample(source)
+    monkeypatch.setattr(comfy.model_management, "get_free_memory", lambda *_, **__: source.model_size())
+    sample(models.with_lora(base, lora))
+    gc.collect()
+    sample(base)
+    assert facts(base)["weight_bytes_sent"] == 0
+    sample(source)
+    assert not shipping.is_shipped(source.model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
+def test_simulated_dynamic_vram_with_the_loaders_dtype_and_a_lora(dtype, monkeypatch):
+    source, lora = SimulatedPaging(monkeypatch).dynamic(build("wan")), models.lora_tensors(weights("wan"))
+    reference = build("wan")
+    for name, layer in reference.model.diffusion_model.blocks.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = layer.weight.to(dtype).float()
+            source.model.diffusion_model.blocks.get_submodule(name).weight_comfy_model_dtype = dtype
+    model = models.with_lora(parallel(source, ulysses_size=2), lora)
+    assert error(sample(model), sample(models.with_lora(reference, lora))) < 1e-4
+    count = sum(x.numel() for name, x in weights("wan").items() if "blocks." in name and x.ndim == 2)
+    assert facts(model)["weight_bytes_sent"] == count * dtype.itemsize
 
 
 def test_workers_let_go_of_a_model_that_is_unloaded_or_freed(monkeypatch):

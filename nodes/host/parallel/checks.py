@@ -5,24 +5,25 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
 
 import comfy.model_management
 from torch import nn
 
 from ....compile.blocks import find_blocks, holder_of
+from ....compile.swap import wrapped
 from ....errors import QuenchError
 from ....parallel.anatomy import anatomy_of
 from ....parallel.shards import check_groups, slice_of
 from ....parallel.sizes import Grid, Sizes
-from ....quant.tree import is_own_method
 from ..attention import OVERRIDE, Override
 from ..blocks import OUTSIDE_BLOCKS
 from ..layers import HostStorage, host_layer_kind
 from ..plan import STOCK_COMPILES, Layout, Plan
 from ..quantize import is_readable
+from .foreign import patched_forward, patches_on, replaced_code
 
 ROOT = "diffusion_model."
 _NODES = {"offload": "Quench Offload", "calibration": "Quench Calibrate"}
@@ -91,6 +92,28 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise _stays(f"The attention override {name}", "Use Quench Attention in the place of its node")
 
 
+class Guard:
+    """What a wrapper does to a block for the length of one call cannot be seen before the run."""
+
+    def __init__(self, name: str, block: nn.Module) -> None:
+        self.name, self.block = name, block
+        _, *self._parts = block.named_modules(prefix=name)
+        *_, self._last = linears(block).values()
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Any copy of the block's `forward` would call its last layer, which in the server has no LoRA."""
+        for what in patched_forward(self.name, self.block):
+            raise _stays(what)
+        return wrapped(self._last, self._refuse)
+
+    def check_parts(self) -> None:
+        for what in patches_on(self._parts):
+            raise _stays(what)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _stays(f"Code that calls the layers of {self.name} in the place of its forward")
+
+
 def _check_compiling(plan: Plan, layout: Layout, blocks: Mapping[str, nn.Module]) -> None:
     if layout.eager == STOCK_COMPILES:
         raise _stays("TorchCompileModel's graph", "Use Quench Compile in its place")
@@ -118,18 +141,8 @@ def _attached(patcher: Any, blocks: Mapping[str, nn.Module]) -> Iterator[str]:
     yield from (f"The weight wrapper on {key}" for key in patcher.weight_wrapper_patches if inside(key))
     yield from (f"The object patch {key!r}" for key in patcher.object_patches if inside(key))
     for name, block in blocks.items():
-        for path, module in block.named_modules(prefix=name):
-            if "forward" in vars(module) and not is_own_method(module, "forward", module.forward):
-                yield f"A patch of {path}.forward"
-            if module._forward_hooks or module._forward_pre_hooks:
-                yield f"A forward hook on {path}"
-    classes = {cls for block in blocks.values() for module in block.modules() for cls in type(module).__mro__}
-    folder = os.path.dirname(comfy.model_management.__file__) + os.sep
-    for cls in classes:  # a worker imports the host's classes afresh
-        if cls.__module__.startswith("comfy.") and "forward" in vars(cls):
-            code = getattr(vars(cls)["forward"], "__code__", None)
-            if code is None or not code.co_filename.startswith(folder):
-                yield f"Another pack's {cls.__name__}.forward ({getattr(code, 'co_filename', 'not a function')})"
+        yield from patches_on(block.named_modules(prefix=name))
+    yield from replaced_code(blocks.values())
 
 
 def _name(patch: Any) -> str:

@@ -7,13 +7,12 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import comfy.model_management as management
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
-from torch import nn
 
 from ....compile.arguments import by_name
 from ....compile.swap import wrapped
@@ -25,24 +24,24 @@ from ....parallel.pool import POOL, check_devices
 from ....parallel.program import Answer
 from ....parallel.recorder import Recorder, Share
 from ....parallel.sizes import Grid, Sizes
-from ....parallel.turns import Turns, lane
+from ....parallel.turns import lane
 from ..attention import OVERRIDE
 from ..blocks import BOOKKEEPING
 from ..features import Call, Feature
 from ..optimize import drop_chosen_offload
 from ..plan import Layout, plan_of, set_feature
 from ..record import KEY
-from . import shipping
-from .checks import blocks_of, check_company, check_options, grid_for
+from . import card, shipping
+from .checks import Guard, blocks_of, check_company, check_options, grid_for
+from .lanes import is_patched, side_by_side
 from .loading import decoded_layers, without_blocks
 
 _COUNTS = ("weight_bytes_sent", "patch_bytes_sent", "round_trips", "bytes_to_workers", "bytes_from_workers")
-_AROUND_A_PASS = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
 
 
 def set_parallel(source: Any, sizes: Sizes) -> Any:
     out, feature = source.clone(), None
-    wrappers = {WrappersMP.OUTER_SAMPLE: _sample, WrappersMP.CALC_COND_BATCH: _side_by_side}
+    wrappers = {WrappersMP.OUTER_SAMPLE: _sample, WrappersMP.CALC_COND_BATCH: side_by_side}
     for kind in wrappers:
         out.remove_wrappers_with_key(kind, KEY)
     out.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
@@ -55,7 +54,7 @@ def set_parallel(source: Any, sizes: Sizes) -> Any:
         shipping.adopt(out.model, feature := Parallel(sizes))
         for kind, wrapper in wrappers.items():
             out.add_wrapper_with_key(kind, KEY, wrapper)
-        out.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
+        out.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, card.on_detach)
     if feature or "parallel" in plan_of(out).features:
         set_feature(out, "parallel", feature)
     return out
@@ -67,45 +66,9 @@ def _sample(executor: Any, noise: torch.Tensor, *args: Any, **kwargs: Any) -> An
     if not isinstance(feature := plan_of(patcher).features.get("parallel"), Parallel):
         return executor(noise, *args, **kwargs)
     blocks = blocks_of(patcher)
-    shipping.make_room(patcher, blocks, grid_for(blocks, feature.sizes), noise.shape)
-    with without_blocks(patcher, blocks):
+    card.make_room(patcher, blocks, grid_for(blocks, feature.sizes), noise.shape)
+    with card.sampling(patcher.model), without_blocks(patcher, blocks):
         return executor(noise, *args, **kwargs)
-
-
-def _on_detach(patcher: Any, unloaded: bool) -> None:
-    if unloaded and patcher.model.current_patcher is None:  # the host needs the memory, or the user has asked for it
-        shipping.recall(patcher.model)
-
-
-def _side_by_side(executor: Any, model: Any, conds: list[Any], x: torch.Tensor, sigma: Any, options: Any) -> Any:
-    """The host joins the passes in one batch only if their prompts are equally long and its own card has the room."""
-    feature = plan_of(model.current_patcher).features.get("parallel")
-    given = [index for index, cond in enumerate(conds) if cond]
-    if not isinstance(feature, Parallel) or feature.sizes.cfg_size == 1 or len(given) < 2 or _may_keep_state(options):
-        return executor(model, conds, x, sigma, options)
-    inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-
-    @contextlib.contextmanager
-    def surroundings() -> Iterator[None]:
-        with torch.inference_mode(inference), torch.set_grad_enabled(grad), management.cuda_device_context(x.device):
-            yield
-
-    groups = [[cond if index in given[at::2] else None for index, cond in enumerate(conds)] for at in range(2)]
-    passes = [functools.partial(executor, model, group, x, sigma, options) for group in groups]
-    results = Turns(model.diffusion_model, surroundings).run(passes)
-    return [results[index in given[1::2]][index] for index in range(len(conds))]
-
-
-def _may_keep_state(options: dict[str, Any]) -> bool:
-    """Whether another node's code runs in a pass, and might be confused by a second one."""
-    inner = options.get("transformer_options", {})
-    keyed = (each for kind in _AROUND_A_PASS for each in inner.get("wrappers", {}).get(kind, {}).items())
-    foreign = any(wrappers and not str(key).startswith(KEY) for key, wrappers in keyed)
-    return foreign or _is_patched(inner) or bool({"model_function_wrapper", "registered_hooks"} & options.keys())
-
-
-def _is_patched(options: dict[str, Any]) -> bool:
-    return any(patches for kind in ("patches", "patches_replace") for patches in options.get(kind, {}).values())
 
 
 class Parallel(Feature):
@@ -113,7 +76,7 @@ class Parallel(Feature):
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
-        self._run: tuple[int, Grid, dict[str, nn.Module]] | None = None
+        self._run: tuple[int, Grid, list[Guard]] | None = None
         self._start_counting()
 
     def _start_counting(self) -> None:
@@ -131,11 +94,16 @@ class Parallel(Feature):
         key, sent = shipping.ship(patcher, plan, layout, blocks, grid, self)
         self._counts.update(sent)
         self._workers = [each | {"programs": 0, "bytes_exchanged": 0} for each in POOL.described]
-        self._run = key, grid, blocks
+        self._run = key, grid, [Guard(name, block) for name, block in blocks.items()]
         if decoded := decoded_layers(blocks):
             self._notes.append(
                 f"{len(decoded)} layers in one of ComfyUI's quantized formats travel decoded, and Quench Quantize "
                 "would keep them small"
+            )
+        if not management.is_device_cpu(patcher.offload_device):
+            self._notes.append(
+                "with --highvram or --gpu-only the server keeps all blocks on its GPU, beside a worker's: start "
+                "ComfyUI without them"
             )
         if grid.ring > 1:
             self._notes.append("the ring runs on PyTorch's attention")
@@ -143,16 +111,17 @@ class Parallel(Feature):
     def run(self, call: Call, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
         if self._run is None:
             raise QuenchError("A node calls this MODEL outside a sampling run, where Quench Parallel has no workers.")
-        _, grid, blocks = self._run
+        _, grid, guards = self._run
         replicas = range(grid.replicas)
         if (own := lane.get()) is not None:
             replicas = replicas[own.index * self.sizes.dp_size :][: self.sizes.dp_size]
         check_options(call.options)
-        recorder = Recorder(replicas, grid.parts, functools.partial(self._send, call), _is_patched(call.options))
+        recorder = Recorder(replicas, grid.parts, functools.partial(self._send, call), is_patched(call.options))
         with contextlib.ExitStack() as stack:
             stack.callback(recorder.forget)
-            for name, block in blocks.items():
-                stack.enter_context(wrapped(block, functools.partial(_record, recorder, name, block)))
+            for guard in guards:
+                stack.enter_context(guard.watching())
+                stack.enter_context(wrapped(guard.block, functools.partial(_record, recorder, guard)))
             out = proceed()
             recorder.flush()  # what a patch has kept for later
             return out
@@ -216,14 +185,15 @@ class Parallel(Feature):
         }
 
 
-def _record(recorder: Recorder, name: str, block: nn.Module, _: Any, /, *args: Any, **kwargs: Any) -> Any:
-    arguments, anatomy = by_name(block, args, kwargs), anatomy_of(block)
+def _record(recorder: Recorder, guard: Guard, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    arguments, anatomy = by_name(guard.block, args, kwargs), anatomy_of(guard.block)
     assert anatomy is not None
     options = arguments.get("transformer_options") or {}
-    check_options(options)  # a patch around the block may have added one
+    check_options(options)  # a patch around the block, or a wrapper inside the call, may have added one
+    guard.check_parts()
     arguments["transformer_options"] = {
         key: value
         for key, value in options.items()
         if key not in BOOKKEEPING and type(value) in (bool, int, float, str)
     }
-    return recorder.block(name, anatomy, arguments)
+    return recorder.block(guard.name, anatomy, arguments)

@@ -15,11 +15,7 @@ from ..weights import is_packed
 from .checks import ROOT, block_of, linears
 
 _READ_BY_THE_STEP_CACHE = ROOT + "double_blocks.0.img_mod."
-_EVERYTHING = 1e32  # the host's own budget for that
-
-
-def block_bytes(blocks: Mapping[str, nn.Module]) -> int:
-    return sum(management.module_size(block) for block in blocks.values())
+EVERYTHING = 1e32  # the host's own budget for that
 
 
 def decoded_layers(blocks: Mapping[str, nn.Module]) -> list[Any]:
@@ -43,14 +39,14 @@ def without_blocks(patcher: Any, blocks: Mapping[str, nn.Module]) -> Iterator[No
         everything = patcher.patches
         patcher.patches = {key: patches for key, patches in everything.items() if stays(key)}
         try:  # never a full load, which moves the whole tree
-            return cls.load(patcher, device_to, _EVERYTHING if full_load else lowvram_model_memory, **kwargs)  # type: ignore[attr-defined]
+            return cls.load(patcher, device_to, EVERYTHING if full_load else lowvram_model_memory, **kwargs)  # type: ignore[attr-defined]
         finally:
             patcher.patches = everything
 
     vars(patcher).update(_load_list=load_list, load=load)
     patcher.patches_uuid = uuid.uuid5(identity, "without blocks")  # so that any other load of the tree starts afresh
     if not patcher.is_dynamic():  # that one reserves addresses by its size, for every MODEL of this tree
-        patcher.size = max(size - block_bytes(blocks), 1)
+        patcher.size = max(size - sum(map(management.module_size, blocks.values())), 1)
     try:
         yield
     finally:

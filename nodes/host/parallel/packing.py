@@ -27,6 +27,14 @@ from ..weights import is_packed, unwrap
 from .checks import ROOT, linears
 
 
+def travelling_dtype(layer: Any, weight: torch.Tensor, compute: torch.dtype) -> torch.dtype:
+    """Of a weight that Quench has not packed. Under dynamic VRAM it has the file's dtype, whatever the loader chose."""
+    if isinstance(weight, QuantizedTensor):
+        return compute
+    chosen = getattr(layer, "weight_comfy_model_dtype", None) or weight.dtype
+    return next((dtype for dtype in (chosen, weight.dtype) if dtype.itemsize == 1), compute)
+
+
 class Packer:
     """Plain LoRAs always run as side branches here, so that changing them sends no weight again."""
 
@@ -101,7 +109,7 @@ class Packer:
         key, merged = self.key(path), self.loras[path].merged
         weight, seed = self._original(key), comfy.utils.string_to_seed(key)
         foreign = isinstance(weight, QuantizedTensor) and not is_packed(weight)  # one of the host's formats
-        dtype = self._dtype if foreign or weight.dtype.itemsize > 1 else weight.dtype
+        dtype = travelling_dtype(self._layers[path], weight, self._dtype)
         if not merged and not foreign:
             return unwrap(weight) if is_packed(weight) else weight.detach().to(dtype)
         weight = weight.to(self._patcher.load_device)

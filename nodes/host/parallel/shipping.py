@@ -6,7 +6,7 @@ import itertools
 import pickle
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,8 +18,9 @@ from torch import nn
 from ....parallel.pool import POOL, Job
 from ....parallel.sizes import Grid
 from ..plan import Layout, Plan
-from .loading import block_bytes, decoded_layers
-from .packing import Packer
+from ..weights import is_packed
+from .checks import linears
+from .packing import Packer, travelling_dtype
 
 _GRACE_SECONDS = 30  # the host frees a node's old MODEL before it makes the new one
 _keys, _lock = itertools.count(), threading.RLock()
@@ -75,6 +76,11 @@ def is_shipped(model: Any) -> bool:
     return weakref.ref(model) in _shipments
 
 
+def must_travel(model: Any, blocks: Mapping[str, nn.Module], grid: Grid) -> bool:
+    shipment = _shipments.get(weakref.ref(model))
+    return shipment is None or shipment.form != _form(model, grid) or len(shipment.weights) < len(blocks)
+
+
 def recall(model: Any) -> None:
     """Returns when the memory is free, as the host is about to measure it."""
     _drop(lambda tree, _: tree is model, wait=True)
@@ -97,28 +103,18 @@ def _drop(chosen: Callable[[Any, Shipment], bool], wait: bool = False) -> None:
             POOL.tell("drop", _shipments.pop(tree).key, wait=wait)
 
 
-def _share_of(model: Any, blocks: Mapping[str, nn.Module], grid: Grid) -> int:
+def share_of(model: Any, blocks: Mapping[str, nn.Module], grid: Grid) -> int:
     """The bytes of weights on one worker, roughly."""
-    itemsize = model.get_dtype_inference().itemsize
-    whole = block_bytes(blocks) + sum(x.weight.numel() * itemsize - x.weight.nbytes for x in decoded_layers(blocks))
+    whole, dtype = sum(map(management.module_size, blocks.values())), model.get_dtype_inference()
+    for layer in (layer for block in blocks.values() for layer in linears(block).values()):
+        if not is_packed(weight := layer.weight):
+            whole += weight.numel() * travelling_dtype(layer, weight, dtype).itemsize - weight.nbytes
     gathered = 2 * whole // len(blocks) if grid.fsdp > 1 else 0
     return (whole // grid.fsdp + gathered) // grid.tp
 
 
 def _form(model: Any, grid: Grid) -> Hashable:
     return POOL.epoch, grid.workers, grid.tp, grid.fsdp, model.get_dtype_inference()
-
-
-def make_room(patcher: Any, blocks: Mapping[str, nn.Module], grid: Grid, shape: Sequence[int]) -> None:
-    """A worker shares the server's card, and the host knows nothing of what it is about to need."""
-    model, shipment = patcher.model, _shipments.get(weakref.ref(patcher.model))
-    needed = max(patcher.memory_required(shape), management.minimum_inference_memory())
-    if shipment is None or shipment.form != _form(model, grid) or len(shipment.weights) < len(blocks):
-        needed += _share_of(model, blocks, grid)
-    if not management.is_device_cpu(patcher.load_device):
-        own = [each for each in management.current_loaded_models if each.model and each.model.model is model]
-        management.free_memory(needed, patcher.load_device, keep_loaded=own)
-        management.soft_empty_cache()
 
 
 def ship(
@@ -134,7 +130,7 @@ def ship(
     POOL.wait(POOL.everyone("arrange", grid), poll)
     if not shipment.weights:
         management.soft_empty_cache()
-        needed = _share_of(model, blocks, grid) + management.minimum_inference_memory()
+        needed = share_of(model, blocks, grid) + management.minimum_inference_memory()
         if any(free is not None and free < needed for free in POOL.wait(POOL.everyone("free_memory"), poll)):
             _drop(lambda tree, _: tree is not model)
     if shipment.rest != (rest := (patcher.patches_uuid, weakref.ref(plan))):
