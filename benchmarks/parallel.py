@@ -4,7 +4,8 @@ With --predict it runs nothing, and prints what the bytes that each mode moves w
 """
 
 import argparse
-import itertools
+import functools
+import multiprocessing
 import statistics
 import time
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from compile_time import flux
 from comfyui_quench.cli.bench_timing import relative_error, table
 
 MODES = ("cfg", "dp", "ulysses", "ring", "tp", "fsdp")
+ONE, APART = "one process", "two, unconnected"
 ROTATION = 1024  # bytes of position embedding for each token
 
 
@@ -89,7 +91,6 @@ def measure(args):
     import_host(torch.device("cpu"))
     import comfy.model_management
     import comfy.sample
-    import psutil
 
     from comfyui_quench.nodes import QuenchParallel, QuenchQuantize
     from comfyui_quench.nodes.host.report import build_report
@@ -103,40 +104,50 @@ def measure(args):
     prompts = [[[torch.randn(1, 128, 1024), {"pooled_output": torch.randn(1, 768)}]] for _ in range(2)]
     one = Pass((args.side // 16) ** 2 + 128, 3072, 2, 113e6, 3, whole, 4)
 
-    def run(model):
-        """The result; and for a step after the first, its seconds and the CPU seconds of its longest path."""
-        marks = []
+    def run(model, cfg=3.0):
+        """The result, and the seconds of a step after the first."""
+        marks, settings = [], (args.steps + 1, cfg, "euler", "simple")
+        options = dict(callback=lambda *_: marks.append(time.perf_counter()), disable_pbar=True)
+        out = comfy.sample.sample(model, noise, *settings, *prompts, noise * 0, **options)
+        return out, (marks[-1] - marks[0]) / args.steps
 
-        def mark(*_):
-            workers = build_report(model).get("parallel", {}).get("workers", ())
-            busy = [sum(psutil.Process(worker["pid"]).cpu_times()[:2]) for worker in workers]
-            marks.append((time.perf_counter(), time.process_time() + max(busy, default=0)))
+    run(source, cfg=1.0)  # whatever is built or timed once
+    contenders = {ONE: functools.partial(run, source), APART: twice_at_once(lambda: run(source, cfg=1.0)[1])}
+    models = {mode: QuenchParallel.execute(source, **{f"{mode}_size": 2}).result[0] for mode in args.modes}
+    contenders |= {mode: functools.partial(run, model) for mode, model in models.items()}
+    rounds = [{name: each() for name, each in contenders.items()} for _ in range(args.rounds)]  # as machines drift
 
-        settings = args.steps + 1, 3.0, "euler", "simple"
-        out = comfy.sample.sample(model, noise, *settings, *prompts, noise * 0, callback=mark, disable_pbar=True)
-        return out, *(statistics.median(b - a for a, b in itertools.pairwise(x)) for x in zip(*marks, strict=True))
+    rows = []
+    for name in contenders:
+        gains = sorted(each[ONE][1] / each[name][1] for each in rounds)
+        seconds = statistics.median(each[name][1] for each in rounds)
+        rows.append([name, f"{seconds:.2f}", f"{statistics.median(gains):.2f}x", f"{gains[0]:.2f} to {gains[-1]:.2f}"])
+        if name not in models:
+            rows[-1] += [""] * 4
+            continue
+        workers = build_report(models[name])["parallel"]["workers"]
+        held, sent = (max(worker[fact] for worker in workers) for fact in ("weight_bytes", "bytes_exchanged"))
+        formula = 2 * one.exchanged(name, 2) - (whole / 2 if name == "fsdp" else 0)  # one gather serves a batch
+        rows[-1] += [f"{held / whole:.2f}x", f"{sent / (args.steps + 1) / 1e6:.1f}", f"{formula / 1e6:.1f}"]
+        rows[-1].append(f"{relative_error(rounds[0][name][0], rounds[0][ONE][0]):.1e}")
+    print(table(["", "step, s", "speed", "rounds", "weights", "MB sent", "formula", "error"], rows))
 
-    models = {"one process": source}
-    models |= {mode: QuenchParallel.execute(source, **{f"{mode}_size": 2}).result[0] for mode in args.modes}
-    rounds = [{mode: run(model) for mode, model in models.items()} for _ in range(args.rounds)]  # as machines drift
 
-    def found(mode):
-        outs, *times = zip(*(each[mode] for each in rounds), strict=True)
-        return outs[0], *map(statistics.median, times)
+def twice_at_once(timed):
+    """The most that this machine gives: two processes that share nothing do a pass each, and the slower one counts."""
+    context = multiprocessing.get_context("fork")
+    here, there = context.Pipe()
 
-    expected, seconds, busy = found("one process")
-    rows = [["one process", f"{seconds:.2f}", "", "", f"{whole / 1e6:.0f} MB", "", "", ""]]
-    for mode in args.modes:
-        model, (out, own_seconds, own_busy) = models[mode], found(mode)
-        workers = build_report(model)["parallel"]["workers"]
-        held, sent = (max(worker[name] for worker in workers) for name in ("weight_bytes", "bytes_exchanged"))
-        formula = 2 * one.exchanged(mode, 2) - (whole / 2 if mode == "fsdp" else 0)  # one gather serves a batch
-        gains = f"{seconds / own_seconds:.2f}x", f"{busy / own_busy:.2f}x"
-        moved = f"{sent / (args.steps + 1) / 1e6:.1f}", f"{formula / 1e6:.1f}"
-        rows.append(
-            [mode, f"{own_seconds:.2f}", *gains, f"{held / whole:.2f}x", *moved, f"{relative_error(out, expected):.1e}"]
-        )
-    print(table(["", "step, s", "speed", "by CPU time", "weights", "MB sent", "formula", "error"], rows))
+    def serve():
+        while there.recv():
+            there.send(timed())
+
+    def both():
+        here.send(True)
+        return None, max(timed(), here.recv())
+
+    context.Process(target=serve, daemon=True).start()
+    return both
 
 
 def main():
@@ -144,7 +155,7 @@ def main():
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--weights-dtype", default="int8", help="or float32")
     parser.add_argument("--side", type=int, default=384, help="of the image, in pixels")
-    parser.add_argument("--steps", type=int, default=1, help="that are timed in each round")
+    parser.add_argument("--steps", type=int, default=2, help="that are timed in each round")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--predict", action="store_true")
     args = parser.parse_args()
