@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ...quant.tree import Copies, copy_tree, frozen, rebind
+from .hooks import copy_before_hooks
 from .layers import HostStorage
 from .upstream import carry_over
 
@@ -67,6 +68,7 @@ def fork(base: Any, settings: Any = None, node: str = "Quench Quantize") -> Any:
 def seal(patcher: Any) -> None:
     """Count the weights again, and let the host copy them: the inherited factory would reload the float file."""
     patcher.size = 0
+    copy_before_hooks(patcher)
     devices = patcher.load_device, patcher.offload_device
     patcher.cached_patcher_init = (_reinit, (*patcher.get_clone_model_override(), *devices))
 

@@ -66,11 +66,6 @@ class KeepsCodes:
             if not parts.merged:
                 return None
             combined_patches = {key: parts.merged}
-        elif layer is None and not getattr(weight := comfy.utils.get_attr(self.model, key), "quench_own", False):
-            # The host writes hooks into float tensors. Ours are the input MODEL's too, or a file mapped read-only.
-            self.unpin_weight(key)  # type: ignore[attr-defined]
-            comfy.utils.set_attr_param(self.model, key, weight.clone())
-            comfy.utils.get_attr(self.model, key).quench_own = True
         return super().patch_hook_weight_to_device(hooks, combined_patches, key, **kwargs)  # type: ignore[misc]
 
     def unpatch_hooks(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,41 @@
+"""Keep hook LoRAs out of tensors that a forked MODEL does not own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import comfy.utils
+
+from .layers import HostStorage
+from .mixins import mix_in
+
+_KEY = "quench_hooks"
+
+
+class CopiesBeforeHooks:
+    """The host writes hooks into float tensors. A fork's are the input MODEL's too, or a file mapped read-only."""
+
+    def patch_hook_weight_to_device(self, hooks: Any, combined_patches: dict[str, Any], key: str, **kwargs: Any) -> Any:
+        _own(self, key)
+        return super().patch_hook_weight_to_device(hooks, combined_patches, key, **kwargs)  # type: ignore[misc]
+
+    def patch_cached_hook_weights(self, cached_weights: Any, key: str, **kwargs: Any) -> Any:
+        _own(self, key)
+        return super().patch_cached_hook_weights(cached_weights, key, **kwargs)  # type: ignore[misc]
+
+
+def _own(patcher: Any, key: str) -> None:
+    layer, name = comfy.utils.resolve_attr(patcher.model, key)
+    weight = getattr(layer, name)
+    if getattr(weight, "quench_own", False) or (isinstance(layer, HostStorage) and name == "weight"):
+        return
+    if pinned := key in patcher.pinned:
+        patcher.unpin_weight(key)
+    comfy.utils.set_attr_param(patcher.model, key, weight.clone())
+    getattr(layer, name).quench_own = True
+    if pinned:
+        patcher.pin_weight_to_device(key)
+
+
+def copy_before_hooks(patcher: Any) -> None:
+    mix_in(patcher, CopiesBeforeHooks, _KEY)
