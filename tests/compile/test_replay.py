@@ -2,49 +2,18 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from comfyui_quench import QuenchError, compile_blocks, quantize
-from comfyui_quench.compile import replay, toolchain
+from comfyui_quench.compile import toolchain
 from support import error
 from support.graphs import BACKEND
 from support.networks import Network
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.steps = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        # Aliases, as a real graph holds addresses and not the Parameter objects, whose memory `.data` can replace.
-        held = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}))
-        out = func(*args, **(kwargs or {}))
-        self.steps.append((func, held, out))
-        return out
-
-    def replay(self):
-        for func, (args, kwargs), out in self.steps:
-            for target, value in zip(tree_leaves(out), tree_leaves(func(*args, **kwargs)), strict=True):
-                target.copy_(value)
+from support.replay import count_captures
 
 
 @pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def card(request, monkeypatch):
-    captures, real = [], replay.capture
-
-    def capture(run, device, pool):
-        captures.append(device)
-        if device.type == "cuda":
-            return real(run, device, pool)
-        with Recorder() as recorder:
-            run()
-        return recorder.replay
-
-    monkeypatch.setattr(replay, "capture", capture)
-    if request.param == "simulated":
-        monkeypatch.setattr(toolchain, "graph_refusal", lambda device: None)
+    captures = count_captures(monkeypatch, request.param == "simulated")
     with torch.no_grad():
         yield ("cpu" if request.param == "simulated" else "cuda"), captures
 

@@ -12,15 +12,17 @@ from support.models import FAMILIES, build, compiled, make_lora, quantize, repor
 # isort: split
 import comfy.hooks
 import comfy.model_management as management
+import comfy.utils
 import folder_paths
 
 from comfyui_quench import QuenchError
 from comfyui_quench.compile.blocks import find_blocks
-from comfyui_quench.nodes import QuenchOffload, QuenchStepCache
+from comfyui_quench.nodes import QuenchOffload
 from comfyui_quench.nodes.host import residency
 from comfyui_quench.nodes.host.offload.choice import Limits, resident_blocks
 from support.graphs import BACKEND, graphs, start_counting
 from support.offload import CARD, SimulatedPaging, SimulatedStreams, limit_memory, on_card
+from support.stepcache import cached, wan_variant
 
 
 def offload(model, **options):
@@ -31,9 +33,9 @@ def block_bytes(model):
     return [management.module_size(block) for block in find_blocks(model.model.diffusion_model).values()]
 
 
-def streams_for(monkeypatch, model, transfer=0.5):
+def streams_for(monkeypatch, model, transfer=0.5, pinned=True):
     """The largest block takes `transfer` to arrive, and every block takes 1 to run."""
-    return SimulatedStreams(monkeypatch, model.model.diffusion_model, transfer / max(block_bytes(model)))
+    return SimulatedStreams(monkeypatch, model.model.diffusion_model, transfer / max(block_bytes(model)), pinned)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +81,22 @@ def test_the_peak_is_within_the_budget_and_two_blocks(share, monkeypatch):
     assert all(buffer.nbytes() < 1.1 * max(block_bytes(model)) for buffer in card.buffers.values())  # with padding
     found = report(streamed)["offload"]
     assert found["resident_bytes"] <= budget and card.bytes_moved <= found["streamed_bytes"]  # packed, and only once
+
+
+def test_a_hook_changes_no_weight_that_is_still_on_its_way(monkeypatch):
+    model = on_card(build())
+    options = {"cfg": 2.0, "positive": {"hooks": comfy.hooks.create_hook_lora(make_lora(), 1.0, 0.0)}}
+    expected, card = sample(model, **options), streams_for(monkeypatch, model)
+    assert torch.equal(sample(offload(model), **options), expected)
+    assert card.bytes_moved and not card.hazards
+
+
+@pytest.mark.parametrize("resident", [0, 1, 3])
+def test_transfers_from_ram_that_is_not_pinned_hide_too(resident, monkeypatch):
+    model = quantize(on_card(build()))
+    expected, card = sample(model, steps=4), streams_for(monkeypatch, model, 0.9, pinned=False)
+    assert torch.equal(sample(offload(model, resident_blocks=resident), steps=4), expected)
+    assert card.compute.clock < 4 * (6 + (0 if resident else 0.9)) + 1e-9 and card.bytes_moved and not card.hazards
 
 
 @pytest.mark.parametrize(("resident", "transfer"), [(1, 0.9), (3, 1.9)])
@@ -138,12 +156,12 @@ def test_saved_packages(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("method", ["teacache", "first_block"])
 def test_skipped_steps_move_less(method, monkeypatch):
-    def cached(model):
-        return QuenchStepCache.execute(model, method=method, threshold=1e6).result[0]
+    def skipping(model):
+        return cached(model, 1e6, method=method)
 
     model = quantize(on_card(build()))
-    expected, card = sample(cached(model), steps=12), streams_for(monkeypatch, model)
-    for streamed in (offload(cached(model)), cached(offload(model))):
+    expected, card = sample(skipping(model), steps=12), streams_for(monkeypatch, model)
+    for streamed in (offload(skipping(model)), skipping(offload(model))):
         card.bytes_moved = 0
         assert torch.equal(sample(streamed, steps=12), expected)
         assert report(streamed)["steps_skipped"] and card.bytes_moved < 11 * sum(block_bytes(model))
@@ -169,6 +187,61 @@ def test_dynamic_vram_stays_on_and_pages_only_the_resident_blocks(weights_dtype,
     paged = streamed.model.dynamic_vbars[CARD].loaded_size()
     assert 0 < paged < report(streamed)["offload"]["resident_bytes"] < model.model_size() and not paging.pinned
     assert torch.equal(sample(model), plain)
+    management.unload_all_models()
+
+
+def test_under_dynamic_vram_a_hook_writes_into_no_tensor_of_the_input(monkeypatch):
+    """Those may be the file, mapped read-only."""
+    options = {"cfg": 2.0, "positive": {"hooks": comfy.hooks.create_hook_lora(make_lora(), 1.0, 0.0)}}
+    expected, source = sample(build(), **options), SimulatedPaging(monkeypatch).dynamic(build())
+    card, written, write = streams_for(monkeypatch, source), set(), comfy.utils.copy_to_param
+
+    def noting(model, key, value):
+        written.add(comfy.utils.get_attr(model, key).data_ptr())
+        write(model, key, value)
+
+    monkeypatch.setattr(comfy.utils, "copy_to_param", noting)
+    assert torch.equal(sample(offload(source, resident_blocks=2), **options), expected)
+    assert written and written.isdisjoint(weight.data_ptr() for weight in source.model.parameters())
+    assert card.bytes_moved and not card.hazards
+    management.unload_all_models()
+
+
+def test_under_dynamic_vram_a_lora_may_take_the_room_of_a_resident_block(monkeypatch):
+    paging, lora = SimulatedPaging(monkeypatch), make_lora()
+    model = quantize(paging.dynamic(build()), "uint4")
+    plain, expected = sample(model), sample(with_lora(model, lora))
+    management.unload_all_models()
+    streamed = offload(model, resident_gb=(model.model_size() + 1) / 1e9)
+    paged = []
+    for each, result in ((streamed, plain), (with_lora(streamed, lora), expected), (streamed, plain)):
+        assert torch.equal(sample(each), result)
+        assert bool(report(each)["offload"]["blocks_streamed"]) == (result is expected)
+        paged.append(streamed.model.dynamic_vbars[CARD].loaded_size())
+    assert paged[1] < paged[0] == paged[2]
+    management.unload_all_models()
+
+
+@pytest.mark.parametrize("method", ["teacache", "first_block"])
+def test_under_dynamic_vram_skipped_blocks_are_not_fetched(method, monkeypatch):
+    paging = SimulatedPaging(monkeypatch)
+    model = quantize(paging.dynamic(build()))
+    expected, card = sample(cached(model, 1e6, method=method), steps=6), streams_for(monkeypatch, model)
+    sample(streamed := offload(model, resident_blocks=1), steps=1)
+    card.bytes_moved, one_pass = 0, report(streamed)["offload"]["streamed_bytes"]
+    assert torch.equal(sample(streamed := cached(streamed, 1e6, method=method), steps=6), expected)
+    assert report(streamed)["steps_skipped"] == 3 and report(streamed)["offload"]["reason"] is None
+    assert 2 * one_pass < card.bytes_moved < 3.5 * one_pass and not card.hazards and not paging.pinned
+    management.unload_all_models()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_model_that_bypasses_the_forward_of_its_blocks_says_that_it_does_not_prefetch(dynamic, monkeypatch):
+    source = wan_variant("WAN_Animate2", model_type="animate2", in_dim=36)
+    model = SimulatedPaging(monkeypatch).dynamic(source) if dynamic else on_card(source)
+    expected, streamed = sample(model), offload(model)
+    assert torch.equal(sample(streamed), expected)
+    assert "not ahead" in report(streamed)["offload"]["summary"]
     management.unload_all_models()
 
 

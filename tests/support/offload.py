@@ -3,6 +3,7 @@
 import comfy.model_management as management
 import comfy.model_patcher
 import comfy.ops
+import comfy.utils
 import comfy_aimdo.host_buffer
 import comfy_aimdo.model_vbar
 import comfy_aimdo.torch
@@ -50,7 +51,7 @@ class SimulatedPaging:
                 return sum(page[2] for page in paging.resident if page[0] is self)
 
             def free_memory(self, size):
-                freed = self.loaded_size()
+                freed = min(self.loaded_size(), int(size))  # the native library takes an integer
                 paging.evict()
                 return freed
 
@@ -102,8 +103,11 @@ class SimulatedPaging:
 class Stream:
     """A queue on the simulated card. `clock` is when its last work ends; an event is such a time."""
 
-    def __init__(self):
-        self.clock = 0.0
+    def __init__(self, processor=None):
+        self.clock, self.processor = 0.0, processor
+
+    def synchronize(self):
+        self.processor.wait_stream(self)
 
     def wait_stream(self, other):
         self.wait_event(other.clock)
@@ -125,32 +129,43 @@ class SimulatedStreams:
     """The card's streams, as clocks. Work is really done at once; the clocks say when a card would have done it.
 
     A block takes 1, and a transfer `seconds_per_byte`, one at a time. `hazards` lists what a card would get wrong: a
-    block that runs before its weights arrive, or a buffer that is overwritten while a block still reads it.
+    block that runs before its weights arrive, a buffer that is overwritten while a block still reads it, or RAM that is
+    overwritten before a transfer has read it. Unless RAM can be `pinned`, the processor waits for each transfer.
     """
 
-    def __init__(self, monkeypatch, network, seconds_per_byte):
+    def __init__(self, monkeypatch, network, seconds_per_byte, pinned=True):
         from comfyui_quench.compile.blocks import find_blocks
 
-        self.compute, self.link, self.hazards = Stream(), Stream(), []
+        self.processor, self.link, self.hazards = Stream(), Stream(), []
+        self.compute, sent_until, write = Stream(self.processor), {}, comfy.utils.copy_to_param
         self.buffers, self.arrival, self.last_read, self.bytes_moved = {}, {}, {}, 0
         copy, cast_buffers = management.cast_to_gathered, {}
 
         def transfer(tensors, buffer, non_blocking=False, stream=None, r2=None):
             buffer, stream = r2 if buffer is None else buffer, stream or self.compute
             address = buffer.untyped_storage().data_ptr()
-            self.link.wait_stream(stream)
+            self.link.wait_event(max(stream.clock, self.processor.clock))
             if self.link.clock < self.last_read.get(address, 0):
                 self.hazards.append("overwritten")
             size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
             stream.clock = self.link.clock = self.arrival[address] = self.link.clock + size * seconds_per_byte
             self.buffers[address], self.bytes_moved = buffer.untyped_storage(), self.bytes_moved + size
+            sent_until.update({_address(tensor): stream.clock for tensor in tensors if tensor is not None})
+            if not pinned:
+                stream.synchronize()
             copy(tensors, buffer)
+
+        def overwrite(model, key, value):
+            if sent_until.get(_address(comfy.utils.get_attr(model, key)), 0) > self.processor.clock:
+                self.hazards.append("changed in RAM")
+            write(model, key, value)
 
         def timed(forward):
             def run(block, *args, **kwargs):
-                held = [getattr(weight, "_qdata", weight) for weight in block.parameters()]
+                self.compute.wait_stream(self.processor)
+                held = list(block.parameters())
                 held += [vars(layer).get("_prefetch", {}).get("xfer_dest") for layer in block.modules()]
-                read = {tensor.untyped_storage().data_ptr() for tensor in held if tensor is not None}
+                read = {_address(tensor) for tensor in held if tensor is not None}
                 if any(self.arrival.get(address, 0) > self.compute.clock for address in read):
                     self.hazards.append("too early")
                 self.compute.clock += 1
@@ -169,7 +184,9 @@ class SimulatedStreams:
         view = comfy_aimdo.torch.aimdo_to_tensor
         for module, name, value in (
             (management, "NUM_STREAMS", 2),
-            (management, "STREAMS", {CARD: [Stream(), Stream()]}),
+            (management, "STREAMS", {CARD: [Stream(self.processor), Stream(self.processor)]}),
+            (management, "pin_memory", lambda tensor: pinned),
+            (comfy.utils, "copy_to_param", overwrite),
             (management, "current_stream", lambda device: self.compute),
             (management, "cast_to_gathered", transfer),
             (management, "get_aimdo_cast_buffer", lambda stream, _: cast_buffers.setdefault(stream, CastBuffer())),
@@ -177,6 +194,10 @@ class SimulatedStreams:
             *((kind, "forward", timed(kind.forward)) for kind in set(map(type, find_blocks(network).values()))),
         ):
             monkeypatch.setattr(module, name, value)
+
+
+def _address(tensor):
+    return getattr(tensor, "_qdata", tensor).untyped_storage().data_ptr()
 
 
 def on_card(patcher):

@@ -7,7 +7,7 @@ import functools
 import math
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import comfy.model_prefetch as prefetch
@@ -25,6 +25,7 @@ from .choice import Limits
 from .conveyor import Conveyor
 from .placement import RAM, Placement, leave_blocks_out, placement_of
 
+_BY_LAYER = "so its layers are fetched one by one and not ahead"
 _MERGES = (
     "dynamic VRAM merges patches into streamed layers again on every call; to avoid that, quantize after the patches, "
     "with lora set to auto"
@@ -57,6 +58,12 @@ class Offload(Feature):
         self._placement: Placement | None = None  # of the last run
         self._order: dict[str, None] = {}  # in which the blocks were seen to run
         self._reason: str | None = None  # why it is slower than it could be, or does nothing
+        self._called = False  # whether a block was, in this run
+        # Kept for a run, as a CUDA graph reads its weights by address. Each GPU has a patcher.
+        self._buffers: weakref.WeakKeyDictionary[Any, list[torch.Tensor]] = weakref.WeakKeyDictionary()
+
+    def begin(self, patcher: Any) -> None:
+        self._called = False
 
     def run(self, call: Call, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
         patcher = call.model.current_patcher
@@ -65,25 +72,18 @@ class Offload(Feature):
         placement = self._placement = placement_of(patcher)
         self._reason = "the model runs on the CPU" if patcher.load_device == RAM else None
         if placement.streamed and call.layout.traces_across_blocks:
-            self._reason = "the model is compiled whole, so its layers are fetched one by one and not ahead"
+            self._reason = f"the model is compiled whole, {_BY_LAYER}"
         if self._reason or not placement.streamed:
             return proceed()
         blocks = {name: call.network.get_submodule(name) for name in (*self._order, *placement.blocks)}
         streamed = {name: block for name, block in blocks.items() if name in placement.streamed}
+        seen: dict[str, None] = {}
         with contextlib.ExitStack() as stack:
-            if patcher.is_dynamic():
-                if any(vars(layer).get("weight_lowvram_function") for b in streamed.values() for layer in b.modules()):
-                    self._reason = _MERGES
-                for block in streamed.values():
-                    stack.enter_context(wrapped(block, functools.partial(_prefetched, block, patcher.load_device)))
-                return proceed()
-            conveyor, seen = Conveyor(streamed, patcher.load_device), {}  # type: ignore[var-annotated]
-            stack.callback(conveyor.close)
+            fetching = self._fetcher(patcher, streamed, stack)
 
             def carried(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-                seen[name] = None
-                conveyor.start()
-                with conveyor.holding(name) if name in streamed else contextlib.nullcontext():
+                seen[name], self._called = None, True
+                with fetching(name):
                     return forward(*args, **kwargs)
 
             for name, block in blocks.items():
@@ -91,7 +91,24 @@ class Offload(Feature):
             result = proceed()
         if len(seen) >= len(self._order):
             self._order = seen
+        if not self._called:
+            self._reason = f"the model does not call its blocks' forward, {_BY_LAYER}"
         return result
+
+    def _fetcher(
+        self, patcher: Any, streamed: dict[str, nn.Module], stack: contextlib.ExitStack
+    ) -> Callable[[str], contextlib.AbstractContextManager[None]]:
+        """What goes around the block of that name, in this call."""
+        if not patcher.is_dynamic():
+            conveyor = Conveyor(streamed, patcher, self._buffers.setdefault(patcher, []))
+            stack.callback(conveyor.close)
+            return conveyor.running
+        if any(vars(layer).get("weight_lowvram_function") for block in streamed.values() for layer in block.modules()):
+            self._reason = _MERGES
+        return lambda name: _prefetching(streamed.get(name), patcher.load_device)
+
+    def end(self, patcher: Any) -> None:
+        self._buffers.pop(patcher, None)
 
     def report(self) -> dict[str, Any]:
         if (placement := self._placement) is None:
@@ -111,18 +128,18 @@ class Offload(Feature):
         }
 
 
-def _prefetched(
-    block: nn.Module, device: torch.device, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+@contextlib.contextmanager
+def _prefetching(block: nn.Module | None, device: torch.device) -> Iterator[None]:
     """Dynamic VRAM's own prefetch: it queues a block on one stream while the card still runs the block before.
 
     Each block has a queue of its own, as the host's takes no notice of a block that is skipped.
     """
-    if any("_prefetch" in vars(layer) for layer in block.modules()):  # this model asks for it by itself
-        return forward(*args, **kwargs)
+    if block is None or any("_prefetch" in vars(layer) for layer in block.modules()):  # some models ask by themselves
+        yield
+        return
     queue = prefetch.make_prefetch_queue([block], device, {"prefetch_dynamic_vbars": True})
     prefetch.prefetch_queue_pop(queue, device, block)
     try:
-        return forward(*args, **kwargs)
+        yield
     finally:
         prefetch.prefetch_queue_pop(queue, device, None)

@@ -146,7 +146,7 @@ def _refuse_pages(patcher: Any) -> None:
             if pages[0].replaced is not None:
                 layer._v = pages[0].replaced
     if evict:
-        patcher.partially_unload(None, math.inf)
+        patcher.partially_unload(None, 1e32)  # all of it; comfy-aimdo takes no infinity
 
 
 def _settle_in_ram(patcher: Any, device: torch.device, *_: Any) -> None:
