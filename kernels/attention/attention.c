@@ -11,12 +11,6 @@
 
 #include "../cpu/team.h"
 
-#ifdef _WIN32
-#define EXPORT __declspec(dllexport)
-#else
-#define EXPORT __attribute__((visibility("default")))
-#endif
-
 #define STRIP 4                       /* keys or channels in a tile */
 #define VECTORS (LANES == 16 ? 4 : 2) /* of queries across a tile */
 #define PANEL (VECTORS * LANES)

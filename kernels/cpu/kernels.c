@@ -14,12 +14,6 @@
 
 #include "gemm.h"
 
-#ifdef _WIN32
-#define EXPORT __declspec(dllexport)
-#else
-#define EXPORT __attribute__((visibility("default")))
-#endif
-
 static i64 cache_bytes;
 
 /* Rows in a task of light work: enough to pay for waking a thread. */

@@ -7,6 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__) && !defined(QUENCH_PORTABLE)
 #include <immintrin.h>
 #define HAS_AVX2 1
