@@ -111,7 +111,7 @@ class Pass:
                 return next(output for output in outputs if _is_float(output))
             floats = [index for index, output in enumerate(outputs) if _is_float(output)]
             first = min(floats, key=lambda index: order.index(outline.slots[index] or ()))
-            return outputs[first] - carried[first]
+            return _residual(outputs[first], carried[first])
 
         self.skips = self.decide(residual)
         return result
@@ -155,7 +155,7 @@ class Pass:
                 anchor = output.new_zeros(()).expand_as(output)
             assert anchor is not None
             if not self.skipping:
-                self.residuals[place] = output - anchor
+                self.residuals[place] = _residual(output, anchor)
             if any(self.skips):
                 outputs[index] = self._estimate(place, anchor, output)
         return tree_unflatten(outputs, structure)
@@ -169,11 +169,22 @@ class Pass:
                 residual = self.memories[index].estimate(place, self.sigma)
                 if residual is None or residual.shape != base.shape:
                     raise Diverged
-                parts[index] = residual + base
-                if residual.dtype == torch.float16:  # some models run at the very end of its range
-                    parts[index].clamp_(-65504, 65504)
+                parts[index] = _output(residual, base)
         self.served.add(place)
         return parts[0] if count == 1 else torch.cat(parts)
+
+
+def _residual(output: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+    """Halved in float16: some models run at the very end of its range, and a difference spans twice that."""
+    if output.dtype == anchor.dtype == torch.float16:
+        return torch.sub(output / 2, anchor, alpha=0.5)
+    return output - anchor
+
+
+def _output(residual: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+    if residual.dtype == torch.float16:
+        return torch.add(residual, anchor, alpha=0.5).mul_(2).clamp_(-65504, 65504)
+    return residual + anchor
 
 
 def _is_float(value: Any) -> bool:

@@ -27,8 +27,8 @@ class _Latest(threading.local):
 
 
 class Run:
-    def __init__(self, stack: Stack, schedule: Schedule) -> None:
-        self.stack, self.schedule = stack, schedule
+    def __init__(self, stack: Stack, schedule: Schedule, out_of_memory: Callable[[Exception], bool]) -> None:
+        self.stack, self.schedule, self._out_of_memory = stack, schedule, out_of_memory
         self.calls = self.calls_skipped = 0
         self.refusal: str | None = None  # why this model's blocks cannot be skipped
         self._memories: dict[Hashable, Memory] = {}
@@ -61,6 +61,8 @@ class Run:
         except BaseException:
             self._withdraw()
             raise
+        if not self.stack.outlines:
+            self.refusal = "the model never called its blocks' forward; it or another node has a way round them"
         self.calls += 1
         self.calls_skipped += done.skipping
         return out
@@ -124,11 +126,11 @@ class Run:
         again = dataclasses.replace(done, decide=lambda _: [True] * len(done.memories))
         try:
             error = float((again.run(proceed) - expected).norm() / (expected - x).norm())
-        except (Diverged, torch.OutOfMemoryError):  # no verdict: the next call that runs is tried
-            return
         except QuenchError:  # such as a worker that died, which says nothing of the model
             raise
         except Exception as failure:  # whatever a model raises when it misses something that its blocks leave behind
+            if isinstance(failure, Diverged) or self._out_of_memory(failure):
+                return  # no verdict: the next call that runs is tried
             self.refusal = f"this model fails without its blocks ({type(failure).__name__}: {failure})"
         else:
             self._rehearsed = math.isfinite(error)

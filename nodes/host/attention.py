@@ -38,7 +38,9 @@ class Override:
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
-        self.__qualname__ = f"quench_attention_{backend}"  # its name in the key of a package or a CUDA graph
+        flag = "_upcast" if host.FORCE_UPCAST_ATTENTION_DTYPE else ""
+        flag = "_no_upcast" if host.args.dont_upcast_attention else flag
+        self.__qualname__ = f"quench_attention_{backend}{flag}"  # its name in the key of a package or a CUDA graph
 
     def __call__(self, _: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         return self.attend(*args, **kwargs)
@@ -68,7 +70,8 @@ class Override:
             mask = mask[:, None] if mask.ndim == 3 else mask.reshape(1, 1, -1, mask.shape[-1])
         if torch.is_autocast_enabled(q.device.type):
             q = q.to(torch.get_autocast_dtype(q.device.type))  # the others follow it
-        precise = kwargs.get("low_precision_attention") is False
+        upcast = host.get_attn_precision(attn_precision, q.dtype) == torch.float32
+        precise = upcast or kwargs.get("low_precision_attention") is False
         out = attention(q, k, v, mask, kwargs.get("scale"), self.backend, precise)
         return out.transpose(1, 2) if skip_output_reshape else out.flatten(2)
 
@@ -179,17 +182,14 @@ class Attention(Feature):
 
 
 def _rewinder(call: Call) -> Callable[[], None]:
-    """What readies the call to be made again: a UNet uses up its ControlNet's lists, and EasyCache keeps a NaN."""
-    options = dict(call.options)
-    control = call.arguments.get("control") or {}
-    lists = [(outputs, list(outputs)) for outputs in control.values() if isinstance(outputs, list)]
+    """What readies the call to be made again."""
+    options, refill = dict(call.options), call.save_controls()
 
     def rewind() -> None:
         call.options.clear()
         call.options.update(options)
-        for outputs, before in lists:
-            outputs[:] = before
-        if (easy := options.get("easycache")) is not None:
+        refill()
+        if (easy := options.get("easycache")) is not None:  # it keeps a NaN
             easy.reset()
 
     return rewind

@@ -27,6 +27,23 @@ class Call:
     options: dict[str, Any]  # this call's own shallow copy of `transformer_options`
     arguments: Mapping[str, Any]  # the others, by name: c_concat, c_crossattn, control and the family's own
 
+    @property
+    def controls(self) -> dict[str, list[Any]]:
+        """What ControlNets add, by where they add it."""
+        control = self.arguments.get("control")
+        items = control.items() if isinstance(control, dict) else ()
+        return {kind: adds for kind, adds in items if isinstance(adds, list)}
+
+    def save_controls(self) -> Callable[[], None]:
+        """A UNet empties those lists as it goes. The result fills them again, so that the call can be repeated."""
+        saved = [(adds, list(adds)) for adds in self.controls.values()]
+
+        def refill() -> None:
+            for adds, full in saved:
+                adds[:] = full
+
+        return refill
+
 
 class Feature:
     """All clones of a MODEL share it. It holds no module between runs, so that the MODEL can be freed."""

@@ -32,8 +32,9 @@ from comfy_extras.nodes_easycache import EasyCacheNode
 from comfyui_quench import QuenchError
 from comfyui_quench.kernels.attention import choice
 from comfyui_quench.kernels.attention.cpu import CpuAttention
+from comfyui_quench.kernels.attention.ops import Watch, watching
 from comfyui_quench.nodes import QuenchAttention, QuenchOffload, QuenchReport, QuenchStepCache
-from comfyui_quench.nodes.host.attention import OVERRIDE, Override
+from comfyui_quench.nodes.host.attention import OVERRIDE, Override, host_sdpa
 from support.cpu import compiler
 from support.graphs import BACKEND, calls, graphs, start_counting
 
@@ -132,6 +133,19 @@ def test_gradients_and_unknown_arguments_go_to_the_host():
     assert torch.equal(host.attention_basic(q, q, q, 2, transformer_options=options, new=1), expected)
     with torch.autocast("cpu"):
         assert host.attention_basic(q, q, q, 2, transformer_options=options).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("request_by", ["the model", "the flag", "the model, overruled"])
+def test_a_request_to_upcast_falls_back(request_by, monkeypatch):
+    q, name = torch.randn(1, 20, 32).half(), Override("quench").__qualname__
+    if request_by == "the flag":
+        monkeypatch.setattr(host, "FORCE_UPCAST_ATTENTION_DTYPE", {torch.float16: torch.float32})
+    monkeypatch.setattr(host.args, "dont_upcast_attention", overruled := "overruled" in request_by)
+    override = Override("quench")
+    with watching(q.device, watch := Watch({}, host_sdpa)):
+        override.attend(q, q, q, 2, attn_precision=None if request_by == "the flag" else torch.float32)
+    assert (list(watch.ran) == [("sdpa", "quench: the model asks for full precision")]) != overruled
+    assert (override.__qualname__ == name) == (request_by == "the model")  # no saved package serves other flags
 
 
 def test_any_order_with_quantize_compile_and_a_lora():

@@ -229,7 +229,8 @@ def test_under_dynamic_vram_skipped_blocks_are_not_fetched(method, monkeypatch):
     expected, card = sample(cached(model, 1e6, method=method), steps=6), streams_for(monkeypatch, model)
     sample(streamed := offload(model, resident_blocks=1), steps=1)
     card.bytes_moved, one_pass = 0, report(streamed)["offload"]["streamed_bytes"]
-    assert torch.equal(sample(streamed := cached(streamed, 1e6, method=method), steps=6), expected)
+    streamed = cached(streamed, 1e6, method=method)
+    assert torch.equal(sample(streamed, steps=6), expected)
     assert report(streamed)["steps_skipped"] == 3 and report(streamed)["offload"]["reason"] is None
     assert 2 * one_pass < card.bytes_moved < 3.5 * one_pass and not card.hazards and not paging.pinned
     management.unload_all_models()

@@ -1,5 +1,7 @@
 """Quench Step Cache against a reference, on each family, and its choice of method."""
 
+import functools
+
 import pytest
 import torch
 
@@ -22,10 +24,14 @@ from support.stepcache import (
 # isort: split
 import comfy.model_management
 import comfy.model_patcher
+import comfy.sample
+from comfy_extras.nodes_context_windows import ContextWindowsManualNode
 
 from comfyui_quench import QuenchError
 from comfyui_quench.nodes import QuenchReport
 from comfyui_quench.stepcache.coefficients import COEFFICIENTS
+from comfyui_quench.stepcache.run import Run
+from support.offload import SimulatedPaging
 
 FLUX, WAN = COEFFICIENTS["flux"][0], COEFFICIENTS["wan_t2v_1.3b"]
 
@@ -208,7 +214,20 @@ def test_half_precision(dtype):
     assert skipped(model) == [1, 2, 3]
 
 
-def test_the_host_leaves_room_for_the_residuals(monkeypatch):
+@pytest.mark.parametrize("method", ["auto", "first_block"])
+def test_a_model_that_bypasses_the_forward_of_its_blocks_says_so(method, caplog):
+    source = wan_variant("WAN_Animate2", model_type="animate2", in_dim=36)
+    if method == "auto":
+        assert torch.equal(run(cached(source), steps=3), run(source, steps=3))
+        assert caplog.text.count("never called its blocks") == 1
+    else:
+        with pytest.raises(QuenchError, match="never called its blocks"):
+            run(cached(source, method=method))
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The room that the host asked for in each run."""
     asked, load = [], comfy.model_management.load_models_gpu
 
     def noting(models, **options):
@@ -216,7 +235,38 @@ def test_the_host_leaves_room_for_the_residuals(monkeypatch):
         return load(models, **options)
 
     monkeypatch.setattr(comfy.model_management, "load_models_gpu", noting)
-    for model in (source := build("wan"), cached(source, 0.1)):
+    return asked
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_host_leaves_room_for_the_residuals(dynamic, asked, monkeypatch):
+    source = SimulatedPaging(monkeypatch).dynamic(build("wan")) if dynamic else build("wan")
+    for model in (source, cached(source, 0.1)):
         sample(model, steps=1, size=16)
     residual = 8 * 8 * 128 * 4  # tokens, width and float32
     assert asked[1] - asked[0] == pytest.approx(5 * residual)
+    comfy.model_management.unload_all_models()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "extrapolate", "dim"),
+    [("standard_static", True, 2), ("standard_uniform", False, 2), ("standard_static", True, 0)],
+)
+def test_the_room_is_for_all_context_windows(schedule, extrapolate, dim, asked, monkeypatch):
+    def windowed(model):
+        return ContextWindowsManualNode.execute(model, 3, 1, schedule, 1, False, "pyramid", dim, False).result[0]
+
+    def weighing(self, *args):
+        out = call(self, *args)
+        entries = [entry for memory in self._memories.values() for entry in memory.entries]
+        held.append(sum(residual.nbytes for entry in entries for residual in entry.residuals.values()))
+        return out
+
+    source, held, call = smooth("wan"), [], Run.call
+    monkeypatch.setattr(Run, "call", weighing)
+    skipping = functools.partial(cached, extrapolate=extrapolate)
+    for model in (windowed(source), skipping(windowed(source)), windowed(skipping(source))):
+        noise = torch.randn((1, 16, 13, 8, 8) if dim else (13, 16, 1, 8, 8))
+        conds = [[[torch.randn(1, 4, 1024), {}]] for _ in range(2)]
+        comfy.sample.sample(model, noise, 3, 2.0, "euler", "simple", *conds, noise * 0, disable_pbar=True)
+    assert asked[1] == asked[2] and max(held) <= asked[1] - asked[0] < 1.6 * max(held)

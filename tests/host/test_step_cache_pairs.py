@@ -26,7 +26,7 @@ from comfyui_quench import QuenchError
 from comfyui_quench.nodes import QuenchAttention
 from comfyui_quench.stepcache.coefficients import COEFFICIENTS
 from support.graphs import BACKEND, graphs, start_counting
-from support.offload import limit_memory
+from support.offload import limit_memory, on_card
 from support.server import node
 
 
@@ -122,6 +122,17 @@ def test_what_cannot_work_with_it_is_refused_by_name(other, message):
         with pytest.raises(QuenchError, match=message):
             run(model)
     assert torch.equal(run(source, steps=2), expected)
+
+
+def test_with_the_multi_gpu_node_no_conditioning_is_estimated():
+    """The second GPU is simulated."""
+    source, other = smooth(), on_card(smooth())
+    other.is_multigpu_base_clone = True
+    source.set_additional_models("multigpu", [other])
+    model = cached(source)
+    assert torch.equal(run(model, cfg=2.0), run(source, cfg=2.0)) and "multi-GPU" in last_run(model)["reason"]
+    with pytest.raises(QuenchError, match=r"multi-GPU.*Quench Parallel"):
+        run(cached(source, method="first_block"), cfg=2.0)
 
 
 def test_a_node_that_takes_over_the_forward_is_reported():

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from comfyui_quench import QuenchError
+from comfyui_quench.kernels.gpu.probe import out_of_memory
 from comfyui_quench.stepcache.coefficients import COEFFICIENTS, rescaled
 from comfyui_quench.stepcache.options import StepCacheOptions
 from comfyui_quench.stepcache.passes import Stack
@@ -87,12 +88,14 @@ class Unknown(nn.Module):
             seen.append(pair[0])
         if self.kind == "needs" and self.tower[2].calls == calls:
             raise KeyError("left by a block")
+        if self.kind == "full" and self.tower[2].calls == calls and sigma == 1:
+            raise torch.AcceleratorError("CUDA error: out of memory")
         return seen[2] if self.kind == "taps" else pair[0] + pair[1].sum()
 
 
 @torch.no_grad()
 def errors_of(network, **options):
-    run = Run(Stack(find_stages(network)), Schedule(StepCacheOptions(threshold=9, **options), None, 0.3))
+    run = Run(Stack(find_stages(network)), Schedule(StepCacheOptions(threshold=9, **options), None, 0.3), out_of_memory)
     errors = []
     for sigma in (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3):
         x = torch.randn(2, 3, 8)
@@ -119,3 +122,28 @@ def test_a_model_that_cannot_do_without_its_blocks_is_found_out_before_a_step_is
 def test_a_step_that_takes_another_path_runs_after_all():
     errors, run = errors_of(Unknown("shrinks"))
     assert errors[3] == 0 and run.schedule.skipped == [1, 2, 5, 6]
+
+
+def test_a_lack_of_memory_is_no_verdict_on_the_model():
+    _, run = errors_of(Unknown("full"))
+    assert run.refusal is None and run.schedule.skipped
+
+
+class Flip(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.layer, self.factor = nn.Linear(8, 8), factor
+
+    def forward(self, x):
+        return x * self.factor
+
+
+@pytest.mark.parametrize("factors", [(-1, 1, 1), (-1, -1, 1)])
+@torch.no_grad()
+def test_float16_blocks_may_add_more_than_its_range(factors):
+    network = nn.Sequential(*map(Flip, factors))
+    run = Run(Stack(find_stages(network)), Schedule(StepCacheOptions(threshold=9), None, 0.7), out_of_memory)
+    for sigma in (1.0, 0.9, 0.8, 0.7):
+        x = torch.full((1, 3, 7), 50000 + 640 * sigma, dtype=torch.float16)
+        assert error(run.call(lambda x=x: network(x).float(), x, sigma, ["a"], None), network(x)) < 0.01
+    assert run.schedule.skipped == [1, 2] and not run.refusal
