@@ -15,7 +15,7 @@ from ...errors import QuenchError
 from . import workflow
 from .config import Config, Source
 from .execution import Progress, execute
-from .media import DEFAULT_FOLDER, Media
+from .media import DEFAULT_FOLDER, Media, located
 from .parts import find_parts
 from .request import Request
 from .server import DEFAULT_URL, Server, Unreachable
@@ -30,7 +30,7 @@ _log = logging.getLogger("comfyui_quench")
 class JobResult:
     id: str
     path: str  # of the file that was written; an fsspec URL if it is not on this machine
-    url: str  # under media_output_http_url, if the config has that
+    url: str  # under media_output_http_url, if that serves the place where the file is
     report: dict[str, Any] | None  # Quench Report's JSON, unless the transformer was skipped
     summary: str  # the same to read
 
@@ -58,9 +58,7 @@ def run_job(
     """
     tell, job = note or _log.warning, str(uuid.uuid4())
     settings, request = _read(config, prompt, options, tell)
-    place = str(output or settings.media_output_fs_url or DEFAULT_FOLDER)
-    start = settings.folder if settings.media_output_fs_url and not output else Path.cwd()
-    media = Media(place, start, settings.media_output_http_url)
+    media = _media(settings, output, tell)
     with Server(server or settings.server_url or DEFAULT_URL) as host:
         graph = _workflow(Sources(settings, host, download, tell), request, job)
         media.check()
@@ -107,9 +105,21 @@ def _read(source: Source, prompt: str | None, options: dict[str, Any], note: Not
     return config, request
 
 
+def _media(config: Config, output: str | os.PathLike[str] | None, note: Note) -> Media:
+    place, public = config.media_output_fs_url or DEFAULT_FOLDER, config.media_output_http_url
+    start = config.folder if config.media_output_fs_url else Path.cwd()
+    if not output:
+        return Media(place, start, public)
+    if public and located(str(output), Path.cwd()).rstrip("/") != located(place, start).rstrip("/"):
+        note(f"Unused, as the result goes to {output} and not to {place}: media_output_http_url.")
+        public = None
+    return Media(str(output), Path.cwd(), public)
+
+
 def _workflow(sources: Sources, request: Request, name: str) -> dict[str, Any]:
     config = sources.config
-    parts = find_parts(sources, encodes=not request.conditioning or bool(config.calibration_prompt))
+    calibrates = config.takes_calibration and bool(config.calibration_prompt)
+    parts = find_parts(sources, encodes=not request.conditioning or calibrates)
     if not config.skips("transformer"):
         request = request.for_model(config, parts.family, sources.note)
     start = Path.cwd() if "conditioning" in request.given else config.folder

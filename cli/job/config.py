@@ -131,16 +131,22 @@ class Config:
     def skips(self, component: str) -> bool:
         return component in self.skip_components
 
+    @property
+    def takes_calibration(self) -> bool:
+        """The float algorithms follow a published rule, in which statistics have no part."""
+        return self.quant_dynamic and self.quant_algo in (*CALIBRATED, *WEIGHT_TYPES)
+
     def unused(self) -> list[str]:
         """A sentence for each field that was given and has no effect, or for having none."""
         notes = [] if self.given else ["The config has no fields, so each has its default."]
         if transport := [name for name in TRANSPORT if name in self.given]:
             notes.append(f"Unused, as they only concern Dynamo's transport: {', '.join(transport)}.")
-        calibrates = self.quant_dynamic and self.quant_algo is not None
+        quantizes = self.quant_dynamic and self.quant_algo is not None
+        uncalibrated = f"{self.quant_algo} takes no calibration" if quantizes else "nothing is quantized on load"
         for idle, cause, names in (
             (self.disable_torch_compile, "disable_torch_compile is true", ("torch_compile_mode", "enable_fullgraph")),
             (not self.enable_teacache, "enable_teacache is false", ("teacache_thresh", "teacache_use_ret_steps")),
-            (not calibrates, "nothing is quantized on load", ("calibration_name", "calibration_prompt")),
+            (not self.takes_calibration, uncalibrated, ("calibration_name", "calibration_prompt")),
             (self.skips("vae"), "skip_components has vae", ("vae_path",)),
             (self.skips("text_encoder"), "skip_components has text_encoder", ("text_encoder_path",)),
         ):

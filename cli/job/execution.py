@@ -29,10 +29,11 @@ def execute(
         _queue(server, job, workflow)
         entry = _follow(server, job, workflow, progress)
     except QuenchError:
-        _cancel(server, job)
+        if outcome := _cancel(server, job):
+            note(outcome)
         raise
     except BaseException:
-        note(_cancel(server, job))
+        note(_cancel(server, job) or f"Job {job} was not on the server's queue.")
         raise
     for kind, data in entry["status"]["messages"]:
         if kind == "execution_interrupted":
@@ -105,11 +106,11 @@ def _rank(item: list[Any]) -> float:
     return item[0]
 
 
-def _cancel(server: Server, job: str) -> str:
-    """Returns what happened."""
+def _cancel(server: Server, job: str) -> str | None:
+    """Returns what happened, or None if there was nothing to cancel."""
     server.settle(_CANCEL_SECONDS)  # the job may be on its way into the queue
     try:
         cancelled = server.post(f"/api/jobs/{job}/cancel", {}, _CANCEL_SECONDS)["cancelled"]
     except QuenchError:
         return f"Job {job} could not be cancelled, and may still be running on {server.url}."
-    return f"Job {job} is cancelled." if cancelled else f"Job {job} was not on the server's queue."
+    return f"Job {job} is cancelled." if cancelled else None

@@ -25,10 +25,7 @@ class Media:
     def __init__(self, url: str, start: Path, public_url: str | None) -> None:
         """A relative path begins at `start`."""
         self._as_url, self._public = "://" in url, public_url
-        url = re.sub(r"^\w+://", lambda scheme: scheme[0].lower(), url)
-        if url.startswith("file://"):
-            url = _local_path(url)
-        self.url = url if "://" in url else os.path.abspath(start / os.path.expanduser(url))
+        self.url = located(url, start)
         with self._explaining():
             self._files, self._root = fsspec.core.url_to_fs(self.url)
         self._local = isinstance(self._files, LocalFileSystem)
@@ -80,6 +77,14 @@ class Media:
                 f"media_output_fs_url: {self.url} cannot be written: {cause.rstrip('.')}. Fix that, or choose another "
                 "place."
             ) from None
+
+
+def located(url: str, start: Path) -> str:
+    """A full path for a place on this machine, and else the URL."""
+    url = re.sub(r"^\w+://", lambda scheme: scheme[0].lower(), url)
+    if url.startswith("file://"):
+        url = _local_path(url)
+    return url if "://" in url else os.path.abspath(start / os.path.expanduser(url))
 
 
 def _local_path(url: str) -> str:

@@ -32,6 +32,7 @@ class Family(NamedTuple):
 
 
 UNET_LATENT = "EmptyLatentImage"
+KLEIN_9B_TEXT = 3 * 4096  # it reads three layers of Qwen3 8B
 
 _T5 = Part("t5xxl_fp16.safetensors", r"(?<!um)t5.{0,6}xxl")
 _UMT5 = Part("umt5_xxl_fp8_e4m3fn_scaled.safetensors", "umt5")
@@ -68,6 +69,13 @@ FAMILIES = {family.name: family for family in (
 
 def named(name: str) -> Family:
     return FAMILIES[choice(FAMILIES, {"qwen": "qwen_image", "flux1": "flux"})("model_family", name)]
+
+
+def klein(large: bool) -> Family:
+    """FLUX.2 Klein. Each size refuses the text encoder of the other."""
+    own, other = ("8b", "4b") if large else ("4b", "8b")
+    encoder = Part(f"qwen_3_{own}.safetensors", f"qwen.?3(?!.?{other})")
+    return FAMILIES["flux2"]._replace(guidance="cfg", encoders=(encoder,))
 
 
 def of_class(host_class: str, model: str) -> Family:

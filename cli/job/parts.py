@@ -31,6 +31,7 @@ class Parts:
     encoders: Loaded | None  # None where it is skipped
     vae: Loaded | None
     quant_algo: str | None  # what remains to be applied
+    packed: bool  # whether the model is quantized, with scales, in its file
 
 
 def find_parts(sources: Sources, encodes: bool) -> Parts:
@@ -48,7 +49,8 @@ def find_parts(sources: Sources, encodes: bool) -> Parts:
         return Loaded(tuple(entry.name for entry in found), stock)
 
     samples, encoders, vae = not config.skips("transformer"), None, None
-    algorithm = _algorithm(sources, facts.get("stored")) if samples else None
+    packed = facts.get("packed", bool(facts.get("stored")))
+    algorithm = _algorithm(config, facts.get("stored"), packed) if samples else None
     if encodes:
         encoders = part("text_encoder", "text_encoder_path", config.text_encoder_path, ENCODERS, family.encoders)
         if encoders.stock and not encoders.checkpoint and len(encoders.names) != len(family.encoders):
@@ -56,14 +58,14 @@ def find_parts(sources: Sources, encodes: bool) -> Parts:
             raise QuenchError(f"text_encoder_path: {family.name} takes {len(family.encoders)}, such as {usual}.")
     if samples and not config.skips("vae"):
         vae = part("vae", "vae_path", (config.vae_path,) if config.vae_path else (), VAES, (family.vae,))
-    return Parts(family, model, encoders, vae, algorithm)
+    return Parts(family, model, encoders, vae, algorithm, packed)
 
 
 def _ask(sources: Sources, source: Source) -> tuple[Family, dict[str, Any]]:
     config, facts = sources.config, sources.describe(source)
     family = models.named(config.model_family) if config.model_family else _recognised(config, source, facts)
-    if family.name == "flux2" and not facts["guidance_embed"]:  # Klein
-        family = family._replace(guidance="cfg", encoders=(Part("qwen_3_4b.safetensors", r"qwen.?3"),))
+    if family.name == "flux2" and not facts["guidance_embed"]:
+        family = models.klein(large=facts.get("text_width") == models.KLEIN_9B_TEXT)
     return family, facts
 
 
@@ -88,6 +90,8 @@ def _guess(sources: Sources, source: Source) -> tuple[Family, dict[str, Any]]:
         sources.note(f"Taking {config.model_path} for a Wan model. Set model_family, or let a --server tell.")
     if family.name == "flux" and "schnell" in config.model_path.lower():  # its class is Flux's
         family = family if config.model_family else models.FAMILIES["flux_schnell"]
+    if family.name == "flux2" and (klein := re.search("klein(.*9b)?", config.model_path.lower())):
+        family = models.klein(large=bool(klein[1]))
     whole = source.is_file and (source.shelf == CHECKPOINTS or family.latent == models.UNET_LATENT)
     bundled = whole or not (source.is_file or source.path)
     return family, {"stock": whole, "checkpoint": whole, "components": ["text_encoder", "vae"] if bundled else folders}
@@ -111,12 +115,12 @@ def _usual(sources: Sources, component: str, field: str, shelf: str, wanted: Par
     return Source(shelf, found[0])
 
 
-def _algorithm(sources: Sources, stored: list[str] | None) -> str | None:
+def _algorithm(config: Config, stored: list[str] | None, packed: bool) -> str | None:
     """`stored` is None where no server has read the file."""
-    config, wanted = sources.config, sources.config.quant_algo
+    wanted = config.quant_algo
     if stored is None:
         return wanted if config.quant_dynamic else None
-    has_it = wanted in stored or (wanted == "FP8" and _FP8 in stored and "FP8_BLOCK_SCALES" not in stored)
+    has_it = packed and (wanted in stored or (wanted == "FP8" and _FP8 in stored and "FP8_BLOCK_SCALES" not in stored))
     if config.quant_dynamic:
         return None if has_it else wanted
     if not stored:
@@ -125,8 +129,9 @@ def _algorithm(sources: Sources, stored: list[str] | None) -> str | None:
             "file from `quench convert`, Quench Save Model or SDNQ."
         )
     if wanted and not has_it:
+        held = ", ".join(stored) + ("" if packed else " without scales")
         raise QuenchError(
-            f"quant_dynamic is false and quant_algo is {wanted}, but {config.model_path} holds {', '.join(stored)}. "
-            "Remove quant_algo to use it as it is."
+            f"quant_dynamic is false and quant_algo is {wanted}, but {config.model_path} holds {held}. "
+            "Set quant_dynamic to true, or remove quant_algo to use it as it is."
         )
     return None

@@ -150,8 +150,14 @@ class Sources:
         roots = [Path(root) for root in self._catalog["folders"][shelf]]
         return next((root for root in roots if root.name == shelf), roots[0])
 
+    def _shares_files(self) -> bool:
+        """A container, or WSL, can have this machine's name and none of its folders."""
+        theirs = [self._catalog.get("pack", ""), *self._catalog["folders"][MODELS]]
+        seen = any(os.path.isabs(folder) and os.path.isdir(folder) for folder in theirs)
+        return seen and self._catalog["machine"] == links.machine_id()
+
     def _require_nearby(self, field: str, what: str, shelf: str) -> None:
-        if self.server and self._catalog["machine"] != links.machine_id():
+        if self.server and not self._shares_files():
             raise QuenchError(
                 f"{field}: the server runs on another machine or in a container, and cannot read this one's files. "
                 f"Put {what} in its models/{shelf}, and give the name that it has there."

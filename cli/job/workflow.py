@@ -46,7 +46,7 @@ def build(
         texts = {"positive": positive, "negative": negative}
         graph.add(SAVE, "Saving the conditioning", "QuenchSaveConditioning", **texts, filename_prefix=prefix)
         return dict(graph)
-    _note_unused(config, request, family, note)
+    _note_unused(config, request, parts, note)
     cfg = request.guidance_scale if family.guidance == "cfg" else 1.0
     sampling: dict[str, Any] = {
         "positive": _guided(graph, positive, request, family),
@@ -83,11 +83,25 @@ def _shape(request: Request, family: Family) -> dict[str, int]:
     return {"width": request.width, "height": request.height, **length}
 
 
-def _note_unused(config: Config, request: Request, family: Family, note: Callable[[str], None]) -> None:
+def _note_unused(config: Config, request: Request, parts: Parts, note: Callable[[str], None]) -> None:
+    family = parts.family
+    if config.takes_calibration and not parts.quant_algo and (config.calibration_name or config.calibration_prompt):
+        note(f"Unused, as {config.model_path} holds {config.quant_algo} already: the calibration.")
+    if _runs_on_the_hosts_matmul(parts) and _sets_dtype(config, parts):
+        note("Unused, as torch_dtype is set: ComfyUI's quantized matmul, unless the server has dynamic VRAM.")
     if family.guidance != "cfg" and request.negative_prompt:
         note(f"Unused, as {family.name} runs no negative pass: the negative prompt.")
     if family.guidance == "none" and ("guidance_scale" in request.given or "default_guidance_scale" in config.given):
         note(f"Unused, as {family.name} takes no guidance: the guidance scale.")
+
+
+def _runs_on_the_hosts_matmul(parts: Parts) -> bool:
+    return parts.model.stock and parts.packed and not parts.quant_algo
+
+
+def _sets_dtype(config: Config, parts: Parts) -> bool:
+    """After a stock loader. ModelComputeDtype makes the host decode its quantized weights, so it must be asked for."""
+    return config.torch_dtype != "auto" and ("torch_dtype" in config.given or not _runs_on_the_hosts_matmul(parts))
 
 
 def _clip(graph: Graph, loaded: Loaded, family: Family) -> Link:
@@ -121,10 +135,11 @@ def _model(graph: Graph, config: Config, parts: Parts, trial: dict[str, Any]) ->
     settings: dict[str, Any] = {}
     if algorithm:
         settings = {"algorithm": algorithm} if algorithm in ALGORITHMS else {"weights_dtype": algorithm}
-    if algorithm and config.calibration_name:
+    takes = algorithm and config.takes_calibration
+    if takes and config.calibration_name:
         name = {"calibration_name": config.calibration_name}
         settings["calibration"] = graph.add("calibration", "Loading the calibration", "QuenchLoadCalibration", **name)
-    calibrates = algorithm and not config.calibration_name and (algorithm in CALIBRATED or config.calibration_prompt)
+    calibrates = takes and not config.calibration_name and (algorithm in CALIBRATED or config.calibration_prompt)
     if not loaded.stock:
         early = {} if calibrates else settings
         dtype = {"dtype": config.torch_dtype}
@@ -135,7 +150,7 @@ def _model(graph: Graph, config: Config, parts: Parts, trial: dict[str, Any]) ->
         model = graph.checkpoint(loaded, 0)
     else:
         model = graph.add("model", title, "UNETLoader", unet_name=loaded.names[0], weight_dtype="default")
-    if loaded.stock and config.torch_dtype != "auto":
+    if loaded.stock and _sets_dtype(config, parts):
         model = graph.add(
             "dtype", "Preparing", "ModelComputeDtype", model=model, dtype=_STOCK_DTYPES[config.torch_dtype]
         )

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import collections
+import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,7 @@ import torch
 from ... import __version__
 from ...cli.job.links import machine_id
 from ...errors import QuenchError
-from ...quant.checkpoint import Checkpoint, list_components, open_checkpoint
+from ...quant.checkpoint import Entry, list_components, open_checkpoint
 from ...quant.checkpoint.tensorfile import read_header
 from .files.architecture import Architecture, matching_class
 from .files.load import _recognise
@@ -31,13 +34,17 @@ def catalog() -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "quench": __version__,
         "machine": machine_id(),
+        "pack": str(Path(__file__).parents[2]),  # a folder that exists, even where no model folder does yet
         "names": {name: sorted({*found, *folder_paths.get_filename_list(name)}) for name, found in names.items()},
         "folders": {name: folder_paths.get_folder_paths(name) for name in (*names, "diffusers")},
     }
 
 
 def describe(shelf: str, name: str) -> dict[str, Any]:
-    """`stock` says that one of ComfyUI's own loaders should read it."""
+    """`stock` says that one of ComfyUI's own loaders should read it.
+
+    `stored` names the quantized type of a diffusion model, and `packed` says that it has scales, as a cast has not.
+    """
     if shelf not in (*_SHELVES, _CHECKPOINTS.folder):
         raise QuenchError(f"shelf: unknown value {shelf!r}. Choose one of {', '.join(_SHELVES)}, checkpoints.")
     path = _SHELVES.get(shelf, _CHECKPOINTS).find(name)
@@ -47,13 +54,14 @@ def describe(shelf: str, name: str) -> dict[str, Any]:
         return facts
     file = open_checkpoint(path)
     with Rehearsal(file.path, len(file.entries)).explaining():
-        _, architecture = _recognise(file, file.settings.get("architecture") if file.format == "quench" else None)
+        source, architecture = _recognise(file, file.settings.get("architecture") if file.format == "quench" else None)
     stock = shelf == _CHECKPOINTS.folder
     if stock and file.format in ("quench", "sdnq"):
         raise QuenchError(f"Load Checkpoint cannot read {path}, which Quench wrote. Move it to diffusion_models.")
     folders = [name for name in list_components(path) if any((path / name).glob("*.safetensors"))]
     parts = _parts(list(file.entries)) if stock else folders
-    return _facts(architecture, stock=stock, stored=_stored(file), components=parts)
+    stored, packed = _stored(entry for name in source.parts for entry in source.entries(name))
+    return _facts(architecture, stock=stock, stored=stored, packed=packed, components=parts)
 
 
 def _facts(architecture: Architecture, **more: Any) -> dict[str, Any]:
@@ -61,19 +69,24 @@ def _facts(architecture: Architecture, **more: Any) -> dict[str, Any]:
     return {
         "class": architecture.cls.__name__,
         "guidance_embed": bool(architecture.settings.get("guidance_embed")),
+        "text_width": architecture.settings.get("context_in_dim"),
         "needs_picture": architecture.settings.get("in_dim", 0) > latent.latent_channels
         and "wan" in architecture.settings.get("image_model", ""),
         **more,
     }
 
 
-def _stored(file: Checkpoint) -> list[str]:
-    """The quantized types and algorithms in the file."""
-    entries = file.entries.values()
-    types = {name for entry in entries for spec in entry.specs for name in (spec.dtype, spec.algorithm)}
-    types |= {entry.stored_type for entry in entries}
-    types |= {str(entry.dtype).removeprefix("torch.") for entry in entries if "float8" in str(entry.dtype)}
-    return sorted(name for name in types if name)
+def _stored(entries: Iterable[Entry]) -> tuple[list[str], bool]:
+    """The type and algorithm of most quantized weights, and whether those are packed."""
+    counts: collections.Counter[tuple[frozenset[str], bool]] = collections.Counter()
+    for entry in entries:
+        for spec in entry.specs:
+            counts[frozenset({spec.dtype, spec.algorithm, entry.stored_type}), True] += math.prod(spec.shape)
+        cast = str(entry.dtype).removeprefix("torch.") if "float8" in str(entry.dtype) else ""
+        if not entry.specs and (name := entry.stored_type or cast):
+            counts[frozenset({name}), bool(entry.stored_type)] += math.prod(entry.shape)
+    names, packed = max(counts, key=counts.__getitem__, default=(frozenset(), False))
+    return sorted(name for name in names if name), packed
 
 
 def _parts(keys: list[str]) -> list[str]:
@@ -103,9 +116,9 @@ def _in_a_format_of_the_hosts(path: Path) -> dict[str, Any] | None:
         settings = comfy.model_detection.detect_unet_config(inside, "", metadata=metadata)
     if not (cls := settings and matching_class(settings, inside)):
         raise QuenchError(f"{path} is not a diffusion model that ComfyUI recognises. Choose another file.")
-    return _facts(
-        Architecture(cls, settings), stock=True, stored=["a format of ComfyUI's"], components=_parts([*stored])
-    )
+    packed = any(key.endswith((".comfy_quant", ".weight_scale")) for key in inside)  # or only its text encoder is
+    types = ["a format of ComfyUI's"] if packed else []
+    return _facts(Architecture(cls, settings), stock=True, stored=types, packed=packed, components=_parts([*stored]))
 
 
 def _stock_reads_part(path: Path) -> bool:

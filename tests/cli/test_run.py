@@ -168,6 +168,11 @@ def test_frames_win_over_seconds_and_are_rounded(config, options, frames):
         ({"attn_backend": "Sage"}, "QuenchAttention", {"backend": "sage"}),
         ({"enable_teacache": True}, "QuenchStepCache", {"threshold": 0.2, "use_ret_steps": True}),
         ({"dit_cfg_size": "2", "dit_ring_size": 4}, "QuenchParallel", {"cfg_size": 2, "ring_size": 4, "tp_size": 1}),
+        ({"dit_tp_size": 2, "dit_dp_size": 3}, "QuenchParallel", {"tp_size": 2, "dp_size": 3, "fsdp_size": 1}),
+        ({"dit_fsdp_size": 4, "dit_ulysses_size": 2}, "QuenchParallel", {"fsdp_size": 4, "ulysses_size": 2}),
+        ({"dit_dp_size": 2}, "QuenchParallel", {"dp_size": 2, "cfg_size": 1, "tp_size": 1}),
+        ({"model_path": "flux-2-klein-4b.safetensors"}, "CLIPLoader", {"clip_name": "qwen_3_4b.safetensors"}),
+        ({"model_path": "flux-2-klein-9b.safetensors"}, "CLIPLoader", {"clip_name": "qwen_3_8b.safetensors"}),
         ({"model_path": "flux1-dev.safetensors"}, "FluxGuidance", {"guidance": 5.0}),
         ({"model_path": "flux1-dev.safetensors"}, "DualCLIPLoader", {"clip_name1": "clip_l.safetensors"}),
         ({"model_path": "black-forest-labs/FLUX.1-schnell"}, "KSampler", {"cfg": 1.0, "positive": ["text", 0]}),
@@ -187,6 +192,15 @@ def test_what_has_no_effect_is_named():
     workflow(dict.fromkeys(fields.TRANSPORT, "x") | idle, negative_prompt="blur")
     notes = " ".join(note for note in workflow.notes if note.startswith("Unused"))
     assert all(name in notes for name in (*fields.TRANSPORT, "enable_cuda_graph", "teacache_thresh", "negative prompt"))
+
+
+@pytest.mark.parametrize("field", ["calibration_prompt", "calibration_name"])
+def test_the_float_algorithms_are_not_calibrated(field):
+    for algorithm in ("FP8", "FP8_BLOCK_SCALES", "NVFP4"):
+        printed = workflow({"quant_algo": algorithm, field: "a hen"})
+        assert "calibration" not in printed and inputs(printed, "QuenchLoadModel")["algorithm"] == algorithm
+        assert f"Unused, as {algorithm} takes no calibration: {field}." in workflow.notes
+    assert "calibration" in workflow({"quant_algo": "float8_e4m3fn", field: "a hen"})
 
 
 def test_a_folder_tells_its_family_and_starts_at_the_config(tmp_path):
@@ -229,6 +243,17 @@ def test_a_server_that_is_down(tmp_path):
 def test_another_server_at_the_address(body, message):
     with serving(lambda path: body and ({}, body)) as url, pytest.raises(QuenchError, match=message):
         run_job({}, "a fox", server=url)
+
+
+@pytest.mark.parametrize("root", ["{}/container/models/diffusion_models", r"Q:\ComfyUI\models\diffusion_models"])
+def test_a_server_with_this_hostname_and_other_files(tmp_path, root):
+    """As in Docker with the host's network, or between Windows and WSL. Only the server's catalog is simulated."""
+    (tmp_path / "wan.safetensors").touch()
+    folders = {"diffusion_models": [root.format(tmp_path)]}
+    catalog = json.dumps({"format_version": 1, "machine": links.machine_id(), "names": {}, "folders": folders})
+    with serving(lambda path: ({}, catalog.encode())) as url, pytest.raises(QuenchError, match="or in a container"):
+        run_job({"model_path": "wan.safetensors"}, "a fox", server=url)
+    assert [path.name for path in tmp_path.iterdir()] == ["wan.safetensors"]
 
 
 def test_only_one_set_of_weights_is_downloaded():

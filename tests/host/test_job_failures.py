@@ -124,3 +124,4 @@ def test_a_server_that_dies_during_the_job(models, saved, tmp_path):
         wait_for(ours := start(config, "--server", doomed.url, "--steps", 10000, cwd=tmp_path), "Sampling")
     err = ours.communicate()[1]
     assert ours.returncode == 1 and "stopped answering during the job" in err and "Traceback" not in err
+    assert "could not be cancelled, and may still be running" in err

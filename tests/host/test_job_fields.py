@@ -115,3 +115,12 @@ def test_any_fsspec_file_system(server, models, saved):
     assert result.url == result.path == f"memory://bucket/media/latents/{result.id}.latent"
     assert list(fsspec.filesystem("memory").find("/bucket")) == [f"/bucket/media/latents/{result.id}.latent"]
     assert b"latent_tensor" in fsspec.filesystem("memory").cat(result.path)
+
+
+def test_the_public_url_is_given_only_for_the_place_that_it_serves(job, saved, tmp_path):
+    fields = saved | {"media_output_http_url": "https://cdn.example/m"}
+    result = job(fields | {"media_output_fs_url": tmp_path / "served"})
+    assert result.url == result.path and Path(result.path).is_relative_to(tmp_path / "out")
+    assert "Unused" in job.notes[-1] and "media_output_http_url" in job.notes[-1]
+    result = job(fields | {"media_output_fs_url": (tmp_path / "out").as_uri() + "/"})
+    assert result.url == f"https://cdn.example/m/latents/{result.id}.latent"

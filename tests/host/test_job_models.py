@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from comfyui_quench import QuenchError, job_workflow
 from comfyui_quench.cli.job import links
+from comfyui_quench.cli.main import main
 from support import error
 from support.diffusers_families import make_pipeline, tiny
 from support.jobs import LATENT, QUICK, REPO, WIDTH, command, conditioning_file, config_file, hub, inputs, latent
@@ -77,7 +78,7 @@ def test_a_hugging_face_id_is_downloaded_only_when_asked(server, models, saved, 
         assert "could not be downloaded" in run({"revision": "v3"}, "--download")
 
 
-def test_a_file_in_a_quantized_format_of_the_hosts(job, models, tmp_path):
+def test_a_file_in_a_quantized_format_of_the_hosts(server, job, models, tmp_path):
     tensors, layer = load_file(models / "tiny_flux.safetensors"), "double_blocks.1.img_mlp.0"
     scale = tensors[f"{layer}.weight"].float().abs().amax(1, keepdim=True) / 127
     tensors[f"{layer}.weight"] = (tensors[f"{layer}.weight"] / scale).round().to(torch.int8)
@@ -85,4 +86,62 @@ def test_a_file_in_a_quantized_format_of_the_hosts(job, models, tmp_path):
     save_file(tensors | {f"{layer}.weight_scale": scale, f"{layer}.comfy_quant": marker}, models / "own.safetensors")
     fields = conditioning_file(tmp_path / "text.safetensors", 1024, 768)
     result = job(fields | {"model_path": "own.safetensors", "quant_dynamic": False}, None)
+    assert "quantized matmul" in job.notes[0]
     assert 0 < error(latent(result), latent(job(fields | {"model_path": "tiny_flux.safetensors"}, None))) < 0.02
+
+    def dtype(more):
+        config = fields | {"model_path": "own.safetensors"} | more
+        return inputs(job_workflow(config, server=server.url), "ModelComputeDtype")
+
+    assert dtype({}) is None, "that node turns off the host's quantized matmul"
+    assert dtype({"torch_dtype": "bfloat16"})["dtype"] == dtype({"quant_algo": "uint4"})["dtype"] == "bf16"
+
+
+def test_quant_algo_applies_to_a_file_that_is_only_cast_to_fp8(job, models, tmp_path):
+    tensors = load_file(models / "tiny_flux.safetensors")
+    save_file({key: value.to(torch.float8_e4m3fn) for key, value in tensors.items()}, models / "cast.safetensors")
+    fields = conditioning_file(tmp_path / "text.safetensors", 1024, 768) | {"model_path": "cast.safetensors"}
+    assert "FP8" in {layer.get("algorithm") for layer in job(fields | {"quant_algo": "FP8"}, None).report["layers"]}
+    assert latent(job(fields | {"quant_dynamic": False}, None)).isfinite().all()
+    with pytest.raises(QuenchError, match="holds float8_e4m3fn without scales"):
+        job(fields | {"quant_algo": "FP8", "quant_dynamic": False}, None)
+
+
+def test_a_files_type_is_that_of_most_of_its_diffusion_model(server, models, tmp_path):
+    def stored(name):
+        return server.request(f"/quench/describe?shelf=diffusion_models&name={name}")["stored"]
+
+    source, mixed = models / "tiny_flux.safetensors", models / "mixed.safetensors"
+    flags = "--weights-dtype", "uint4", "--fit", "fast", "--overrides", "double_blocks.0.img_attn.proj: int8"
+    assert main(["convert", str(source), str(mixed), *flags]) == 0
+    assert stored(mixed.name) == ["uint4"]
+    fields = conditioning_file(tmp_path / "text.safetensors", 1024, 768) | {"model_path": mixed.name}
+    for wanted, applied in (("int8", "int8"), ("uint4", None)):
+        workflow = job_workflow(fields | {"quant_algo": wanted}, server=server.url)
+        assert inputs(workflow, "QuenchLoadModel").get("weights_dtype") == applied
+
+    tensors = {f"model.diffusion_model.{key}": value for key, value in load_file(source).items()}
+    for name, dtype in (("float8_e4m3fn", torch.float8_e4m3fn), ("int8_tensorwise", torch.int8)):
+        marker = torch.tensor(list(f'{{"format": "{name}"}}'.encode()), dtype=torch.uint8)
+        layer = {"weight": torch.ones(8, 8).to(dtype), "weight_scale": torch.ones(()), "comfy_quant": marker}
+        encoder = {f"text_encoders.t5xxl.layer.{key}": value for key, value in layer.items()}
+        save_file(tensors | encoder, models / f"with_{name}.safetensors")
+        assert stored(f"with_{name}.safetensors") == []
+
+
+def test_each_klein_gets_the_text_encoder_of_its_width(server, models):
+    (shelf := models.parent / "text_encoders").mkdir(exist_ok=True)
+    encoders = {7680: shelf / "qwen_3_4b.safetensors", 12288: shelf / "Qwen3-8B-fp8.safetensors"}
+    try:
+        for file in encoders.values():
+            save_file({"weight": torch.ones(1)}, file)
+        for width, file in encoders.items():
+            tiny("flux2", joint_attention_dim=width, guidance_embeds=False).save_pretrained(models / f"klein{width}")
+            workflow = job_workflow(LATENT | {"model_path": f"klein{width}"}, "a fox", server=server.url)
+            assert inputs(workflow, "CLIPLoader")["clip_name"] == file.name and inputs(workflow, "KSampler")["cfg"] == 5
+        encoders[12288].unlink()
+        with pytest.raises(QuenchError, match="none named like qwen_3_8b"):
+            job_workflow(LATENT | {"model_path": "klein12288"}, "a fox", server=server.url)
+    finally:
+        for file in encoders.values():
+            file.unlink(missing_ok=True)
