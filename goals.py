@@ -36,7 +36,6 @@ class Model:
     sizes: Mapping[str, int]  # bytes in each of TYPES; empty if Quench can read none of its layers
     bits: float = 16  # for each weight of those layers, as it comes, with the scales
     packed: bool = False  # by Quench, when it was loaded or saved
-    convolutions: bool = False
     blocks: bool = True
     foreign: bool = False  # another pack has packed some of its weights
     settled: frozenset[str] = frozenset()  # the settings that earlier nodes made
@@ -106,13 +105,11 @@ def _matmul(goal: str, machine: Machine, model: Model, weights: str) -> Choice:
     if goal == "closest":
         return Choice(OFF, "activations stay in float")
     if weights == KEPT:
-        return Choice(KEPT, "the loader set it")
+        return Choice(KEPT, "it stays as the weights have it")
     if weights == FP8:
         return Choice("auto", "fp8 activations are faster here")
     if machine.no_int8:
         return Choice("auto", f"activations stay in float, as {machine.no_int8}")
-    if goal == "fastest" and model.convolutions:
-        return Choice("int8", "int8 activations are faster here, and this includes convolutions")
     return Choice("auto", "int8 activations are faster here")
 
 

@@ -16,7 +16,7 @@ from ..kernels.spec import Spec
 from .budget import GB, TYPES, Way, budget_bytes, held_bytes, spend
 from .fit import fit
 from .fitting.cache import remembered
-from .fitting.rounding import searches
+from .fitting.rounding import SEARCH_BYTES, searches
 from .formats import HADAMARD_BLOCK
 from .options import QuantOptions
 from .packed import PackedWeight
@@ -27,6 +27,7 @@ from .statistics import LayerStats
 
 _WIDE = 6  # bits from which one scale serves a row
 _WIDENED_SHARE = 0.05  # of all weights, at most, get 8 bits unasked
+_SAMPLED = 1 << 16  # values of a tensor by which a measurement knows it again
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Weights:
     sizes: Callable[[], tuple[int, Mapping[str, int]]]  # the bytes of the whole model now, and of each layer's weight
     stored: Callable[[str, Spec], Spec | str] = lambda name, spec: spec  # what the target makes of a spec, or why not
     owner: object = None  # measurements are remembered for as long as it lives
+    held: Callable[[str], Sequence[torch.Tensor]] | None = None  # with an owner: what `read` decodes
 
 
 class Recipe:
@@ -82,13 +84,15 @@ class Recipe:
 
     @property
     def scratch_bytes(self) -> int:
-        """What fitting the largest layer takes: its fp32 copies, with room for a LoRA's product or the statistics."""
+        """What fitting the largest layer takes: its fp32 copies, a LoRA's product or the statistics, and a search."""
         largest = max((math.prod(spec.shape) for spec in self.specs.values()), default=0)
-        return 32 * largest + 2**29 if self._stats else 16 * largest
+        search = any(searches(spec.dtype, self.options.fit) for spec in self.specs.values())
+        return (32 * largest + 2**29 if self._stats else 16 * largest) + (SEARCH_BYTES if search else 0)
 
     def compensates(self, name: str) -> bool:
         """Whether rounding this layer again would undo what the calibration gained."""
-        return name in self._stats and encoding(self.specs[name].dtype).integer
+        spec = self.specs[name]
+        return name in self._stats and (encoding(spec.dtype).integer or not spec.algorithm)
 
     def searches(self, name: str) -> bool:
         """Whether fitting this layer is more than plain rounding, and so worth remembering."""
@@ -164,15 +168,16 @@ class Recipe:
             self.notes.append(f"budget_gb: {narrow} layers got under 3 bits, so the picture will suffer.")
 
     def _ways(self, name: str, specs: tuple[Spec, ...], influence: float) -> list[Way]:
-        probe, sizes = self._probe(name), self._outliers.get(name)
+        sizes = self._outliers.get(name)
         smooth = None if sizes is None else balance(sizes, self.stats(name))
         influence *= 1.0 if sizes is None else sizes.max().item() ** 2  # outlier columns amplify the error
         effort = "fast" if self.options.fit == "fast" else "auto"
 
         def measure() -> list[float]:
+            probe = self._probe(name, self._weights.read(name))
             return [probe.cost(spec, smooth, effort) for spec in specs]
 
-        costs = self._once(name, "types", probe, (specs, effort), measure)
+        costs = self._once(name, "types", (specs, effort), measure)
         return [Way(held_bytes([spec]), influence * cost, spec) for spec, cost in zip(specs, costs, strict=True)]
 
     def _meets_int8(self, name: str, spec: Spec) -> bool:
@@ -184,19 +189,21 @@ class Recipe:
         return activations_for(name, (spec,), 1, matmul)[0] != "float"
 
     def _guard(self, name: str, spec: Spec) -> None:
-        weight, smoothed = self._weights.read(name), dataclasses.replace(spec, smooth=True)
+        smoothed = dataclasses.replace(spec, smooth=True)
         price = held_bytes([smoothed]) - held_bytes([spec])
         allowed = price <= self._spare and not isinstance(self._weights.stored(name, smoothed), str)
         rotated = dataclasses.replace(spec, hadamard=HADAMARD_BLOCK)
-        may_rotate, probe = not isinstance(self._weights.stored(name, rotated), str), self._probe(name, weight)
+        may_rotate = not isinstance(self._weights.stored(name, rotated), str)
 
-        def smoothing() -> torch.Tensor | None:
-            return balance(column_sizes(weight), self.stats(name)) if allowed else None
+        def measure() -> Remedy:
+            weight = self._weights.read(name)
 
-        settings = spec, allowed, may_rotate
-        remedy: Remedy = self._once(
-            name, "remedy", probe, settings, lambda: remedy_for(probe, spec, smoothing, may_rotate)
-        )
+            def smoothing() -> torch.Tensor | None:
+                return balance(column_sizes(weight), self.stats(name)) if allowed else None
+
+            return remedy_for(self._probe(name, weight), spec, smoothing, may_rotate)
+
+        remedy: Remedy = self._once(name, "remedy", (spec, allowed, may_rotate), measure)
         self.specs[name] = remedy.spec
         if remedy.smooth is not None:
             self._smooth[name] = remedy.smooth
@@ -206,14 +213,15 @@ class Recipe:
         if remedy.exempt:
             self.exact[name] = remedy.exempt
 
-    def _probe(self, name: str, weight: torch.Tensor | None = None) -> Probe:
-        weight = self._weights.read(name) if weight is None else weight
+    def _probe(self, name: str, weight: torch.Tensor) -> Probe:
         return Probe(weight, self.specs[name].kind, self.stats(name), f"Layer {name}")
 
-    def _once(self, name: str, what: str, probe: Probe, settings: object, measure: Callable[[], Any]) -> Any:
-        if (owner := self._weights.owner) is None:
+    def _once(self, name: str, what: str, settings: object, measure: Callable[[], Any]) -> Any:
+        owner, held = self._weights.owner, self._weights.held
+        if owner is None or held is None:
             return measure()
-        return remembered(owner, f"{name}: {what}", probe.weight, settings, measure, self.stats(name))
+        samples = [tensor.flatten()[:: tensor.numel() // _SAMPLED | 1] for tensor in held(name)]
+        return remembered(owner, f"{name}: {what}", samples, settings, measure, self.stats(name))
 
 
 def _matching(specs: Mapping[str, Spec], calibration: Mapping[str, LayerStats] | None) -> dict[str, LayerStats]:

@@ -23,7 +23,7 @@ def sizes(weights):
 CPU = Machine("cpu", "cpu")
 SLOW_INT8 = card(80, no_int8="int8 is slow", no_fp8=None)
 FLUX = Model(24 * GB, sizes(12 * GB))
-UNET = Model(5 * GB, sizes(2.5 * GB), convolutions=True)
+UNET = Model(5 * GB, sizes(2.5 * GB))
 FP8_FILE = replace(FLUX, size=12 * GB, bits=8)
 INT8_FILE = replace(FP8_FILE, packed=True)
 UINT4_FILE = replace(INT8_FILE, size=7 * GB, bits=4.6)
@@ -46,7 +46,7 @@ TABLE = [
     ("closest", card(80), FLUX, "int8 off blocks kept off"),
     ("closest", card(7), FLUX, "int8 off blocks kept blocks"),
     ("balanced", card(22), UNET, "int8 auto blocks kept off"),
-    ("fastest", card(22), UNET, "int8 int8 blocks auto off"),
+    ("fastest", card(22), UNET, "int8 auto blocks auto off"),
     ("fastest", card(22, no_int8="no Triton"), UNET, "int8 auto blocks auto off"),
     ("fastest", card(22, no_fp8=None), FLUX, "int8 auto blocks auto off"),
     ("fastest", SLOW_INT8, FLUX, f"{FP8} auto blocks auto off"),

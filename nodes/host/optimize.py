@@ -13,8 +13,6 @@ import comfy.model_management as management
 import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_api.torch_helpers.torch_compile import COMPILE_KEY, TORCH_COMPILE_KWARGS
-from comfy_kitchen.tensor import QuantizedTensor
-from torch import nn
 
 from ...compile.blocks import find_blocks
 from ...compile.options import CompileOptions
@@ -29,7 +27,7 @@ from .compile import compile_model
 from .layers import HostStorage, host_layer_kind
 from .offload.feature import offload_model
 from .plan import change_plan, plan_of, set_feature
-from .quantize import quantize_model
+from .quantize import is_readable, quantize_model
 from .record import KEY, Record, record_of
 
 _ATTACHMENT = "quench_optimize"
@@ -60,6 +58,7 @@ def _optimize(source: Any, goal: str) -> Any:
         kept = {"skip": before.options.skip, "lora": before.options.lora} if before else {}
         options = QuantOptions.parse(weights_dtype=decision.weights.value, matmul=decision.matmul.value, **kept)
         out = quantize_model(source, options)
+        record_of(out).explicit = False
     else:
         out, record = source.clone(), before
         if decision.matmul.value != KEPT:
@@ -138,11 +137,15 @@ def _start(source: Any) -> tuple[Model, Any, set[str]]:
     holding = _holding(source, earlier) if earlier else []
     superseded = {name for name in holding if getattr(earlier.decision, name).value != KEPT}
     settled = {name for name in ("compile", "attention", "offload") if carriers[name] is not None} - superseded
-    if "weights" in superseded:  # quantizing starts over from what that node was given, and never keeps its type
+    if "weights" in superseded and record.source and record.source():
+        # Quantizing starts over from what that node was given, and never keeps its type.
         model = dataclasses.replace(earlier.model, bits=16, packed=False)
+    elif "weights" in superseded:  # only its codes are left
+        options = dataclasses.replace(record.options, matmul="auto")
+        model, record = _describe(source), dataclasses.replace(record, options=options, trace={})
     else:
         model, record = _describe(source), earlier.before if "matmul" in superseded else record
-        if record is not None and record.source is not None:  # from Quench Quantize: a file has no MODEL behind it
+        if record is not None and record.explicit:
             settled.add("weights")
     return dataclasses.replace(model, settled=frozenset(settled)), record, superseded
 
@@ -172,15 +175,13 @@ def _describe(patcher: Any) -> Model:
         {dtype: size + sum(s.nbytes - weights[name].nbytes for name, s in specs[dtype].items()) for dtype in TYPES},
         bits=8 * sum(weights[name].nbytes for name in chosen) / sum(math.prod(layers[name].shape) for name in chosen),
         packed=bool(packed),
-        convolutions=any(layers[name].kind == "conv" for name in chosen),
         **facts,
     )
 
 
 def _plain_weight(layer: Any) -> Any:
     weight = layer._parameters.get("weight")
-    plain = isinstance(weight, QuantizedTensor) or (type(weight) is nn.Parameter and weight.is_floating_point())
-    return weight if plain and getattr(layer, "scale_weight", None) is None else None
+    return weight if is_readable(weight) and getattr(layer, "scale_weight", None) is None else None
 
 
 def _carriers(patcher: Any) -> dict[str, Any]:

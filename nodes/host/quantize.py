@@ -17,7 +17,7 @@ from torch import nn
 from ...errors import QuenchError
 from ...kernels.dispatch import choose_activations
 from ...quant.fit import refit
-from ...quant.fitting.cache import remembered
+from ...quant.fitting.cache import forget, remembered
 from ...quant.options import QuantOptions
 from ...quant.recipe import Recipe, Weights
 from ...quant.selection import LayerInfo
@@ -47,7 +47,7 @@ def quantize_patcher(
     for weights_dtype in {options.weights_dtype, *(override for _, override in options.overrides)}:
         choose_activations(source.load_device, options.matmul, weights_dtype)  # refuse now, not in the sampler
     base, out = _float_fork(source)
-    record = Record(options.without_calibration(), base.model_size(), root)
+    record = Record(options.without_calibration(), base.model_size(), root, explicit=True)
     record.source = weakref.ref(base) if base is source else None
     if earlier := record_of(source):
         record.source_bytes, record.source = earlier.source_bytes, earlier.source
@@ -65,13 +65,15 @@ def quantize_patcher(
     if earlier and base is source:  # layers that stay packed as they were keep what was found then
         record.exact = {name: why for name, why in earlier.exact.items() if name not in recipe.specs}
     record.take(recipe)
+    searched = {name for name in recipe.specs if recipe.searches(name) and not _reshaped(out, root, name, layers)}
+    for name in layers.keys() - searched:
+        forget(owner, _key(root, name))
     if not management.is_device_cpu(out.load_device):
         management.free_memory(recipe.scratch_bytes, out.load_device)
     progress = comfy.utils.ProgressBar(len(recipe.specs))
     for name, spec in recipe.specs.items():
         management.throw_exception_if_processing_interrupted()
-        path = f"{root}.{name}".strip(".")
-        layer, key = out.model.get_submodule(path), f"{path}.weight"
+        layer, key = out.model.get_submodule(root).get_submodule(name), _key(root, name)
         if recipe.compensates(name):
             record.compensated.add(key)
         side_branch = lora.wants_side_branch([spec], options.lora, True, key in record.compensated)
@@ -80,7 +82,7 @@ def quantize_patcher(
         if baked:
             record.baked[key] = len(baked)
             record.baked_later[key] = baked[len(base.patches.get(key, [])) :]
-        if recipe.searches(name) and spec.shape == tuple(layer.weight.shape):
+        if name in searched:
             _install_fitted(out, owner, recipe, name, key, baked, dtype)
         else:
             weight = _float_weight(layer, key, baked, out.load_device)
@@ -102,13 +104,14 @@ def _install_fitted(
 ) -> None:
     """The weight is fitted without its patches and remembered, so that another LoRA costs no second search."""
     layer, label = patcher.model.get_submodule(key.rpartition(".")[0]), f"Layer {name}"
-    weight = _float_weight(layer, key, [], patcher.load_device)
 
     def search() -> QuantizedTensor:
+        weight = _float_weight(layer, key, [], patcher.load_device)
         return wrap(recipe.fit(name, weight, label), dtype, torch.device("cpu"))  # the host could not free it on a card
 
     settings = recipe.specs[name], recipe.options.fit, dtype
-    fitted = remembered(owner, key, weight, settings, search, recipe.stats(name))
+    held = [tensor.to(patcher.load_device) for tensor in _held(layer)]
+    fitted = remembered(owner, key, held, settings, search, recipe.stats(name))
     if baked:
         merged = _float_weight(layer, key, baked, patcher.load_device)
         install(layer, refit(merged, unwrap(fitted).to(merged.device), None, label), dtype, patcher.offload_device)
@@ -124,9 +127,12 @@ def _weights(patcher: Any, root: str, layers: dict[str, LayerInfo], owner: Any) 
 
     def read(name: str) -> torch.Tensor:
         management.throw_exception_if_processing_interrupted()
-        layer, key = network.get_submodule(name), f"{root}.{name}.weight".lstrip(".")
-        patches = [] if layers[name].shape == tuple(layer.weight.shape) else patcher.patches[key]
+        layer, key = network.get_submodule(name), _key(root, name)
+        patches = patcher.patches[key] if _reshaped(patcher, root, name, layers) else []
         return _float_weight(layer, key, patches, layer.weight.device)
+
+    def held(name: str) -> list[torch.Tensor]:
+        return [read(name)] if _reshaped(patcher, root, name, layers) else _held(network.get_submodule(name))
 
     def weight_bytes(layer: Any) -> int:
         bias = getattr(layer, "bias", None)
@@ -137,7 +143,16 @@ def _weights(patcher: Any, root: str, layers: dict[str, LayerInfo], owner: Any) 
             name: weight_bytes(network.get_submodule(name)) for name in layers
         }
 
-    return Weights(layers, read, sizes, owner=owner)
+    return Weights(layers, read, sizes, owner=owner, held=held)
+
+
+def _key(root: str, name: str) -> str:
+    return ".".join(filter(None, (root, name, "weight")))
+
+
+def _reshaped(patcher: Any, root: str, name: str, layers: dict[str, LayerInfo]) -> bool:
+    """Whether a patch changes the layer's shape."""
+    return layers[name].shape != tuple(patcher.model.get_submodule(root).get_submodule(name).weight.shape)
 
 
 def adopt(patcher: Any, record: Record) -> None:
@@ -164,7 +179,7 @@ def _candidates(patcher: Any, record: Record, tables: Collection[str]) -> dict[s
     for name, module in patcher.model.get_submodule(record.root).named_modules():
         if (kind := "linear" if name in tables else host_layer_kind(module)) is None:
             continue
-        weight, key = module._parameters.get("weight"), f"{record.root}.{name}.weight".lstrip(".")
+        weight, key = module._parameters.get("weight"), _key(record.root, name)
         if not is_readable(weight) or getattr(module, "scale_weight", None) is not None:
             record.skipped[name] = "its weight is computed, missing, or packed by another pack"
             continue
@@ -182,6 +197,13 @@ def is_readable(weight: Any) -> bool:
     if isinstance(weight, QuantizedTensor):
         return True
     return type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
+
+
+def _held(layer: Any) -> list[torch.Tensor]:
+    """The tensors that `_float_weight` decodes."""
+    weight = layer.weight
+    parts = [weight._qdata, *vars(weight._params).values()] if isinstance(weight, QuantizedTensor) else [weight]
+    return [part for part in (*parts, getattr(layer, "pre_quant_scale", None)) if isinstance(part, torch.Tensor)]
 
 
 def _float_weight(layer: Any, key: str, patches: list[lora.Patch], device: torch.device) -> torch.Tensor:

@@ -28,6 +28,7 @@ class Record:
     loras: dict[str, str] = field(default_factory=dict)  # weight key -> how later patches were last applied
     trace: Trace = field(default_factory=dict)
     source: weakref.ref[Any] | None = None  # the float MODEL; weak, so that its memory can be freed
+    explicit: bool = False  # made by Quench Quantize, and not by a loader or Quench Optimize
 
     def take(self, recipe: Recipe) -> None:
         self.skipped |= recipe.skipped

@@ -28,6 +28,9 @@ _CALIBRATED_CLIP = 4.0
 # Weights rounded at a time. It bounds the scratch memory, and on a CPU keeps it in cache.
 _CHUNK = {"cpu": 1 << 19}
 _LARGE_CHUNK = 1 << 24
+# A search holds about 25 numbers for each range that it tries on each group, beside three copies of the weights.
+_MOST_TRIES = 1 << 21
+SEARCH_BYTES = 1 << 29
 
 
 def searches(dtype: str, effort: str) -> bool:
@@ -66,7 +69,8 @@ def fit_segment(
     def choose(groups: torch.Tensor, importance: torch.Tensor) -> Scales:
         if search is None:
             return plain_scales(groups, kind, dtype)
-        parts = groups.split(_rows_at_once(groups))
+        affordable = max(1, _MOST_TRIES // (groups.shape[1] * max(search.rounds)) // 16) * 16
+        parts = groups.split(min(_rows_at_once(groups), affordable))
         found = [search_scales(part, importance, kind, dtype, search) for part in parts]
         return {key: torch.cat([each[key] for each in found]) for key in found[0]}
 

@@ -1,5 +1,6 @@
 """Quench Optimize on ComfyUI's own models. tests/test_goals.py has the table of its choices."""
 
+import gc
 import json
 
 import pytest
@@ -105,6 +106,30 @@ def test_a_quantized_file_keeps_its_codes_unless_the_goal_needs_fewer_bits(monke
     assert torch.equal(sample(closest), sample(load(name, weights_dtype="uint4", matmul="off")))
     assert not torch.equal(sample(closest), expected)
     assert torch.equal(sample(uint4), expected) and torch.equal(sample(optimize(closest)), expected)
+
+
+def test_quench_quantize_wins_on_a_quantized_file_too(monkeypatch, tmp_path):
+    name = write_files("flux", tmp_path).name
+    use_folders(monkeypatch, tmp_path)
+    asked = quantize(load(name, weights_dtype="int8"), "int8", matmul="int8")
+    for goal in ("smallest", "closest"):
+        model = optimize(asked, goal)
+        assert chosen(model).startswith("kept kept") and torch.equal(sample(model), sample(asked))
+
+
+def test_a_second_one_keeps_the_codes_where_it_cannot_start_over(monkeypatch, tmp_path):
+    name = write_files("flux", tmp_path).name
+    use_folders(monkeypatch, tmp_path)
+    for smallest in (optimize(load(name, weights_dtype="int8"), "smallest"), optimize(build(), "smallest")):
+        gc.collect()  # nothing holds the float MODEL
+        model = optimize(smallest, "closest")
+        assert model.model is smallest.model and chosen(model).startswith("kept off")
+        assert "bits already" in report(model)["optimize"]["summary"]
+        assert torch.equal(sample(optimize(model)), sample(smallest))
+    closest = optimize(build(), "closest")
+    gc.collect()
+    assert torch.equal(sample(optimize(closest)), sample(optimize(build())))
+    assert types(optimize(optimize(closest), "smallest")) == {"uint4"}
 
 
 def test_an_fp8_model(tmp_path):

@@ -1,6 +1,8 @@
 """fit, algorithm, budget_gb, calibration and the safeguards, through the nodes. Random weights: plumbing only."""
 
+import gc
 import re
+import weakref
 
 import pytest
 import torch
@@ -117,6 +119,29 @@ def test_another_lora_never_fits_again(monkeypatch, setting):
     for model in (before, after):
         assert error(sample(model), expected) < error(sample(first), expected) / 3
     assert all(setting == "budget" and spec.dtype[-1] in "678" for spec in fitted), "only plain rounding is repeated"
+
+
+@pytest.mark.parametrize("change", [{"weights_dtype": "int8"}, {"weights_dtype": "uint4", "skip": "img_mlp"}], ids=str)
+def test_a_fit_goes_when_the_node_no_longer_needs_it(change):
+    source = build()
+    weight = quantize(source, "uint4").model.diffusion_model.double_blocks[0].img_mlp[0].weight
+    buffer, weight = weakref.ref(weight._qdata.untyped_storage()), None
+    gc.collect()
+    assert buffer() is not None
+    quantize(source, **change)
+    gc.collect()
+    assert buffer() is None
+
+
+def test_compensated_float8_codes_are_kept_from_a_lora():
+    source = build()
+    options = {"weights_dtype": "float8_e4m3fn", "calibration": calibrate(source)}
+    patched = with_lora(source, make_lora())
+    assert torch.equal(
+        sample(quantize(patched, **options)), sample(with_lora(quantize(source, **options), make_lora()))
+    )
+    assert "lose the calibration's" in report(quantize(patched, lora="merge", **options))["notes"][0]
+    assert not report(quantize(patched, lora="merge", algorithm="FP8", **options))["notes"]
 
 
 def test_convolutions_of_an_older_file_are_examined_as_it_loads(shelf, monkeypatch):

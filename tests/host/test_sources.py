@@ -12,6 +12,7 @@ from support.models import FLUX, compiled, quantize, random_weights, report, sam
 import comfy.sd
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 
+from comfyui_quench import gather
 from support.graphs import BACKEND
 
 FORMATS = {
@@ -49,6 +50,21 @@ def test_host_formats_are_decoded_first(name, smooth):
     model = quantize(source, matmul="off", overrides="double_blocks: int8\nsingle_blocks: int8")
     assert error(sample(model), sample(comfy.sd.load_diffusion_model_state_dict(meant))) < 0.02
     assert not [key for key in model.model.state_dict() if "_blocks." in key and ("quant" in key or "_scale" in key)]
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "nvfp4"])
+def test_a_remembered_fit_decodes_nothing(name, monkeypatch):
+    source = comfy.sd.load_diffusion_model_state_dict(in_host_format(name)[0])
+    with gather(source.model.diffusion_model, memory_gb=0.02) as calibration:
+        sample(source)
+    options = {"weights_dtype": "uint4", "fit": "fast", "calibration": calibration}
+    first = quantize(source, **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(QuantizedTensor, "dequantize", None)
+        second = quantize(source, **options)
+    assert torch.equal(sample(second), sample(first))
+    source.model.diffusion_model.double_blocks[0].img_mlp[0].weight._params.scale.mul_(2)
+    assert not torch.equal(sample(quantize(source, **options)), sample(first)), "a scale is part of the weight"
 
 
 def test_plain_fp8_is_decoded_first():

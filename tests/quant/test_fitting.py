@@ -17,6 +17,7 @@ from comfyui_quench.quant.fitting.cache import remembered
 from comfyui_quench.quant.formats import WEIGHT_TYPES, make_spec
 from comfyui_quench.quant.layers import layer_kind
 from support import error
+from support.meta import Answering
 
 LAYERS = {
     "linear": (lambda: nn.Linear(256, 48), (256,)),
@@ -231,7 +232,7 @@ def test_a_fit_is_remembered_until_its_weight_settings_or_owner_go():
     swapped[0, :2] = weight[0, :2].flip(0)
 
     def ask(weight=weight, settings="uint4", stats=stats):
-        return remembered(owner, "layer", weight, settings, lambda: torch.zeros(1), stats)
+        return remembered(owner, "layer", [weight], settings, lambda: torch.zeros(1), stats)
 
     for changed in ({"weight": swapped}, {"settings": "int4"}, {"stats": other}, {"stats": None}):
         first = ask()
@@ -255,24 +256,13 @@ def test_a_gpu_fits_as_well_as_a_cpu(kind, options):
     assert errors[2:] == pytest.approx(errors[:2], rel=0.15)
 
 
-class _Answering(torch.overrides.TorchFunctionMode):
-    """Stands in for the values that a meta tensor lacks."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func is torch.Tensor.__bool__ and args[0].is_meta:
-            return args[0].dtype == torch.bool  # weights are finite, and no factorization failed
-        if func is torch.Tensor.tolist and args[0].is_meta:
-            return [0] * len(args[0])
-        return func(*args, **kwargs or {})
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"svd_rank": 2, "hadamard": True, "group_size": -1}], ids=str)
 def test_everything_follows_the_weight_to_another_device(options):
     """The meta device simulates a GPU: it refuses to compute with a tensor that was left on the CPU."""
     layer = nn.Conv1d(32, 8, 2)
     stats, weight = stats_of(layer, torch.randn(2, 32, 9), memory_gb=0.00002), layer.weight.to("meta")
-    with _Answering():
+    with Answering():
         for given in (None, stats):
             result = packed(weight, "uint4", "best" if options else "auto", given, "conv", **options)
             assert all(plane.is_meta for plane in result.planes + refit(weight, result, None).planes)
