@@ -15,9 +15,10 @@ from comfyui_quench.kernels import ops
 from comfyui_quench.kernels.algorithms import TABLE
 from comfyui_quench.kernels.spec import dump_specs
 from comfyui_quench.quant.algorithms import algorithm_spec
-from comfyui_quench.quant.calibration import gather
+from comfyui_quench.quant.calibration import MEMORY_GB, gather
 from comfyui_quench.quant.fit import fit
 from comfyui_quench.quant.formats import make_spec
+from comfyui_quench.quant.layers import layer_kind
 
 PLAIN = {"int8, no smoothing": ("int8", -1), "uint4 in groups of 128, no AWQ": ("uint4", 128)}
 
@@ -40,9 +41,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--model", choices=("ViT", "T5"), default="ViT")
+    parser.add_argument("--rows", type=int, help="calibrate in the memory that keeps so many; Flux's default keeps 34")
     arguments = parser.parse_args()
     model = MODELS[arguments.model](peers.start(arguments)[0])
-    with gather(model.network) as seen:
+    columns = sum(layer.weight[0].numel() for layer in model.network.modules() if layer_kind(layer))
+    memory_gb = columns * 4 * (8 * arguments.rows + 8.5) / 1e9 if arguments.rows else MEMORY_GB
+    with gather(model.network, memory_gb) as seen:
         model.run(False)
     with gather(model.network) as held_out:
         model.run(True)
