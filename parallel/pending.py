@@ -30,8 +30,9 @@ class Pending(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, like: torch.Tensor, length: int) -> Pending:
-        shape = (like.shape[0], length, like.shape[2])
-        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        with torch._C.DisableTorchFunctionSubclass():
+            shape = (like.shape[0], length, like.shape[2])
+            return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
     def __init__(self, *args: Any) -> None:
         pass

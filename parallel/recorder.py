@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..compile.flatten import Unsupported, flatten
+from ..compile.flatten import Shape, Unsupported, flatten
 from ..errors import QuenchError
 from .anatomy import Anatomy
 from .pending import Pending, real, waits
@@ -46,6 +46,7 @@ class Recorder:
         self._batch = 0
         self._shares: list[Share] = []
         self._known: dict[Hashable, tuple[int, torch.Tensor, torch.Tensor | None]] = {}
+        self._shapes: dict[Shape, Shape] = {}
         self._spread: dict[Hashable, int] = {}
         self._results: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
 
@@ -81,6 +82,7 @@ class Recorder:
                 if arguments.get(key) is not None
             }
             shape = (dict, *((key, spans.get(key, each)) for key, each in shapes))
+            shape = self._shapes.setdefault(shape, shape)  # so that a program's pickle has it once
             share.program.steps.append(RunBlock(numbers, tuple(reads), name, shape, joint.runs))
         return results[0] if len(results) == 1 else tuple(results)
 
