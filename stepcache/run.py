@@ -61,8 +61,6 @@ class Run:
         except BaseException:
             self._withdraw()
             raise
-        if not self.stack.outlines:
-            self.refusal = "the model never called its blocks' forward; it or another node has a way round them"
         self.calls += 1
         self.calls_skipped += done.skipping
         return out

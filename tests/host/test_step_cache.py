@@ -217,12 +217,8 @@ def test_half_precision(dtype):
 @pytest.mark.parametrize("method", ["auto", "first_block"])
 def test_a_model_that_bypasses_the_forward_of_its_blocks_says_so(method, caplog):
     source = wan_variant("WAN_Animate2", model_type="animate2", in_dim=36)
-    if method == "auto":
-        assert torch.equal(run(cached(source), steps=3), run(source, steps=3))
-        assert caplog.text.count("never called its blocks") == 1
-    else:
-        with pytest.raises(QuenchError, match="never called its blocks"):
-            run(cached(source, method=method))
+    assert torch.equal(run(cached(source, method=method), steps=3), run(source, steps=3))
+    assert caplog.text.count("never called its blocks") == 1
 
 
 @pytest.fixture

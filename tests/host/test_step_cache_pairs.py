@@ -124,15 +124,15 @@ def test_what_cannot_work_with_it_is_refused_by_name(other, message):
     assert torch.equal(run(source, steps=2), expected)
 
 
-def test_with_the_multi_gpu_node_no_conditioning_is_estimated():
-    """The second GPU is simulated."""
+def test_with_the_multi_gpu_node_the_report_says_that_each_gpu_decides_alone():
+    """The second GPU is simulated. At this threshold both decide alike."""
     source, other = smooth(), on_card(smooth())
+    expected = run(cached(source), cfg=2.0)
     other.is_multigpu_base_clone = True
     source.set_additional_models("multigpu", [other])
-    model = cached(source)
-    assert torch.equal(run(model, cfg=2.0), run(source, cfg=2.0)) and "multi-GPU" in last_run(model)["reason"]
-    with pytest.raises(QuenchError, match=r"multi-GPU.*Quench Parallel"):
-        run(cached(source, method="first_block"), cfg=2.0)
+    model = cached(source, method="first_block")
+    assert error(run(model, cfg=2.0), expected) < 1e-4
+    assert last_run(model)["skipped"] and "each GPU decides alone" in last_run(model)["reason"]
 
 
 def test_a_node_that_takes_over_the_forward_is_reported():

@@ -71,12 +71,12 @@ def model_refusal(network: nn.Module) -> str | None:
     return None if find_stages(network) else "this model has no list of repeated blocks"
 
 
-def run_refusal(call: Call) -> str | None:
+def caveat_of(call: Call) -> str | None:
     if "multigpu_thread_device" not in call.options:
         return None
     return (
-        "under the multi-GPU node each GPU would decide alone, and guidance would mix estimates with exact results "
-        "(Quench Parallel's cfg_size has no such limit)"
+        "under the multi-GPU node each GPU decides alone, so guidance may mix an estimate with an exact result, which "
+        "Quench Parallel's cfg_size avoids"
     )
 
 

@@ -24,7 +24,7 @@ from ....stepcache.schedule import Schedule
 from ....stepcache.stages import find_stages
 from ..features import Call, Feature
 from ..plan import plan_of, set_feature
-from .choice import check_company, choose, for_latent, model_refusal, run_refusal
+from .choice import caveat_of, check_company, choose, for_latent, model_refusal
 from .parts import Ranges, note_controls, parts_of
 from .room import with_room
 
@@ -55,6 +55,7 @@ class _Sampling:
     latest: threading.local = field(default_factory=threading.local)  # has each thread's last `call`
     sigmas: torch.Tensor | None = None  # the host gives all calls of a step the same tensor
     sigma: float = 0.0
+    caveat: str | None = None
 
 
 class StepCache(Feature):
@@ -108,11 +109,8 @@ class StepCache(Feature):
         sigmas = call.options.get("sample_sigmas", ())
         polynomial = COEFFICIENTS[name][self.settings.use_ret_steps] if name else None
         schedule = Schedule(self.settings, polynomial, float(sigmas[-2]) if len(sigmas) > 1 else 0.0)
-        run = Run(Stack(find_stages(call.network)), schedule, is_oom)
-        if refusal := run_refusal(call):
-            self.refuse(refusal)
-            run.refusal = refusal
-        return run
+        sampling.caveat = caveat_of(call)
+        return Run(Stack(find_stages(call.network)), schedule, is_oom)
 
     @contextlib.contextmanager
     def _indicator(self, network: Any) -> Iterator[Indicator | None]:
@@ -140,8 +138,12 @@ class StepCache(Feature):
             "calls": run.calls,
             "calls_skipped": run.calls_skipped,
         }
-        if run.refusal:
-            self._last["reason"] = run.refusal
+        if run.calls and not run.stack.outlines:
+            sampling.caveat = "the model never called its blocks' forward; it or another node has a way round them"
+        if sampling.caveat:
+            logging.warning("Quench Step Cache: %s.", sampling.caveat)
+        if reason := run.refusal or sampling.caveat:
+            self._last["reason"] = reason
 
     def report(self) -> dict[str, Any]:
         part = {
