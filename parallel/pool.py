@@ -149,7 +149,8 @@ class Pool:
 
     def _grow(self, count: int, what: str, device: str, factory: Any, poll: Poll) -> list[tuple[str, str]]:
         """Returns each actor's address and Ray's folder there."""
-        kind = self._ray.remote(num_cpus=0, num_gpus=int(device == "cuda"))(_shell())
+        needs = {"num_gpus": 1} if device == "cuda" else {"scheduling_strategy": "SPREAD"}
+        kind = self._ray.remote(num_cpus=0, **needs)(_shell())
         first, deadline = len(self._actors), time.monotonic() + _PLACEMENT_SECONDS
 
         def patient() -> None:
