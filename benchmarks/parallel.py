@@ -6,6 +6,7 @@ With --predict it runs nothing, and prints what the bytes that each mode moves w
 import argparse
 import functools
 import multiprocessing
+import operator
 import statistics
 import time
 from typing import NamedTuple
@@ -61,7 +62,7 @@ PASSES = {
     "Wan 14B, 720p, 81 frames": Pass(75600, 5120, 40, 299e6, 3 * 40, 14.1e9),
 }
 MACHINES = {"NVLink": (400e12, 200e9), "PCIe": (150e12, 15e9)}  # operations and bytes that a GPU manages in a second
-SERVER_BYTES_PER_SECOND, ROUND_TRIP_SECONDS = 5e9, 0.005
+SERVER_BYTES_PER_SECOND, ROUND_TRIP_SECONDS = 5e9, 0.03
 EIGHT = {  # the passes of a step, the replicas, and the mode of the other devices
     "ulysses_size 8": (1, 1, "ulysses"),
     "ring_size 8": (1, 1, "ring"),
@@ -91,6 +92,7 @@ def measure(args):
     import_host(torch.device("cpu"))
     import comfy.model_management
     import comfy.sample
+    from comfy.patcher_extension import WrappersMP
 
     from comfyui_quench.nodes import QuenchParallel, QuenchQuantize
     from comfyui_quench.nodes.host.report import build_report
@@ -104,33 +106,44 @@ def measure(args):
     prompts = [[[torch.randn(1, 128, 1024), {"pooled_output": torch.randn(1, 768)}]] for _ in range(2)]
     one = Pass((args.side // 16) ** 2 + 128, 3072, 2, 113e6, 3, whole, 4)
 
-    def run(model, cfg=3.0):
-        """The result, and the seconds of a step after the first."""
-        marks, settings = [], (args.steps + 1, cfg, "euler", "simple")
-        options = dict(callback=lambda *_: marks.append(time.perf_counter()), disable_pbar=True)
-        out = comfy.sample.sample(model, noise, *settings, *prompts, noise * 0, **options)
-        return out, (marks[-1] - marks[0]) / args.steps
+    seconds = []
 
+    def timed(executor, *given, **named):
+        """The steps alone, without loading the model or sending it to the workers."""
+        start = time.perf_counter()
+        out = executor(*given, **named)
+        seconds.append((time.perf_counter() - start) / args.steps)
+        return out
+
+    def run(model, cfg=3.0):
+        out = comfy.sample.sample(
+            model, noise, args.steps, cfg, "euler", "simple", *prompts, noise * 0, disable_pbar=True
+        )
+        return out, seconds.pop()
+
+    source.add_wrapper(WrappersMP.SAMPLER_SAMPLE, timed)
     run(source, cfg=1.0)  # whatever is built or timed once
     contenders = {ONE: functools.partial(run, source), APART: twice_at_once(lambda: run(source, cfg=1.0)[1])}
     models = {mode: QuenchParallel.execute(source, **{f"{mode}_size": 2}).result[0] for mode in args.modes}
     contenders |= {mode: functools.partial(run, model) for mode, model in models.items()}
-    rounds = [{name: each() for name, each in contenders.items()} for _ in range(args.rounds)]  # as machines drift
+    # In turns, as machines drift. The first round warms up.
+    _, *rounds = ({name: each() for name, each in contenders.items()} for _ in range(args.rounds + 1))
 
-    rows = []
+    rows, alone = [], [each[ONE][1] for each in rounds]
     for name in contenders:
-        gains = sorted(each[ONE][1] / each[name][1] for each in rounds)
-        seconds = statistics.median(each[name][1] for each in rounds)
-        rows.append([name, f"{seconds:.2f}", f"{statistics.median(gains):.2f}x", f"{gains[0]:.2f} to {gains[-1]:.2f}"])
+        own = [each[name][1] for each in rounds]
+        low, median, high = statistics.quantiles(map(operator.truediv, alone, own), method="inclusive")
+        speeds = f"{median:.2f}x", f"{low:.2f} to {high:.2f}", f"{min(alone) / min(own):.2f}x"
+        rows.append([name, f"{statistics.median(own):.2f}", *speeds])
         if name not in models:
             rows[-1] += [""] * 4
             continue
         workers = build_report(models[name])["parallel"]["workers"]
         held, sent = (max(worker[fact] for worker in workers) for fact in ("weight_bytes", "bytes_exchanged"))
         formula = 2 * one.exchanged(name, 2) - (whole / 2 if name == "fsdp" else 0)  # one gather serves a batch
-        rows[-1] += [f"{held / whole:.2f}x", f"{sent / (args.steps + 1) / 1e6:.1f}", f"{formula / 1e6:.1f}"]
+        rows[-1] += [f"{held / whole:.2f}x", f"{sent / args.steps / 1e6:.1f}", f"{formula / 1e6:.1f}"]
         rows[-1].append(f"{relative_error(rounds[0][name][0], rounds[0][ONE][0]):.1e}")
-    print(table(["", "step, s", "speed", "rounds", "weights", "MB sent", "formula", "error"], rows))
+    print(table(["", "step, s", "speed", "quartiles", "best to best", "weights", "MB sent", "formula", "error"], rows))
 
 
 def twice_at_once(timed):
@@ -155,8 +168,8 @@ def main():
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--weights-dtype", default="int8", help="or float32")
     parser.add_argument("--side", type=int, default=384, help="of the image, in pixels")
-    parser.add_argument("--steps", type=int, default=2, help="that are timed in each round")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=1, help="that are timed in each round")
+    parser.add_argument("--rounds", type=int, default=21, help="at least 2")
     parser.add_argument("--predict", action="store_true")
     args = parser.parse_args()
     predict() if args.predict else measure(args)
