@@ -50,7 +50,7 @@ def find_parts(sources: Sources, encodes: bool) -> Parts:
 
     samples, encoders, vae = not config.skips("transformer"), None, None
     packed = facts.get("packed", bool(facts.get("stored")))
-    algorithm = _algorithm(config, facts.get("stored"), packed) if samples else None
+    algorithm = _algorithm(sources, facts.get("stored"), packed) if samples else None
     if encodes:
         encoders = part("text_encoder", "text_encoder_path", config.text_encoder_path, ENCODERS, family.encoders)
         if encoders.stock and not encoders.checkpoint and len(encoders.names) != len(family.encoders):
@@ -115,23 +115,26 @@ def _usual(sources: Sources, component: str, field: str, shelf: str, wanted: Par
     return Source(shelf, found[0])
 
 
-def _algorithm(config: Config, stored: list[str] | None, packed: bool) -> str | None:
+def _algorithm(sources: Sources, stored: list[str] | None, packed: bool) -> str | None:
     """`stored` is None where no server has read the file."""
-    wanted = config.quant_algo
+    config, wanted = sources.config, sources.config.quant_algo
     if stored is None:
         return wanted if config.quant_dynamic else None
-    has_it = packed and (wanted in stored or (wanted == "FP8" and _FP8 in stored and "FP8_BLOCK_SCALES" not in stored))
+    has_it = wanted in stored or (wanted == "FP8" and _FP8 in stored and "FP8_BLOCK_SCALES" not in stored)
     if config.quant_dynamic:
-        return None if has_it else wanted
+        return None if has_it and packed else wanted
     if not stored:
         raise QuenchError(
             f"quant_dynamic is false, and {config.model_path} is not quantized. Set quant_dynamic to true, or name a "
             "file from `quench convert`, Quench Save Model or SDNQ."
         )
     if wanted and not has_it:
-        held = ", ".join(stored) + ("" if packed else " without scales")
         raise QuenchError(
-            f"quant_dynamic is false and quant_algo is {wanted}, but {config.model_path} holds {held}. "
+            f"quant_dynamic is false and quant_algo is {wanted}, but {config.model_path} holds {', '.join(stored)}. "
             "Set quant_dynamic to true, or remove quant_algo to use it as it is."
+        )
+    if wanted and not packed:
+        sources.note(
+            f"{config.model_path} has no scales, so it gets no fp8 matmul. Set quant_dynamic to true for that."
         )
     return None

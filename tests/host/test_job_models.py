@@ -102,9 +102,8 @@ def test_quant_algo_applies_to_a_file_that_is_only_cast_to_fp8(job, models, tmp_
     save_file({key: value.to(torch.float8_e4m3fn) for key, value in tensors.items()}, models / "cast.safetensors")
     fields = conditioning_file(tmp_path / "text.safetensors", 1024, 768) | {"model_path": "cast.safetensors"}
     assert "FP8" in {layer.get("algorithm") for layer in job(fields | {"quant_algo": "FP8"}, None).report["layers"]}
-    assert latent(job(fields | {"quant_dynamic": False}, None)).isfinite().all()
-    with pytest.raises(QuenchError, match="holds float8_e4m3fn without scales"):
-        job(fields | {"quant_algo": "FP8", "quant_dynamic": False}, None)
+    assert latent(job(fields | {"quant_algo": "FP8", "quant_dynamic": False}, None)).isfinite().all()
+    assert any("gets no fp8 matmul" in note for note in job.notes)
 
 
 def test_a_files_type_is_that_of_most_of_its_diffusion_model(server, models, tmp_path):
