@@ -103,8 +103,8 @@ def measure(args):
     network = source.model.diffusion_model
     whole = sum(map(comfy.model_management.module_size, (network.double_blocks, network.single_blocks)))
     noise = torch.randn(1, 16, args.side // 8, args.side // 8)
-    prompts = [[[torch.randn(1, 128, 1024), {"pooled_output": torch.randn(1, 768)}]] for _ in range(2)]
-    one = Pass((args.side // 16) ** 2 + 128, 3072, 2, 113e6, 3, whole, 4)
+    prompts = [[[torch.randn(1, args.text_tokens, 1024), {"pooled_output": torch.randn(1, 768)}]] for _ in range(2)]
+    one = Pass((args.side // 16) ** 2 + args.text_tokens, 3072, 2, 113e6, 3, whole, 4)
 
     seconds = []
 
@@ -167,9 +167,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--weights-dtype", default="int8", help="or float32")
-    parser.add_argument("--side", type=int, default=384, help="of the image, in pixels")
+    parser.add_argument("--side", type=int, default=512, help="of the image, in pixels; these tokens are block.py's")
+    parser.add_argument("--text-tokens", type=int, default=256)
     parser.add_argument("--steps", type=int, default=1, help="that are timed in each round")
-    parser.add_argument("--rounds", type=int, default=21, help="at least 2")
+    parser.add_argument("--rounds", type=int, default=17, help="at least 2")
     parser.add_argument("--predict", action="store_true")
     args = parser.parse_args()
     predict() if args.predict else measure(args)

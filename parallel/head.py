@@ -30,7 +30,7 @@ SETTINGS = {
 def main(cpus: int, gpus: int) -> None:
     os.environ.update(SETTINGS)
     os.environ.pop("RAY_REDIS_ADDRESS", None)
-    # ComfyUI's choice for its own process. NCCL and FSDP2 pass memory between streams, which that allocator hoards.
+    # ComfyUI's choice for its own process. NCCL workers are known to run out of memory under it.
     if asked := os.environ.pop(_ALLOCATOR, None):
         os.environ[_ALLOCATOR] = ",".join(each for each in asked.split(",") if each != "backend:cudaMallocAsync")
     import ray
