@@ -90,7 +90,8 @@ class Pool:
     def ready(self, count: int, what: str, device: str, factory: Callable[[], Any], poll: Poll) -> None:
         """Have `count` ranks in one process group. `factory` runs once on each, and gives its `Guest`."""
         # One may have died while idle. One may be stuck in a step that was cancelled, so a second cancel ends them.
-        with contextlib.suppress(QuenchError), self._all_or_none():
+        busy = self._unfinished(list(self._flying), 0)
+        with contextlib.suppress(QuenchError), self._all_or_none() if busy else contextlib.nullcontext():
             self.wait([self.call(rank, "describe") for rank in range(len(self._actors))], poll)
         if (self.size, self._kind) == (count, device):
             return

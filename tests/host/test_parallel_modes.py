@@ -323,6 +323,12 @@ def test_compiled_blocks_need_no_new_graph_for_a_lora_or_a_size(family, mode):
     assert models.report(model)["blocks_compiled"] == (4 if family == "flux" else 2)
 
 
+def test_nvtx_marks_on_blocks_that_are_not_compiled_are_not_taken_for_a_patch():
+    source = build("flux")
+    model = models.compiled(parallel(source, ulysses_size=2), backend="eager", keys="double_blocks", nvtx=True)
+    assert error(sample(model), sample(source)) < 1e-4
+
+
 def test_inductor_at_int8():
     source = build("wan")
     exact, packed = sample(source), models.quantize(source, matmul="int8")
@@ -416,9 +422,11 @@ def test_a_second_cancel_replaces_a_worker_that_is_stuck():
     worker = psutil.Process(facts(model)["workers"][1]["pid"])
     worker.suspend()
     try:
-        threading.Timer(1, comfy.model_management.interrupt_current_processing).start()
-        with pytest.raises(comfy.model_management.InterruptProcessingException):
-            sample(model)
+        for cancels in (1, 2):
+            threading.Timer(1, comfy.model_management.interrupt_current_processing).start()
+            with pytest.raises(comfy.model_management.InterruptProcessingException):
+                sample(model)
+            assert bool(POOL.size) == (cancels == 1)
         assert torch.equal(sample(model), expected)
         until(lambda: not running([worker]), 30)
     finally:

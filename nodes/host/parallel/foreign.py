@@ -34,7 +34,8 @@ def patches_on(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[str]:
     for name, module in modules:
         if "forward" in vars(module):
             yield from patched_forward(name, module)
-        if module._forward_hooks or module._forward_pre_hooks:
+        hooks = module._forward_hooks, module._forward_pre_hooks
+        if any(hooks) and not all(_is_ours(hook) for each in hooks for hook in each.values()):  # ours mark ranges
             yield f"A forward hook on {name}"
 
 
