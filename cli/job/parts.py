@@ -50,7 +50,8 @@ def find_parts(sources: Sources, encodes: bool) -> Parts:
 
     samples, encoders, vae = not config.skips("transformer"), None, None
     packed = facts.get("packed", bool(facts.get("stored")))
-    algorithm = _algorithm(sources, facts.get("stored"), packed) if samples else None
+    stored = facts.get("stored") if config.quant_dynamic else facts.get("present", facts.get("stored"))
+    algorithm = _algorithm(sources, stored, packed) if samples else None
     if encodes:
         encoders = part("text_encoder", "text_encoder_path", config.text_encoder_path, ENCODERS, family.encoders)
         if encoders.stock and not encoders.checkpoint and len(encoders.names) != len(family.encoders):

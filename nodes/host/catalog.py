@@ -44,6 +44,7 @@ def describe(shelf: str, name: str) -> dict[str, Any]:
     """`stock` says that one of ComfyUI's own loaders should read it.
 
     `stored` names the quantized type of a diffusion model, and `packed` says that it has scales, as a cast has not.
+    `present` adds the types that only some layers have.
     """
     if shelf not in (*_SHELVES, _CHECKPOINTS.folder):
         raise QuenchError(f"shelf: unknown value {shelf!r}. Choose one of {', '.join(_SHELVES)}, checkpoints.")
@@ -60,8 +61,8 @@ def describe(shelf: str, name: str) -> dict[str, Any]:
         raise QuenchError(f"Load Checkpoint cannot read {path}, which Quench wrote. Move it to diffusion_models.")
     folders = [name for name in list_components(path) if any((path / name).glob("*.safetensors"))]
     parts = _parts(list(file.entries)) if stock else folders
-    stored, packed = _stored(entry for name in source.parts for entry in source.entries(name))
-    return _facts(architecture, stock=stock, stored=stored, packed=packed, components=parts)
+    stored = _stored(entry for name in source.parts for entry in source.entries(name))
+    return _facts(architecture, stock=stock, components=parts, **stored)
 
 
 def _facts(architecture: Architecture, **more: Any) -> dict[str, Any]:
@@ -76,8 +77,8 @@ def _facts(architecture: Architecture, **more: Any) -> dict[str, Any]:
     }
 
 
-def _stored(entries: Iterable[Entry]) -> tuple[list[str], bool]:
-    """The type and algorithm of most quantized weights, and whether those are packed."""
+def _stored(entries: Iterable[Entry]) -> dict[str, Any]:
+    """The type and algorithm of most quantized weights, whether those are packed, and the types of all."""
     counts: collections.Counter[tuple[frozenset[str], bool]] = collections.Counter()
     for entry in entries:
         for spec in entry.specs:
@@ -86,7 +87,8 @@ def _stored(entries: Iterable[Entry]) -> tuple[list[str], bool]:
         if not entry.specs and (name := entry.stored_type or cast):
             counts[frozenset({name}), bool(entry.stored_type)] += math.prod(entry.shape)
     names, packed = max(counts, key=counts.__getitem__, default=(frozenset(), False))
-    return sorted(name for name in names if name), packed
+    present = {name for each, _ in counts for name in each}
+    return {"stored": sorted(filter(None, names)), "packed": packed, "present": sorted(filter(None, present))}
 
 
 def _parts(keys: list[str]) -> list[str]:

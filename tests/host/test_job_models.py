@@ -115,8 +115,8 @@ def test_a_files_type_is_that_of_most_of_its_diffusion_model(server, models, tmp
     assert main(["convert", str(source), str(mixed), *flags]) == 0
     assert stored(mixed.name) == ["uint4"]
     fields = conditioning_file(tmp_path / "text.safetensors", 1024, 768) | {"model_path": mixed.name}
-    for wanted, applied in (("int8", "int8"), ("uint4", None)):
-        workflow = job_workflow(fields | {"quant_algo": wanted}, server=server.url)
+    for wanted, dynamic, applied in (("int8", True, "int8"), ("uint4", True, None), ("int8", False, None)):
+        workflow = job_workflow(fields | {"quant_algo": wanted, "quant_dynamic": dynamic}, server=server.url)
         assert inputs(workflow, "QuenchLoadModel").get("weights_dtype") == applied
 
     tensors = {f"model.diffusion_model.{key}": value for key, value in load_file(source).items()}
