@@ -9,7 +9,7 @@ import comfy.utils
 from .layers import HostStorage
 from .mixins import mix_in
 
-_KEY = "quench_hooks"
+KEY = "quench_hooks"
 
 
 class CopiesBeforeHooks:
@@ -38,4 +38,4 @@ def _own(patcher: Any, key: str) -> None:
 
 
 def copy_before_hooks(patcher: Any) -> None:
-    mix_in(patcher, CopiesBeforeHooks, _KEY)
+    mix_in(patcher, CopiesBeforeHooks, KEY)

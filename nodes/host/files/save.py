@@ -18,7 +18,7 @@ from ....errors import QuenchError
 from ....quant.checkpoint import AlreadyExists, Entry, save_checkpoint
 from ....quant.packed import PackedWeight
 from ....quant.safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS
-from .. import lora
+from .. import hooks, lora
 from ..fork import fork
 from ..plan import Plan, plan_of
 from ..record import KEY, record_of
@@ -88,7 +88,8 @@ def _left_out(patcher: Any) -> Iterator[str]:
         elif key not in ("transformer_options", "torch_compile_kwargs"):
             yield f"the model option {key!r}"
     for kind, keyed in (patcher.wrappers | patcher.callbacks).items():
-        yield from (f"the {kind} patch {key!r}" for key, functions in keyed.items() if key != KEY and functions)
+        theirs = (key for key, functions in keyed.items() if functions and key not in (KEY, hooks.KEY))
+        yield from (f"the {kind} patch {key!r}" for key in theirs)
     yield from (f"the additional model {key!r}" for key in patcher.additional_models)
     plan, plain = vars(plan_of(patcher)), vars(Plan())
     for name in plan.keys() - {"record", "eager", "notes", "_layouts"}:
