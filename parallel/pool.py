@@ -150,8 +150,10 @@ class Pool:
 
     def _grow(self, count: int, what: str, device: str, factory: Any, poll: Poll) -> list[tuple[str, str]]:
         """Returns each actor's address and Ray's folder there."""
-        needs = {"num_gpus": 1} if device == "cuda" else {"scheduling_strategy": "SPREAD"}
-        kind = self._ray.remote(num_cpus=0, **needs)(_shell())
+        needs: dict[str, Any] = {"num_cpus": 0, "num_gpus": 1}
+        if device == "cpu":  # Ray places an actor that needs nothing at random, whatever the strategy
+            needs = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD"}
+        kind = self._ray.remote(**needs)(_shell())
         first, deadline = len(self._actors), time.monotonic() + _PLACEMENT_SECONDS
 
         def patient() -> None:
