@@ -17,6 +17,13 @@ def _as_the_host_runs_nodes():
         comfy.model_management.unload_all_models()
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    from support.workers import running_cluster
+
+    yield from running_cluster()
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """One server with the host's default settings, and the small Flux and its LoRA as tiny_flux.safetensors."""

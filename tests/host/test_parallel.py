@@ -1,4 +1,4 @@
-"""Quench Parallel's refusals, which need no worker, and one run on workers. The rest is in test_parallel_modes."""
+"""Quench Parallel's refusals, which need no worker, and one run on workers. The rest is in the slow tier."""
 
 import dataclasses
 import importlib.util
