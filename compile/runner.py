@@ -56,6 +56,10 @@ class Compiler:
         return self._functions[function]
 
 
+def is_runner(forward: Any) -> bool:
+    return hasattr(getattr(forward, "__func__", None), "quench_runner")
+
+
 class Runner:
     """Stands in for a block's `forward`. It is bound like a method, so it follows the block into copies."""
 
@@ -77,7 +81,7 @@ class Runner:
     @staticmethod
     def detach(block: nn.Module) -> None:
         state = vars(block)
-        if hasattr(getattr(state.get("forward"), "__func__", None), "quench_runner"):
+        if is_runner(state.get("forward")):
             del state["forward"]
             if INNER in state:
                 state["forward"] = state.pop(INNER)

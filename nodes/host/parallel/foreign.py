@@ -12,7 +12,7 @@ import comfy.model_management
 import folder_paths
 from torch import nn
 
-from ....compile.runner import INNER
+from ....compile.runner import INNER, is_runner
 from ....quant.tree import is_own_method
 
 
@@ -20,7 +20,7 @@ def patched_forward(name: str, module: nn.Module) -> Iterator[str]:
     forward: Any = vars(module).get("forward")
     while isinstance(forward, functools.partial) and _is_ours(forward.func):
         forward = forward.args[-1]  # what one of our wrappers has wrapped
-    if hasattr(getattr(forward, "__func__", None), "quench_runner"):
+    if is_runner(forward):
         forward = vars(module).get(INNER)
     if forward is not None and not is_own_method(module, "forward", forward):
         yield f"A patch of {name}.forward"

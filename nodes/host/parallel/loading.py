@@ -18,6 +18,10 @@ _READ_BY_THE_STEP_CACHE = ROOT + "double_blocks.0.img_mod."
 EVERYTHING = 1e32  # the host's own budget for that
 
 
+def block_bytes(blocks: Mapping[str, nn.Module]) -> int:
+    return sum(management.module_size(block) for block in blocks.values())
+
+
 def decoded_layers(blocks: Mapping[str, nn.Module]) -> list[Any]:
     """Those in one of the host's quantized formats, which workers cannot cut."""
     layers = (layer for block in blocks.values() for layer in linears(block).values())
@@ -46,7 +50,7 @@ def without_blocks(patcher: Any, blocks: Mapping[str, nn.Module]) -> Iterator[No
     vars(patcher).update(_load_list=load_list, load=load)
     patcher.patches_uuid = uuid.uuid5(identity, "without blocks")  # so that any other load of the tree starts afresh
     if not patcher.is_dynamic():  # that one reserves addresses by its size, for every MODEL of this tree
-        patcher.size = max(size - sum(map(management.module_size, blocks.values())), 1)
+        patcher.size = max(size - block_bytes(blocks), 1)
     try:
         yield
     finally:

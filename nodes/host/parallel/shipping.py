@@ -20,6 +20,7 @@ from ....parallel.sizes import Grid
 from ..plan import Layout, Plan
 from ..weights import is_packed
 from .checks import linears
+from .loading import block_bytes
 from .packing import Packer, travelling_dtype
 
 _GRACE_SECONDS = 30  # the host frees a node's old MODEL before it makes the new one
@@ -105,7 +106,7 @@ def _drop(chosen: Callable[[Any, Shipment], bool], wait: bool = False) -> None:
 
 def share_of(model: Any, blocks: Mapping[str, nn.Module], grid: Grid) -> int:
     """The bytes of weights on one worker, roughly."""
-    whole, dtype = sum(map(management.module_size, blocks.values())), model.get_dtype_inference()
+    whole, dtype = block_bytes(blocks), model.get_dtype_inference()
     for layer in (layer for block in blocks.values() for layer in linears(block).values()):
         if not is_packed(weight := layer.weight):
             whole += weight.numel() * travelling_dtype(layer, weight, dtype).itemsize - weight.nbytes
