@@ -16,6 +16,10 @@ from .card import selected
 
 # For builds of torch whose metadata names no Triton, as on Windows.
 _TRITON_FOR_TORCH = {"2.10": "3.6", "2.11": "3.6", "2.12": "3.7", "2.13": "3.7", "2.14": "3.8"}
+_STICKY = re.compile(
+    "illegal memory access|illegal instruction|misaligned address|unspecified launch failure|device-side assert"
+    "|launch timed out|hardware stack error|invalid program counter|uncorrectable ECC error"
+)
 
 
 class Problem(NamedTuple):
@@ -36,6 +40,11 @@ def out_of_memory(error: BaseException) -> bool:
     """Also as the driver, cuBLAS and Triton word it. It says nothing about a kernel, so it is never a verdict."""
     wording = re.search("out of memory|ALLOC_FAILED", str(error))
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or wording is not None
+
+
+def lost_context(error: BaseException) -> bool:
+    """Whether it is one of CUDA's sticky errors, after which every call on the card fails until the process ends."""
+    return _STICKY.search(str(error)) is not None
 
 
 def brief(error: BaseException) -> str:
