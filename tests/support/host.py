@@ -24,6 +24,8 @@ def _import_host():
     path = find_host()
     if path is None:
         return "ComfyUI was not found: set COMFYUI_PATH, or install it at ~/comfy/ComfyUI"
+    if "comfy.sd" in sys.modules:  # started already, on the null card
+        return None
     sys.path.insert(0, str(path))
     try:
         import comfy.cli_args
