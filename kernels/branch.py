@@ -32,6 +32,10 @@ def with_branch(weight: torch.Tensor, factors: Factors | None) -> torch.Tensor:
     return torch.addmm(weight.flatten(1).float(), factors[0].float(), factors[1].float()).view(weight.shape)
 
 
+def branch_length(rank: int, shape: Sequence[int]) -> int:
+    return rank * (shape[0] + math.prod(shape[1:])) + _SPARE
+
+
 def pack_branch(factors: Sequence[Factors], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     parts = [torch.zeros(_SPARE, dtype=dtype, device=device)]
     if factors:

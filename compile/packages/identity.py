@@ -121,7 +121,7 @@ def structure(block: nn.Module, names: frozenset[str], ignore: Callable[[str], b
 
 @functools.lru_cache(maxsize=4096)
 def _settings(held: tuple[str, ...], names: frozenset[str], ignore: Callable[[str], bool]) -> list[str]:
-    ours = ("quench_kernel", "quench_operands", "quench_branch", "quench_factors", "quench_resident", "forward")
+    ours = ("quench_kernel", "quench_operands", "quench_branch", "forward")
     return sorted(name for name in names.intersection(held) - _MODULE_STATE if name not in ours and not ignore(name))
 
 

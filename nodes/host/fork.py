@@ -35,8 +35,7 @@ LOAD_STATE = frozenset(
         "dynamic_vbars",
         "dynamic_pins",
         "dynamic_patchers",
-        "quench_branched",
-        "quench_resident",
+        *("quench_branched", "quench_loras", "quench_pages", "quench_pin", "quench_resident"),
         *("_v", "_v_signature", "_v_weight", "_v_bias", "_v_block", "_pins", "_pin_state", "_prefetch"),
     }
 )
@@ -97,8 +96,7 @@ def _copy_model(model: Any, books: Books, hook_backup: dict[str, Any], device: t
             del state[name]
         state.update({name: [] for name in ("weight_function", "bias_function") if name in state})
         if isinstance(module, HostStorage):
-            module.quench_factors = {}
-            module.quench_set_branch("load", [], module.weight.dtype, device)
+            module.quench_set_branch("load", [], device)
         for name, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
             if tensor is not None and tensor.device != device and not tensor.is_meta:
                 _replace(module, name, tensor.to(device))

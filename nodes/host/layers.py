@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import comfy.ops
@@ -11,12 +11,13 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from ...compile.arguments import as_argument
-from ...kernels.branch import Factors, pack_branch
 from ...kernels.spec import Spec, load_specs
 from ...quant.layers import Operands, Storage, layer_kind, quantized_class
 from ...quant.packed import PackedWeight
 from ...quant.tree import frozen
-from .weights import LAYOUT, Exported, cut, wrap
+from . import lora
+from .branches import PagedBranches
+from .weights import LAYOUT, Exported, cut, moved, wrap
 
 
 class HostStorage(Storage):
@@ -29,7 +30,8 @@ class HostStorage(Storage):
     weight_function: list[Any]
     bias_function: list[Any]
     quench_branch: torch.Tensor  # its own even when empty: the compiler notices a tensor that two layers share
-    quench_factors: dict[str, list[Factors]]  # what is in the branch, by where it came from
+    quench_loras: Mapping[str, list[lora.Patch]] = {}  # what is in the branch, by where it came from
+    quench_pages: PagedBranches | None = None  # if set, the branch may be read only while these are held
 
     @property
     def quench_specs(self) -> tuple[Spec, ...]:
@@ -45,10 +47,13 @@ class HostStorage(Storage):
                 self, None, weight.dtype, device, dtype, borrow, compute_dtype=torch.float32, want_requant=True
             )
             token = rest[0] if borrow else None
+        if (pages := self.quench_pages) is not None and not pages.sampling:
+            pages.hold()
+            pages.lent |= not borrow
         branch = self.quench_branch
         if branch.device != device:
             branch = branch.to(device, non_blocking=device.type == "cuda")
-            if not any(self.quench_factors.values()) and not torch.compiler.is_compiling():
+            if not any(self.quench_loras.values()) and self.quench_pages is None and not torch.compiler.is_compiling():
                 self.quench_branch = branch  # empty: it can stay, and no later call waits for a copy
         if not isinstance(weight, QuantizedTensor):
             return Operands(specs, [], bias, branch, weight), token
@@ -62,12 +67,13 @@ class HostStorage(Storage):
 
     def quench_release(self, token: Any) -> None:
         comfy.ops.uncast_bias_weight(self, None, None, token)
+        if (pages := self.quench_pages) is not None and not pages.sampling and not pages.lent:
+            pages.release()
 
-    def quench_set_branch(self, source: str, factors: list[Factors], dtype: torch.dtype, device: torch.device) -> None:
-        self.quench_factors = self.quench_factors | {source: factors}
-        self.quench_branch = pack_branch(
-            [pair for pairs in self.quench_factors.values() for pair in pairs], dtype, device
-        )
+    def quench_set_branch(self, source: str, patches: list[lora.Patch], device: torch.device) -> None:
+        self.quench_loras = {**self.quench_loras, source: patches}
+        every = [patch for patches in self.quench_loras.values() for patch in patches]
+        self.quench_branch = lora.packed(every, self.weight, device)
 
     def convert_weight(self, weight: torch.Tensor, **_: Any) -> torch.Tensor:
         return weight.to(torch.float32).dequantize() if isinstance(weight, QuantizedTensor) else weight
@@ -92,8 +98,9 @@ class HostStorage(Storage):
         self._parameters["weight"] = None
         try:
             nn.Module._apply(self, fn, recurse)  # type: ignore[arg-type]
-            self.quench_branch = fn(self.quench_branch)
-            buffer, dtype = fn(weight._qdata), fn(torch.empty(0, dtype=weight.dtype)).dtype
+            if self.quench_pages is None:
+                self.quench_branch = fn(self.quench_branch)
+            buffer, dtype = moved(weight._qdata, fn), fn(torch.empty(0, dtype=weight.dtype)).dtype
             if buffer is not weight._qdata or dtype != weight.dtype:
                 weight = frozen(retyped(QuantizedTensor(buffer, LAYOUT, weight._params), dtype))
         finally:
@@ -121,5 +128,5 @@ def install(layer: Any, packed: PackedWeight, dtype: torch.dtype, device: torch.
         vars(layer).pop(name, None)
     layer.__class__ = quantized_class(type(layer), HostStorage, packed.specs[0].kind)
     layer._parameters["weight"] = frozen(wrap(packed, dtype, device))
-    vars(layer).update(weight_function=[], bias_function=[], quench_factors={})
-    layer.quench_set_branch("load", [], dtype, device)
+    vars(layer).update(weight_function=[], bias_function=[], quench_loras={})
+    layer.quench_set_branch("load", [], device)

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from comfy.weight_adapter.lora import LoRAAdapter
 
-from ...kernels.branch import Factors, placed
+from ...kernels.branch import Factors, branch_length, pack_branch, placed
 from ...kernels.encodings import encoding
 from ...kernels.spec import Spec
 
@@ -39,13 +40,26 @@ def split(patches: list[Patch], shape: tuple[int, ...], side_branch: bool) -> Sp
     return Split(patches[:count], patches[count:])
 
 
-def factors(patch: Patch, shape: tuple[int, ...]) -> Factors:
+def factors(patch: Patch, shape: tuple[int, ...], device: torch.device | None = None) -> Factors:
     """A plain LoRA over the whole weight: one aimed at a part of a fused layer is padded with zeros."""
     strength, adapter, _, offset, _ = patch
     up, down, alpha = adapter.weights[:3]
-    up = up.flatten(1).float() * (strength * (1.0 if alpha is None else alpha / len(down)))
-    down = down.flatten(1)
+    up = up.to(device).flatten(1).float() * (strength * (1.0 if alpha is None else alpha / len(down)))
+    down = down.to(device).flatten(1)
     return (up, down) if offset is None else placed((up, down), offset[0], offset[1], shape)
+
+
+def packed(patches: Sequence[Patch], weight: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The side branch that holds these plain LoRAs."""
+    return pack_branch([factors(patch, tuple(weight.shape), device) for patch in patches], weight.dtype, device)
+
+
+def rank(patches: Sequence[Patch]) -> int:
+    return sum(len(patch[1].weights[1]) for patch in patches)
+
+
+def branch_bytes(patches: Sequence[Patch], weight: torch.Tensor) -> int:
+    return branch_length(rank(patches), weight.shape) * weight.dtype.itemsize if patches else 0
 
 
 def _is_plain(patch: Patch, shape: tuple[int, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""The little that a quantized MODEL's patcher does differently: it keeps plain LoRAs out of the codes.
+"""What a quantized MODEL's patcher does differently: it keeps plain LoRAs out of the codes, and counts their memory.
 
 Every method calls the host's own, showing it only the patches that should be merged. The side branch is kept on the
 layer, like a merged weight, so a LoRA holds with or without our wrapper.
@@ -7,7 +7,7 @@ layer, like a merged weight, so a LoRA holds with or without our wrapper.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn
 
 import comfy.hooks
@@ -15,7 +15,8 @@ import comfy.utils
 import torch
 
 from ...errors import QuenchError
-from . import lora
+from . import lora, pins
+from .branches import PagedBranches
 from .layers import HostStorage
 from .mixins import mix_in
 from .record import KEY, record_of
@@ -31,16 +32,82 @@ class KeepsCodes:
     weight_wrapper_patches: dict[str, Any]
     load_device: torch.device
     offload_device: torch.device
+    pinned: set[str]
+    patches_uuid: Hashable
+    is_dynamic: Callable[[], bool]
+    _needed: tuple[Hashable, int] = (None, 0)  # the bytes of the side branches, and for which patches
     _held: dict[str, list[lora.Patch]] | None = None  # the patches of quantized weights, while the host loads
 
     def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
-        with self._holding_patches() as reserved:
-            budget = max(lowvram_model_memory - reserved, 0.1) if lowvram_model_memory else 0
-            return super().load(device_to, budget, *args, **kwargs)  # type: ignore[misc]
+        budget = max(lowvram_model_memory - self._branches_needed(), 0.1) if lowvram_model_memory else 0
+        with self._holding_patches():
+            result = super().load(device_to, budget, *args, **kwargs)  # type: ignore[misc]
+        if self.is_dynamic():
+            pins.lend_pins(self.model)
+        return result
 
-    def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.nullcontext() if self.is_dynamic() else self._holding_patches():  # type: ignore[attr-defined]
-            return super().partially_unload(*args, **kwargs)  # type: ignore[misc]
+    def partially_load(self, device_to: Any, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
+        if extra_memory > 0:  # the host adds the weights that it has loaded, to get the budget for everything
+            extra_memory += self._branches_loaded()
+        return super().partially_load(device_to, extra_memory, *args, **kwargs)  # type: ignore[misc]
+
+    def partially_unload(self, device_to: Any, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> Any:
+        before = self._branches_loaded()
+        with contextlib.nullcontext() if self.is_dynamic() else self._holding_patches():
+            freed = super().partially_unload(device_to, memory_to_free, *args, **kwargs)  # type: ignore[misc]
+        if freed < memory_to_free and self._pages is not None:
+            self._pages.evict()
+        return freed + before - self._branches_loaded()
+
+    def model_size(self) -> int:
+        """While the host loads, it deals with the weights alone."""
+        return super().model_size() + (self._branches_needed() if self._held is None else 0)  # type: ignore[misc]
+
+    def loaded_size(self) -> int:
+        return super().loaded_size() + self._branches_loaded()  # type: ignore[misc]
+
+    def clone(self, *args: Any, **kwargs: Any) -> Any:
+        clone = super().clone(*args, **kwargs)  # type: ignore[misc]
+        clone.size = weight_bytes(self)
+        return clone
+
+    def pre_run(self) -> None:
+        if (pages := self._pages) is not None:
+            pages.hold()
+            pages.sampling = True
+        super().pre_run()  # type: ignore[misc]
+
+    def cleanup(self) -> None:
+        if (pages := self._pages) is not None:
+            pages.sampling = False
+            pages.release()
+        super().cleanup()  # type: ignore[misc]
+
+    def pin_weight_to_device(self, key: str) -> None:
+        if (layer := self._quantized(key)) is None or (pin := pins.pin_of(layer)) is None:
+            super().pin_weight_to_device(key)  # type: ignore[misc]
+        elif pin.pin():
+            self.pinned.add(key)
+        else:
+            del layer.quench_pin
+
+    def unpin_weight(self, key: str) -> None:
+        layer = self._quantized(key)
+        if layer is not None and (pin := vars(layer).pop("quench_pin", None)) is not None:
+            pin.unpin()
+            self.pinned.discard(key)
+        super().unpin_weight(key)  # type: ignore[misc]
+
+    def unregister_inactive_pins(self, ram_to_unload: float, *args: Any, **kwargs: Any) -> int:
+        freed = super().unregister_inactive_pins(ram_to_unload, *args, **kwargs)  # type: ignore[misc]
+        return freed + pins.unpin_layers(self.model, ram_to_unload - freed)
+
+    def partially_unload_ram(self, ram_to_unload: float, *args: Any, **kwargs: Any) -> int:
+        """Packed weights cannot be freed, but unpinned they can be swapped out."""
+        freed = super().partially_unload_ram(ram_to_unload, *args, **kwargs)  # type: ignore[misc]
+        if self.is_dynamic() and pins.SUBSET in kwargs.get("subsets", args[0] if args else [pins.SUBSET]):
+            pins.unpin_layers(self.model, ram_to_unload - freed)
+        return freed
 
     def patch_weight_to_device(self, key: str, device_to: Any = None, *args: Any, **kwargs: Any) -> Any:
         layer = self._quantized(key)
@@ -53,14 +120,13 @@ class KeepsCodes:
         return super().patch_weight_to_device(key, device_to, *args, **kwargs)  # type: ignore[misc]
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> Any:
-        result = super().unpatch_model(device_to, unpatch_weights)  # type: ignore[misc]
         if unpatch_weights:
             self._clear("load")
-        return result
+        return super().unpatch_model(device_to, unpatch_weights)  # type: ignore[misc]
 
     def patch_hook_weight_to_device(self, hooks: Any, combined_patches: dict[str, Any], key: str, **kwargs: Any) -> Any:
         layer = self._quantized(key)
-        if layer is not None and key in combined_patches and not self.is_dynamic():  # type: ignore[attr-defined]
+        if layer is not None and key in combined_patches and not self.is_dynamic():
             parts = self._split(key, layer, combined_patches[key], resident=False)  # hooks change at every step
             self._set_branch(layer, "hooks", parts.side, layer.quench_branch.device)
             if not parts.merged:
@@ -83,26 +149,61 @@ class KeepsCodes:
     def model_state_dict_for_saving(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise QuenchError(CANNOT_SAVE)
 
+    @property
+    def _pages(self) -> PagedBranches | None:
+        return vars(self.model).get("quench_pages")
+
+    def _branches_needed(self) -> int:
+        """The bytes of the side branches when the whole MODEL is loaded."""
+        patches = self.patches_uuid, len(self.patches), record_of(self)
+        if self._needed[0] != patches:
+            layers = self._patched_layers().items()
+            sides = ((self._split(k, each, self.patches[k], not self.is_dynamic()).side, each) for k, each in layers)
+            self._needed = patches, sum(lora.branch_bytes(side, layer.weight) for side, layer in sides)
+        return self._needed[1]
+
+    def _branches_loaded(self) -> int:
+        if self._pages is not None:
+            return self._pages.loaded_size()
+        layers = vars(self.model).get("quench_branched", {}).get("load", ())
+        return sum(lora.branch_bytes(each.quench_loras["load"], each.weight) for each in layers if each.quench_resident)
+
+    def _patched_layers(self) -> dict[str, Any]:
+        return {key: layer for key in self.patches if (layer := self._quantized(key)) is not None}
+
+    def _page(self, loras: dict[Any, list[lora.Patch]]) -> None:
+        """Like the host's own patches they stay attached after an unload, until a load brings others."""
+        old = self._pages
+        if old is not None and old.serves(loras, self.load_device):
+            return
+        sampling = old is not None and old.sampling
+        if old is not None:
+            old.sampling = False
+            old.evict()
+        new = vars(self.model)["quench_pages"] = PagedBranches(loras, self.load_device) if loras else None
+        for layer in self.model.modules() if old or new else ():
+            if isinstance(layer, HostStorage):
+                layer.quench_pages = new if layer in loras else None
+        if sampling and new is not None:
+            new.hold()
+            new.sampling = True
+
     @contextlib.contextmanager
-    def _holding_patches(self) -> Iterator[int]:
-        """Hide the patches of quantized weights from the host. Gives the bytes that their side branches may need."""
-        everything = self.patches
-        layers = {key: layer for key in everything if (layer := self._quantized(key)) is not None}
+    def _holding_patches(self) -> Iterator[None]:
+        """Hide the patches of quantized weights from the host."""
+        everything, layers = self.patches, self._patched_layers()
         held = {key: everything[key] for key in layers}
         visible = {key: patches for key, patches in everything.items() if key not in held}
-        dynamic, reserved = self.is_dynamic(), 0  # type: ignore[attr-defined]
-        if dynamic:
-            self._clear("load")
-        for key, layer in layers.items():
-            parts = self._split(key, layer, held[key], resident=not dynamic)
-            reserved += sum(tensor.nbytes for patch in parts.side for tensor in patch[1].weights[:2])
-            if dynamic:  # it pages layers in and out by itself, and merges as it pages in
-                self._set_branch(layer, "load", parts.side, self.load_device)
-                record_of(self).loras[key] = parts.label
-                visible |= {key: parts.merged} if parts.merged else {}
+        dynamic, paged = self.is_dynamic(), {}
+        for key, layer in layers.items() if dynamic else ():  # it pages layers by itself, and merges as it pages in
+            parts = self._split(key, layer, held[key], resident=False)
+            record_of(self).loras[key] = parts.label
+            visible |= {key: parts.merged} if parts.merged else {}
+            paged |= {layer: parts.side} if parts.side else {}
+        self._page(paged)
         self.patches, self._held = visible, {} if dynamic else held
         try:
-            yield reserved
+            yield
             for key, layer in layers.items():
                 if not dynamic and not getattr(layer, "comfy_patched_weights", False):
                     self._settle(key, layer, held[key], resident=False)
@@ -116,7 +217,7 @@ class KeepsCodes:
         parts = self._split(key, layer, patches, resident)
         device = self.load_device if resident else self.offload_device
         if parts.merged or key in self.backup:
-            self.unpin_weight(key)  # type: ignore[attr-defined]
+            self.unpin_weight(key)
             if key in self.backup:
                 comfy.utils.set_attr_param(self.model, key, self.backup.pop(key).weight)
             if parts.merged:
@@ -127,7 +228,7 @@ class KeepsCodes:
                     self.patches = visible
             if not resident:
                 layer.to(device)
-                self.pin_weight_to_device(key)  # type: ignore[attr-defined]
+                self.pin_weight_to_device(key)
         self._set_branch(layer, "load", parts.side, device)
         layer.quench_resident = resident
         record_of(self).loras[key] = parts.label
@@ -141,13 +242,12 @@ class KeepsCodes:
         return lora.split(patches, tuple(layer.weight.shape), side_branch and key not in self.weight_wrapper_patches)
 
     def _set_branch(self, layer: Any, source: str, patches: list[lora.Patch], device: torch.device) -> None:
-        factors = [lora.factors(patch, tuple(layer.weight.shape)) for patch in patches]
-        layer.quench_set_branch(source, factors, layer.weight.dtype, device)
-        vars(self.model).setdefault("quench_branched", {}).setdefault(source, []).append(layer)
+        layer.quench_set_branch(source, patches, device)
+        vars(self.model).setdefault("quench_branched", {}).setdefault(source, set()).add(layer)
 
     def _clear(self, source: str) -> None:
         for layer in vars(self.model).get("quench_branched", {}).pop(source, ()):
-            layer.quench_set_branch(source, [], layer.weight.dtype, layer.quench_branch.device)
+            layer.quench_set_branch(source, [], layer.quench_branch.device)
             if source == "load":
                 vars(layer).pop("quench_resident", None)
 
@@ -162,6 +262,12 @@ class _Backup:
 
     def __init__(self, weight: torch.Tensor) -> None:
         self.weight = weight
+
+
+def weight_bytes(patcher: Any) -> int:
+    """The size of any MODEL without its side branches."""
+    patcher.model_size()
+    return patcher.size
 
 
 def keep_codes(patcher: Any) -> None:

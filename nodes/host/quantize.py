@@ -25,7 +25,7 @@ from ...quant.tree import frozen
 from . import lora
 from .fork import fork, seal
 from .layers import HostStorage, host_layer_kind, install
-from .patcher import keep_codes
+from .patcher import keep_codes, weight_bytes
 from .plan import change_plan
 from .record import KEY, Record, record_of
 from .weights import unwrap, wrap
@@ -47,7 +47,7 @@ def quantize_patcher(
     for weights_dtype in {options.weights_dtype, *(override for _, override in options.overrides)}:
         choose_activations(source.load_device, options.matmul, weights_dtype)  # refuse now, not in the sampler
     base, out = _float_fork(source)
-    record = Record(options.without_calibration(), base.model_size(), root, explicit=True)
+    record = Record(options.without_calibration(), weight_bytes(base), root, explicit=True)
     record.source = weakref.ref(base) if base is source else None
     if earlier := record_of(source):
         record.source_bytes, record.source = earlier.source_bytes, earlier.source
@@ -134,13 +134,13 @@ def _weights(patcher: Any, root: str, layers: dict[str, LayerInfo], owner: Any) 
     def held(name: str) -> list[torch.Tensor]:
         return [read(name)] if _reshaped(patcher, root, name, layers) else _held(network.get_submodule(name))
 
-    def weight_bytes(layer: Any) -> int:
+    def layer_bytes(layer: Any) -> int:
         bias = getattr(layer, "bias", None)
         return management.module_size(layer) - (0 if bias is None else bias.nbytes)
 
     def sizes() -> tuple[int, dict[str, int]]:
         return management.module_size(patcher.model), {
-            name: weight_bytes(network.get_submodule(name)) for name in layers
+            name: layer_bytes(network.get_submodule(name)) for name in layers
         }
 
     return Weights(layers, read, sizes, owner=owner, held=held)

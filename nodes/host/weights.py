@@ -7,10 +7,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
+import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+import comfy.model_patcher
 import torch
+from comfy.memory_management import TensorGeometry, vram_aligned_size
 from comfy_kitchen.tensor import BaseLayoutParams, QuantizedLayout, QuantizedTensor, register_layout_class
 
 from ...errors import QuenchError
@@ -83,7 +88,7 @@ class Exported(QuantizedTensor):
 
 def wrap(packed: PackedWeight, dtype: torch.dtype, device: torch.device | None = None) -> QuantizedTensor:
     places = _places(packed.specs)
-    buffer = torch.zeros(places[-1][1], dtype=torch.uint8, device=device or packed.planes[0].device)
+    buffer = _allocate(places, packed.specs, device or packed.planes[0].device)
     for target, plane in zip(cut(buffer, places), packed.planes, strict=True):
         target.copy_(plane)
     return QuantizedTensor(buffer, LAYOUT, PackedParams(None, dtype, packed.shape, dump_specs(packed.specs), places))
@@ -100,6 +105,30 @@ def is_packed(weight: object) -> bool:
 
 def cut(buffer: torch.Tensor, places: Places) -> list[torch.Tensor]:
     return [buffer[start:stop].view(dtype).view(shape) for start, stop, shape, dtype in places]
+
+
+def moved(buffer: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """`move(buffer)`. Back in RAM it is the buffer that it came from, if a sibling or the cache of fits kept that."""
+    origin = getattr(buffer.untyped_storage(), "_quench_origin", lambda: None)()
+    if origin is not None and move(buffer[:0]).is_cpu:
+        return torch.empty(0, dtype=torch.uint8).set_(origin, 0, buffer.shape)
+    result = move(buffer)
+    if buffer.is_cpu and not result.is_cpu and not result.is_meta and not buffer.storage_offset():
+        result.untyped_storage()._quench_origin = weakref.ref(buffer.untyped_storage())  # type: ignore[attr-defined]
+    return result
+
+
+def _allocate(places: Places, specs: tuple[Spec, ...], device: torch.device) -> torch.Tensor:
+    """Under dynamic VRAM it has room for a bias behind it (see pins.py). Only the gaps between planes are written."""
+    size = places[-1][1]
+    biases = sum(spec.shape[0] for spec in specs) if specs[0].kind != "conv_transpose" else specs[0].shape[1]
+    whole = vram_aligned_size([TensorGeometry((size,), torch.uint8), TensorGeometry((biases,), torch.float32)])
+    dynamic = comfy.model_patcher.CoreModelPatcher is comfy.model_patcher.ModelPatcherDynamic
+    buffer = torch.empty(whole if dynamic and device.type == "cpu" else size, dtype=torch.uint8, device=device)
+    for (_, stop, *_), (start, *_) in itertools.pairwise(places):
+        if stop < start:
+            buffer[stop:start] = 0
+    return buffer[:size]
 
 
 @functools.cache

@@ -75,8 +75,7 @@ def test_the_peak_is_within_the_budget_and_two_blocks(share, monkeypatch):
     budget = model.model_size() - (1 - share) * sum(block_bytes(model))
     card, streamed = streams_for(monkeypatch, model), with_lora(offload(model, resident_gb=budget / 1e9), make_lora())
     sample(streamed, steps=1)
-    branches = sum(getattr(layer, "quench_branch", torch.empty(0)).nbytes for layer in streamed.model.modules())
-    assert budget - 2 * max(block_bytes(model)) < streamed.loaded_size() + branches <= budget
+    assert budget - 2 * max(block_bytes(model)) < streamed.loaded_size() <= budget
     assert len(card.buffers) == 2
     assert all(buffer.nbytes() < 1.1 * max(block_bytes(model)) for buffer in card.buffers.values())  # with padding
     found = report(streamed)["offload"]

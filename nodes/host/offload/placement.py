@@ -11,7 +11,6 @@ import comfy.model_management as management
 import comfy.model_patcher
 import torch
 from comfy.patcher_extension import CallbacksMP
-from comfy.weight_adapter.lora import LoRAAdapter
 from torch import nn
 
 from ....compile.blocks import find_blocks
@@ -64,23 +63,12 @@ def _place(patcher: Any, feature: Any) -> Placement:
         name: [weight for _, layer in movable(block) for weight in layer.parameters()] for name, block in blocks.items()
     }
     sizes = {name: sum(weight.nbytes for weight in tensors) for name, tensors in weights.items()}
-    fixed = patcher.model_size() - sum(sizes.values()) + _branch_bytes(patcher)
+    fixed = patcher.model_size() - sum(sizes.values())  # with the side branches, which stay on the device
     resident = resident_blocks(sizes, fixed, feature.limits)
     streamed = {
         name: comfy.memory_management.vram_aligned_size(weights[name]) for name in blocks if name not in resident
     }
     return Placement(tuple(blocks), streamed, fixed + sum(sizes[name] for name in resident))
-
-
-def _branch_bytes(patcher: Any) -> int:
-    """At most this much goes into side branches, which stay on the device."""
-    total = 0
-    for name, layer in patcher.model.named_modules():
-        for _, adapter, *_ in patcher.patches.get(f"{name}.weight", ()) if isinstance(layer, HostStorage) else ():
-            if isinstance(adapter, LoRAAdapter):
-                rows, *rest = layer.weight.shape
-                total += len(adapter.weights[1]) * (rows + math.prod(rest)) * layer.weight.dtype.itemsize
-    return total
 
 
 def _streamed_layers(patcher: Any) -> Iterator[tuple[str, Any]]:

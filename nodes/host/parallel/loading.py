@@ -11,6 +11,7 @@ import comfy.model_management as management
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
+from ..patcher import weight_bytes
 from ..weights import is_packed
 from .checks import ROOT, block_of, linears
 
@@ -31,7 +32,7 @@ def decoded_layers(blocks: Mapping[str, nn.Module]) -> list[Any]:
 @contextlib.contextmanager
 def without_blocks(patcher: Any, blocks: Mapping[str, nn.Module]) -> Iterator[None]:
     """The module tree stays whole, so that later nodes, and MODELs that share it, see nothing of this."""
-    cls, size, identity = type(patcher), patcher.model_size(), patcher.patches_uuid
+    cls, size, identity = type(patcher), weight_bytes(patcher), patcher.patches_uuid
 
     def stays(key: str) -> bool:
         return block_of(key, blocks) is None or key.startswith(_READ_BY_THE_STEP_CACHE)

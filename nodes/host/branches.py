@@ -1,0 +1,94 @@
+"""Side branches under dynamic VRAM, in pages that it counts and evicts like those of the weights.
+
+It never asks one of its models to make room for another, so a tensor of torch's would stay on the card for good.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import comfy_aimdo.model_vbar as paging
+import comfy_aimdo.torch
+import torch
+
+from ...kernels.branch import branch_length
+from . import lora
+
+Loras = Mapping[Any, list[lora.Patch]]  # by layer; layers.py imports this file
+
+_ALIGNMENT = 512  # that of torch's own allocations, which compiled code counts on
+_EVERYTHING = 1 << 62
+
+
+class PagedBranches:
+    """The branches of one module tree for one set of LoRAs, in one range of addresses that never moves.
+
+    They are built on the card from the LoRAs' own tensors, and again only after an eviction. A sampler holds them for
+    its whole run; outside one, each layer does for its call.
+    """
+
+    def __init__(self, loras: Loras, device: torch.device) -> None:
+        self.held = self.sampling = False
+        self.lent = False  # to a compiled block, which does not say when it is done
+        self._device, self._identity, self._size = device, _identity(loras, device), 0
+        self._places: weakref.WeakKeyDictionary[Any, tuple[int, list[lora.Patch]]] = weakref.WeakKeyDictionary()
+        for layer, patches in loras.items():
+            self._places[layer] = self._size, patches
+            size = branch_length(lora.rank(patches), layer.weight.shape) * layer.weight.dtype.itemsize
+            self._size += -(-size // _ALIGNMENT) * _ALIGNMENT
+        self._range = paging.ModelVBAR(self._size, device.index)
+        self._pages = self._range.alloc(self._size)
+        self._signature: object = None  # of the pages that were filled
+        self._unpaged = False  # whether torch holds them, as no pages were to be had
+
+    def serves(self, loras: Loras, device: torch.device) -> bool:
+        return self._identity == _identity(loras, device)
+
+    def loaded_size(self) -> int:
+        return self._range.loaded_size() + self._size * self._unpaged
+
+    def hold(self) -> None:
+        """Until `release`, every layer's `quench_branch` is on the card."""
+        if not self.held and not self._unpaged:
+            self._range.prioritize()  # above the weights, which can be streamed
+            signature = paging.vbar_fault(self._pages)
+            if signature is None:
+                self._fill(torch.empty(self._size, dtype=torch.uint8, device=self._device))
+                self._unpaged = True
+            elif not paging.vbar_signature_compare(signature, self._signature):
+                try:
+                    self._fill(comfy_aimdo.torch.aimdo_to_tensor(self._pages, self._device))
+                except BaseException:
+                    paging.vbar_unpin(self._pages)
+                    raise
+            self._signature = signature
+        self.held = True
+
+    def release(self) -> None:
+        if self.held and not self._unpaged:
+            paging.vbar_unpin(self._pages)
+        self.held = self.lent = False
+
+    def evict(self) -> int:
+        """Returns the bytes that it freed: none while a sampler reads them."""
+        if self.sampling:
+            return 0
+        self.release()
+        freed = self.loaded_size()
+        self._range.free_memory(_EVERYTHING)
+        self._signature, self._unpaged = None, False
+        for layer in self._places:
+            layer.quench_branch = lora.packed([], layer.weight, layer.weight.device)
+        return freed
+
+    def _fill(self, buffer: torch.Tensor) -> None:
+        for layer, (start, patches) in self._places.items():
+            branch = lora.packed(patches, layer.weight, self._device)
+            layer.quench_branch = buffer[start : start + branch.nbytes].view(branch.dtype).copy_(branch)
+
+
+def _identity(loras: Loras, device: torch.device) -> Hashable:
+    """It holds the adapters, so that no other can take their place in memory and pass for them."""
+    return device, tuple((id(layer), layer.weight.dtype, *patches) for layer, patches in loras.items())

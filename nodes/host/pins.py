@@ -1,0 +1,102 @@
+"""Pin a packed weight where it lies, so that it is in RAM once.
+
+Dynamic VRAM copies each layer into pinned RAM of its own, as its weights are mapped from a file and cost nothing until
+then. Packed weights are in RAM already. So each buffer has room for the bias behind it, which is the form of such a
+copy, and the host is handed the buffer as the copy that it would have made.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+
+import comfy.memory_management as memory
+import comfy.model_management as management
+import torch
+from torch import nn
+
+from .layers import HostStorage
+
+SUBSET = "weights"  # of the host's pins: the one in which it looks first
+
+
+class Pin:
+    """One buffer, for all module trees that share it. It is unpinned before it is freed."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.buffer = torch.empty(0, dtype=torch.uint8).set_(storage)
+        self._bias: torch.Tensor | None = None
+        self._unpin: weakref.finalize | None = None
+
+    @property
+    def pinned(self) -> bool:
+        return self._unpin is not None
+
+    def pin(self) -> bool:
+        """Always the whole buffer: CUDA refuses to copy a range that is pinned in part."""
+        if not self.pinned and management.pin_memory(self.buffer):
+            self._unpin = weakref.finalize(self, management.unpin_memory, self.buffer)
+            self._unpin.atexit = False
+        return self.pinned
+
+    def unpin(self) -> int:
+        """The bytes that are no longer pinned."""
+        unpin, self._unpin = self._unpin, None
+        return self.buffer.nbytes if unpin is not None and unpin() else 0
+
+    def gathered(self, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
+        """The weight and the bias as the host sends them, or None if the room is too small or holds another bias."""
+        size = memory.vram_aligned_size([weight, bias])
+        if size > len(self.buffer) or (bias is not None and not bias.is_cpu):
+            return None
+        whole = self.buffer[:size]
+        if bias is None:
+            return whole
+        wanted = bias.detach().flatten().view(torch.uint8)
+        if self._bias is None:
+            with torch.inference_mode():
+                self._bias = whole[memory.vram_aligned_size(weight) :][: len(wanted)].copy_(wanted)
+        return whole if torch.equal(wanted, self._bias) else None
+
+
+_PINS: weakref.WeakValueDictionary[int, Pin] = weakref.WeakValueDictionary()  # by address
+
+
+def pin_of(layer: HostStorage) -> Pin | None:
+    """None unless the weight is at the start of a buffer in RAM. The layer keeps its pin alive."""
+    buffer, pin = layer.weight._qdata, None
+    if buffer.is_cpu and not buffer.storage_offset():
+        pin = _PINS.get(buffer.data_ptr()) or _PINS.setdefault(buffer.data_ptr(), Pin(buffer.untyped_storage()))
+    vars(layer)["quench_pin"] = pin
+    return pin
+
+
+def lend_pins(model: nn.Module) -> None:
+    """After a dynamic load. What the host's budget leaves unpinned is sent from where it is, too."""
+    has_room = True
+    for layer in _packed_layers(model):
+        pins = vars(layer).setdefault("_pins", {})
+        if pins.get(SUBSET, {}).get("lent"):
+            del pins[SUBSET]
+        if "_v" not in vars(layer) or any("pin" in entry for entry in pins.values()):
+            continue
+        if (pin := pin_of(layer)) is None or (whole := pin.gathered(layer.weight, layer.bias)) is None:
+            continue
+        pins[SUBSET] = {"pin": whole, "registered": True, "lent": True}  # registered: the host is to leave it alone
+        if has_room and not pin.pinned:
+            has_room = management.ensure_pin_registerable(pin.buffer.nbytes, evict_active=False) and pin.pin()
+
+
+def unpin_layers(model: nn.Module, size: float) -> int:
+    """Unpin `size` bytes, or as many as there are, from the layers that need it least. Returns how many."""
+    freed = 0
+    for layer in reversed(list(_packed_layers(model))) if size > 0 else ():
+        if freed < size and (pin := vars(layer).get("quench_pin")) is not None:
+            freed += pin.unpin()
+    return freed
+
+
+def _packed_layers(model: nn.Module) -> Iterator[HostStorage]:
+    """First those without an address on the card, which are sent in every step."""
+    layers = [layer for layer in model.modules() if isinstance(layer, HostStorage)]
+    return iter(sorted(layers, key=lambda layer: vars(layer).get("_v", (None, 0))[1]))
