@@ -22,15 +22,24 @@ def varying_dims(block: nn.Module) -> Dims | None:
 
 def by_name(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """For a class in the table, none of which takes *args."""
-    return dict(zip(list(signature(type(block).forward).parameters)[1:], args, strict=False)) | kwargs
+    return dict(zip(_positions(type(block).forward), args, strict=False)) | kwargs
 
 
 def as_argument(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory with no history: the compiler tells parameters, views and inference tensors apart."""
-    if torch.is_inference_mode_enabled() and not tensor.is_inference() and type(tensor) in (torch.Tensor, nn.Parameter):
-        blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return blank.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
-    return tensor.detach()
+    """The same memory with no history: the compiler tells parameters, views and inference tensors apart.
+
+    Nor has it an offset. One that differs between blocks becomes a variable, and kernels then assume no alignment.
+    """
+    if type(tensor) not in (torch.Tensor, nn.Parameter):
+        return tensor.detach()
+    offset = tensor.storage_offset()
+    if offset and tensor.device.type in ("cpu", "cuda"):  # elsewhere a storage is a handle, not an address
+        storage, offset = tensor.untyped_storage()[offset * tensor.element_size() :], 0
+    elif torch.is_inference_mode_enabled() and not tensor.is_inference():
+        storage = tensor.untyped_storage()
+    else:
+        return tensor.detach()
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, offset, tensor.shape, tensor.stride())
 
 
 def varying(value: Any, dims: tuple[int, ...]) -> Any:
@@ -51,3 +60,8 @@ def varying(value: Any, dims: tuple[int, ...]) -> Any:
 @functools.cache
 def signature(forward: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(forward)
+
+
+@functools.cache
+def _positions(forward: Callable[..., Any]) -> list[str]:
+    return list(signature(forward).parameters)[1:]

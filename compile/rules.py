@@ -15,6 +15,10 @@ import torch._dynamo
 import torch._inductor.config as inductor_config
 import torch.fx.experimental._config as shape_config
 
+# What `sdpa_kernel` leaves in a graph. Their arguments say all that they do, but torch takes them for foreign code,
+# and would trace each of ComfyUI's blocks again after every restart.
+_CACHEABLE = {f"torch.nn.attention.{name}": str(torch.__version__) for name in ("_sdpa_kernel", "_backend_from_string")}
+
 # Older versions of torch keep these settings for the process, not the thread, and the host samples on one thread for
 # each GPU. There the first thread in sets them, and the last one out restores them.
 _PER_THREAD = isinstance(torch._dynamo.config._config["recompile_limit"].user_override, ContextVar)  # type: ignore[attr-defined]
@@ -55,7 +59,7 @@ def _patched() -> Iterator[None]:
 
 @functools.cache
 def _rules() -> list[tuple[Any, str, Any]]:
-    dynamo = torch._dynamo.config
+    dynamo, cacheable = torch._dynamo.config, inductor_config.unsafe_marked_cacheable_functions
     return [
         # All blocks of a class share the limit, which is 8, and past it they would silently run eagerly.
         (dynamo, "recompile_limit", 1024),
@@ -64,6 +68,9 @@ def _rules() -> list[tuple[Any, str, Any]]:
         (dynamo, "force_nn_module_property_static_shapes", False),  # the side branch's length varies
         # Duck shapes would take two sizes to be equal for good because they are equal now.
         (shape_config, "use_duck_shape", False),
+        (inductor_config, "unsafe_marked_cacheable_functions", cacheable | _CACHEABLE),
+        # A kernel's name lists its ops and becomes a file's name, and Windows ends a path at 260 characters.
+        *([(inductor_config, "triton.descriptive_names", False)] if sys.platform == "win32" else []),
         # On a CPU, GELU is several times faster with tanh taken from exp. Its absolute error is one fp32 rounding.
         (inductor_config, "cpp.use_decompose_tanh", True),
         *([(inductor_config, "cpp.vec_isa_ok", True)] if _instructions_are_known() else []),
