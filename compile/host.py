@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from .packages.store import default_folder
+
+Memo = dict[Any, Any]  # what has been worked out about a block; the host drops it when the block changes in any way
+T = TypeVar("T")
+
+
+def recall(memo: Memo | None, key: Hashable, work_out: Callable[[], T]) -> T:
+    if memo is None:
+        return work_out()
+    if (value := memo.get(key)) is None:
+        value = memo[key] = work_out()
+    return value
 
 
 class Host:
@@ -19,8 +31,8 @@ class Host:
 
     version = "none"
 
-    def holding(self, name: str, block: nn.Module) -> AbstractContextManager[Any]:
-        """Keep all of the block's weights on its device."""
+    def holding(self, name: str, block: nn.Module) -> AbstractContextManager[Memo | None]:
+        """Keep all of the block's weights on its device. Yields a memo if they may stay there for later calls."""
         return contextlib.nullcontext()
 
     def simplify(self, arguments: dict[str, Any], reads: frozenset[str] | None) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from .arguments import Dims, by_name, signature, varying, varying_dims
 from .batches import run_each, samples_of
 from .flatten import Unsupported
 from .history import History, Process
-from .host import Host
+from .host import Host, Memo, recall
 from .options import CompileOptions
 from .packages.library import Library
 from .replay import Replayer
@@ -87,12 +87,15 @@ class Runner:
                 state["forward"] = state.pop(INNER)
 
     def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        function = _call_inner if INNER in block.__dict__ else type(block).forward
         if torch.compiler.is_compiling():
-            return function(block, *args, **kwargs)
-        settings, dims = self.compiler.settings, varying_dims(block)
-        unpatched = INNER not in vars(block) and _unpatched(block)
-        dims = None if INNER in vars(block) else dims
+            return _function_of(block)(block, *args, **kwargs)
+        with self.host.holding(self.name, block) as memo:
+            return self._held(block, args, kwargs, memo)
+
+    def _held(self, block: nn.Module, args: Any, kwargs: Any, memo: Memo | None) -> Any:
+        settings, function = self.compiler.settings, _function_of(block)
+        unpatched = INNER not in vars(block) and recall(memo, "unpatched", lambda: _unpatched(block))
+        dims = None if INNER in vars(block) else varying_dims(block)
         if dims is not None:
             args, kwargs = (), by_name(block, args, kwargs)
         reads: frozenset[str] | None = None
@@ -102,7 +105,6 @@ class Runner:
             reads = self.compiler.library.code_of(block, self.host).names
         kwargs = self.host.simplify(kwargs, reads)
         with (
-            self.host.holding(self.name, block),
             marking(self.name) if settings.nvtx else contextlib.nullcontext(),
             fusing(block) if settings.fuse_qkv and unpatched else contextlib.nullcontext(),
         ):
@@ -192,6 +194,10 @@ class Runner:
                     self.compiler.history.recompiles.append(
                         {"block": self.name, "guard": guards[0].partition("  #")[0][:300]}
                     )
+
+
+def _function_of(block: nn.Module) -> Callable[..., Any]:
+    return _call_inner if INNER in block.__dict__ else type(block).forward
 
 
 def _call_inner(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

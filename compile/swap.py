@@ -24,7 +24,7 @@ def swapped(kernels: Sequence[tuple[Any, Kernel]], runners: Sequence[tuple[nn.Mo
         yield
     finally:
         for layer, kernel in kernels:
-            vars(layer).pop("quench_kernel", None)
+            vars(layer)["quench_kernel"] = None
             if kernel.shared is not None:
                 kernel.shared.held = None
         for block, _ in runners:

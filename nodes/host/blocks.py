@@ -13,10 +13,10 @@ import torch
 from comfyui_version import __version__ as host_version
 from torch import nn
 
-from ...compile.host import Host
+from ...compile.host import Host, Memo
 from ...kernels.trace import Trace, recording
 from .fork import LOAD_STATE
-from .residency import holding
+from .residency import Residency
 
 CPU_ATTENTION = "Compiled blocks use PyTorch attention, as ComfyUI's default on a CPU cannot be traced."
 OVERRIDE = "optimized_attention_override"
@@ -51,19 +51,25 @@ class ComfyHost(Host):
     version = f"ComfyUI {host_version}"
     device = torch.device("cpu")
     dtype = torch.float32
+    hooked = True  # whether hooks may overwrite weights between calls
 
     def __init__(self, fetched: dict[str, nn.Module], trace: Trace) -> None:
         """`fetched` are the units small enough to fetch whole; in the others each layer fetches its own weight."""
-        self._modules = {name: list(block.modules()) for name, block in fetched.items()}
+        self._residencies = {name: Residency(block) for name, block in fetched.items()}
         self._trace = trace
 
     @contextlib.contextmanager
-    def holding(self, name: str, block: nn.Module) -> Iterator[None]:
-        if name not in self._modules:
-            yield
+    def holding(self, name: str, block: nn.Module) -> Iterator[Memo | None]:
+        if (residency := self._residencies.get(name)) is None:
+            yield None
             return
-        with holding(block, self._modules[name], self.device, self.dtype), recording(self._trace, name):
-            yield
+        with residency.holding(self.device, self.dtype, not self.hooked) as memo, recording(self._trace, name):
+            yield memo
+
+    def release(self) -> None:
+        """Let go of the weights, so that the host can free them."""
+        for residency in self._residencies.values():
+            residency.release()
 
     def device_of(self, block: nn.Module) -> torch.device:
         return self.device

@@ -25,7 +25,7 @@ from ...quant.routing import route
 from .fork import fork, seal
 from .quantize import quantize_patcher
 from .record import record_of
-from .residency import holding
+from .residency import Residency
 
 _COMPILER = "quench_compiler"  # the attachment that a compiled VAE's patcher has
 _RESIDUAL = re.compile(r"Res(net|idual)?Block")
@@ -116,7 +116,7 @@ class _VaeHost(Host):
 
     @contextlib.contextmanager
     def holding(self, name: str, block: nn.Module) -> Iterator[None]:
-        with holding(block, list(block.modules()), self.device, self.dtype):
+        with Residency(block).holding(self.device, self.dtype):
             yield
 
 

@@ -45,6 +45,7 @@ class Plan:
         model = executor.class_obj
         layout = self._layout(model)
         layout.host.device, layout.host.dtype = x.device, model.get_dtype_inference()
+        layout.host.hooked = model.current_patcher is None or bool(model.current_patcher.hook_patches)
         if self.compiler is not None and layout.eager:
             for name in layout.units:
                 self.compiler.history.ran(name, "eager", layout.eager)
@@ -72,9 +73,16 @@ class Plan:
     def _layout(self, model: Any) -> Layout:
         """Object patches differ between the patchers of one tree, so a layout holds for one patcher."""
         patcher, layout = model.current_patcher, self._layouts.get(model)
-        if layout is None or patcher is None or layout.patcher() is not patcher:
+        if patcher is None:  # outside a sampler, nothing would tell us to let go of the weights
+            return Layout(self, model.diffusion_model, None)
+        if layout is None or layout.patcher() is not patcher:
             layout = self._layouts[model] = Layout(self, model.diffusion_model, patcher)
         return layout
+
+    def release(self, model: Any) -> None:
+        """Free what was kept on the device from one call to the next."""
+        if layout := self._layouts.get(model):
+            layout.host.release()
 
 
 class Layout:
@@ -117,7 +125,11 @@ def change_plan(patcher: Any, **changes: Any) -> None:
     plan = dataclasses.replace(plan_of(patcher), record=record_of(patcher), **changes)
     patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
     patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, plan)
-    for event, callback in ((CallbacksMP.ON_PRE_RUN, _before_sampling), (CallbacksMP.ON_CLEANUP, _after_sampling)):
+    for event, callback in (
+        (CallbacksMP.ON_PRE_RUN, _before_sampling),
+        (CallbacksMP.ON_CLEANUP, _after_sampling),
+        (CallbacksMP.ON_DETACH, _after_unloading),
+    ):
         patcher.remove_callbacks_with_key(event, KEY)
         patcher.add_callback_with_key(event, KEY, callback)
 
@@ -137,5 +149,12 @@ def _before_sampling(patcher: Any) -> None:
 
 
 def _after_sampling(patcher: Any) -> None:
-    for feature in plan_of(patcher).features.values():
+    plan = plan_of(patcher)
+    for feature in plan.features.values():
         feature.end(patcher)
+    plan.release(patcher.model)
+
+
+def _after_unloading(patcher: Any, unpatched: bool) -> None:
+    if unpatched:  # else a clone takes the weights over, or this one is being collected
+        plan_of(patcher).release(patcher.model)

@@ -11,17 +11,12 @@ import comfy.hooks
 import comfy.model_management as management
 
 from support.graphs import BACKEND, graphs, start_counting
-from support.offload import CARD, SimulatedPaging
+from support.offload import SimulatedPaging
 
 
 @pytest.fixture
 def paging(monkeypatch):
-    from comfyui_quench.nodes.host import residency
-
-    holding = residency.holding
-    simulated = SimulatedPaging(monkeypatch)
-    monkeypatch.setattr("comfyui_quench.nodes.host.blocks.holding", lambda b, m, _, dtype: holding(b, m, CARD, dtype))
-    yield simulated
+    yield SimulatedPaging(monkeypatch)
     management.unload_all_models()
 
 

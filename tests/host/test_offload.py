@@ -18,7 +18,6 @@ import folder_paths
 from comfyui_quench import QuenchError
 from comfyui_quench.compile.blocks import find_blocks
 from comfyui_quench.nodes import QuenchOffload
-from comfyui_quench.nodes.host import residency
 from comfyui_quench.nodes.host.offload.choice import Limits, resident_blocks
 from support.graphs import BACKEND, graphs, start_counting
 from support.offload import CARD, SimulatedPaging, SimulatedStreams, limit_memory, on_card
@@ -169,8 +168,7 @@ def test_skipped_steps_move_less(method, monkeypatch):
 
 @pytest.mark.parametrize("weights_dtype", [pytest.param(None, marks=pytest.mark.slow), "uint4"])
 def test_dynamic_vram_stays_on_and_pages_only_the_resident_blocks(weights_dtype, monkeypatch):
-    paging, holding, lora = SimulatedPaging(monkeypatch), residency.holding, make_lora()
-    monkeypatch.setattr("comfyui_quench.nodes.host.blocks.holding", lambda b, m, _, dtype: holding(b, m, CARD, dtype))
+    paging, lora = SimulatedPaging(monkeypatch), make_lora()
     source = paging.dynamic(build())
     model = quantize(source, weights_dtype) if weights_dtype else source
     plain, expected = sample(model), sample(with_lora(model, lora))

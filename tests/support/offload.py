@@ -9,6 +9,8 @@ import comfy_aimdo.model_vbar
 import comfy_aimdo.torch
 import torch
 
+from comfyui_quench.nodes.host.residency import Residency
+
 CARD = torch.device("cpu", 0)  # differs from a CPU tensor's device, so the host takes it for somewhere else
 
 
@@ -66,6 +68,8 @@ class SimulatedPaging:
 
         cast, is_cpu = comfy.ops.cast_bias_weight, management.is_device_cpu
 
+        holding = Residency.holding
+
         def cast_to_card(layer, input=None, dtype=None, device=None, *args, **kwargs):
             return cast(layer, input, dtype, CARD if hasattr(layer, "_v") else device, *args, **kwargs)
 
@@ -76,6 +80,7 @@ class SimulatedPaging:
             (comfy_aimdo.host_buffer, "HostBuffer", HostBuffer),
             (comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcherDynamic),
             (comfy.ops, "cast_bias_weight", cast_to_card),
+            (Residency, "holding", lambda residency, _, *args: holding(residency, CARD, *args)),
             (management, "is_device_cpu", lambda device: device != CARD and is_cpu(device)),
             (management.args, "disable_pinned_memory", True),
         ):
