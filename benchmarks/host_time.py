@@ -1,0 +1,139 @@
+"""The time that Python takes to issue a step, on the tests' null card. No real card runs a step faster than this.
+
+It needs no GPU, and says nothing of a kernel's speed. comfy-kitchen's and cuDNN's C calls cost nothing here.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+import timeit
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+import support.checkout  # noqa: F401
+from comfyui_quench.cli.bench import positive
+from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.kernels.ops import FEW_ROWS
+from support.null_card import Card, build, device
+
+MODELS = ("sdxl", "zimage", "flux", "wan")
+WARM_STEPS, TIMED_STEPS = 3, 5  # of each turn
+MATMULS = "matmul|few_rows|cublas|cutlass|int8_linear|flash|sdpa|attention_kernel"
+
+
+def optimized(model):
+    from comfyui_quench.nodes import QuenchOptimize
+
+    return QuenchOptimize.execute(model, goal="balanced").result[0]
+
+
+def step_times(name, depth, rounds):
+    """Median milliseconds a step, for each variant."""
+    from support.null_card import models
+
+    source = models.load(name, depth)
+    variants = {"float": source, "host_int8": models.load(name, depth, host_int8=True), "optimize": optimized(source)}
+    variants["optimize_lora"] = models.with_lora(variants["optimize"])
+    seconds = {variant: [] for variant in variants}
+    for _ in range(rounds):
+        for variant, model in variants.items():
+            seconds[variant] += models.step_seconds(model, WARM_STEPS + TIMED_STEPS)[-TIMED_STEPS:]
+    return {variant: round(1e3 * statistics.median(times), 2) for variant, times in seconds.items()}
+
+
+def layer_times():
+    """Median microseconds for one of SDXL's 1280 x 1280 projections on 2048 rows, with its weight on the card."""
+    import comfy.model_management
+
+    from comfyui_quench import quantize
+    from support.null_card import models
+
+    x, plain = torch.empty(2, 1024, 1280, dtype=torch.float16, device="cuda"), torch.nn.Linear(1280, 1280)
+    plain.to(x)
+    ours = quantize(torch.nn.Sequential(torch.nn.Linear(1280, 1280).to(x)), weights_dtype="int8")[0]
+    model = models.load("sdxl", 1, host_int8=True)
+    comfy.model_management.load_models_gpu([model], force_full_load=True)
+    theirs = model.get_model_object("diffusion_model.middle_block.1.transformer_blocks.0.attn1.to_out.0")
+    calls = {
+        "F.linear": lambda: torch.nn.functional.linear(x, plain.weight, plain.bias),
+        "ComfyUI's int8 layer": lambda: theirs(x),
+        "Quench's int8 layer": lambda: ours(x),
+    }
+    seconds = {name: [] for name in calls}
+    for _ in range(9):
+        for name, call in calls.items():
+            seconds[name].append(timeit.timeit(call, timer=time.thread_time, number=300) / 300)
+    return {name: 1e6 * statistics.median(times) for name, times in seconds.items()}
+
+
+def double_block():
+    """Its launches, those outside matmuls and attention, and the bytes that those read and write."""
+    from support.null_card import models
+
+    graphs, logs = [], []
+
+    def count_bytes(nodes):
+        graphs.append(sum(map(_bytes_outside_matmuls, nodes)))
+        return nodes
+
+    def record(arguments, extra):
+        with device.recording() as log:
+            result = extra["original_block"](arguments)
+        logs.append(log)
+        return result
+
+    model = optimized(models.load("flux", 1))
+    model.set_model_patch_replace(record, "dit", "double_block", 0)
+    with torch._inductor.config.patch(_post_fusion_custom_pass=count_bytes, fx_graph_cache=False):
+        models.sample(model, WARM_STEPS)
+    return logs[-1].count(), logs[-1].count() - logs[-1].count(f"^(?!triton_).*({MATMULS})"), graphs[0]
+
+
+def _bytes_outside_matmuls(node):
+    """By Inductor's own estimate, which knows the slices that a kernel reads."""
+    from torch._inductor.virtualized import V
+
+    op = str(getattr(node.node, "op_overload", None) or "") if node.is_extern() else ""
+    if op.startswith("quench.") and "linear" in op:
+        x, rounded = node.node.fx_node.args[:2]
+        *rows, columns = (V.graph.sizevars.optimization_hint(size) for size in node.node.inputs[0].get_size())
+        rounds_inside = not rounded and (count := torch.Size(rows).numel()) >= FEW_ROWS
+        return count * columns * (x.meta["val"].itemsize + 1) if rounds_inside else 0
+    return 0 if "mm" in op or "attention" in op else node.get_read_write_buffers_sizes()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the milliseconds a step here")
+    parser.add_argument("--rounds", type=positive, default=3, help="turns that each variant takes")
+    parser.add_argument("--depth", type=positive, help="shorten each list of blocks to this")
+    parser.add_argument("--steps-only", action="store_true", help="leave out the layer call and the Flux block")
+    args = parser.parse_args()
+    if unknown := set(args.models) - set(MODELS):
+        parser.error(f"unknown model {unknown.pop()}: choose from {', '.join(MODELS)}")
+    if reason := build.missing():
+        sys.exit(f"Cannot measure: {reason}.")
+
+    card = Card(gb=96)  # all variants fit at once, so none streams its weights
+    steps = {name: card.run(step_times, name, args.depth, args.rounds) for name in args.models}
+    if steps:
+        rows = [[name, *(f"{ms:.1f}" for ms in times.values())] for name, times in steps.items()]
+        print(table(["Host ms a step", *steps[args.models[0]]], rows), end="\n\n", flush=True)
+    if args.json:
+        args.json.write_text(json.dumps(steps, indent=2), encoding="utf-8")
+    if not args.steps_only:
+        layers = Card(flags=("--disable-dynamic-vram",)).run(layer_times)
+        print(table(["One layer call", "Host µs"], [[name, f"{us:.1f}"] for name, us in layers.items()]), end="\n\n")
+        launches, outside, moved = card.run(double_block)
+        print(f"A Flux double block makes {launches} launches.")
+        print(f"Of these, {outside} are neither matmul nor attention, and move {moved / 1e9:.2f} GB.")
+
+
+if __name__ == "__main__":
+    main()
