@@ -46,9 +46,12 @@ def pack_branch(factors: Sequence[Factors], dtype: torch.dtype, device: torch.de
 
 
 def unpack_branch(branch: torch.Tensor | None, shape: Sequence[int]) -> Factors | None:
-    if branch is None or len(branch) <= _SPARE:
+    if branch is None or (length := branch.numel()) <= _SPARE:
         return None
     rows, columns = shape[0], math.prod(shape[1:])
-    rank = (len(branch) - _SPARE) // (rows + columns)
-    down, up, _ = branch.split([rank * columns, rank * rows, _SPARE])
-    return up.view(rows, rank), down.view(rank, columns)
+    rank, start = (length - _SPARE) // (rows + columns), branch.storage_offset()
+    if rank * (rows + columns) != length - _SPARE:
+        raise RuntimeError(f"A side branch of {length} values does not fit a weight of shape {tuple(shape)}.")
+    return branch.as_strided((rows, rank), (rank, 1), start + rank * columns), branch.as_strided(
+        (rank, columns), (columns, 1)
+    )

@@ -80,6 +80,8 @@ def _choose(backend: Backend, matmul: str, dtype: str) -> tuple[str, str | None]
     reason = None
     for activations in ("fp8", "int8") if kind.kind == "fp8" else ("int8",):
         objection = backend.refusal(activations) or backend.why_not_auto(activations)
+        if objection is None and activations == "fp8":
+            objection = backend.why_int8_over_fp8()
         if objection is None:
             return activations, reason
         reason = objection

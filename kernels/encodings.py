@@ -38,6 +38,10 @@ class Encoding:
     def integer(self) -> bool:
         return self.kind in ("int", "uint")
 
+    def fits(self, codes: torch.dtype) -> bool:
+        """Whether int8, or this fp8 type, holds every code exactly."""
+        return self.integer and self.bits <= 8 if codes == torch.int8 else f"torch.{self.name}" == str(codes)
+
     @property
     def has_zero_point(self) -> bool:
         return not self.signed and self.kind != "codebook"

@@ -13,49 +13,18 @@ from typing import Any
 
 import torch
 
-from .algorithms import BY_BLOCKS
-from .branch import Factors, pack_branch, placed, unpack_branch, with_branch
-from .dispatch import activations_of, backend_for, conv_activations
-from .hadamard import rotate
-from .reference import Backend, Geometry, LowRank, Ran, Rows
-from .spec import Segment, Spec, dump_specs, load_specs, logical_shape, segments_of
+from .branch import pack_branch, placed, unpack_branch
+from .decoding import dense
+from .dispatch import backend_for
+from .layer import FEW_ROWS, Geometry
+from .plans import conv_plan, linear_plan
+from .reference import Rows
+from .spec import Spec, dump_specs, load_specs, logical_shape, segments_of
 from .trace import marked_block, named_range, record
-
-# Below this, time goes into reading the weights: rounding activations would add error and save nothing.
-FEW_ROWS = 32
-FEW_ROWS_REASON = f"fewer than {FEW_ROWS} rows run faster with float activations"
 
 Tensor = torch.Tensor
 
-
-def dense(
-    backend: Backend, segments: Sequence[Segment], dtype: torch.dtype, branch: Factors | None = None
-) -> torch.Tensor:
-    """The float weight in its own shape, with the low-rank term, the rotation, the smoothing and the side branch."""
-    parts = []
-    for segment in segments:
-        spec, planes = segment
-        plain = not (spec.rank or spec.hadamard or spec.smooth or branch)
-        part = spec.from_matrix(backend.decode(segment.matrix, dtype if plain else torch.float32))
-        if spec.rank:
-            part = torch.addmm(part, planes["up"].float(), planes["down"].float())
-        parts.append(_unfolded(part, segment))
-    weight = with_branch(parts[0] if len(parts) == 1 else torch.cat(parts), branch)
-    return weight.to(dtype).contiguous().view(logical_shape([segment.spec for segment in segments]))
-
-
-def _unfolded(rows: Tensor, segment: Segment) -> Tensor:
-    """Rows of [any, the rest] that meet a smoothed and rotated input, as they would meet the plain one."""
-    spec, planes = segment
-    rows = rotate(rows, spec.hadamard)
-    return (rows.unflatten(1, (spec.shape[1], -1)) * planes["smooth"][:, None]).flatten(1) if spec.smooth else rows
-
-
-def smoothed(x: Tensor, segment: Segment) -> Tensor:
-    """An input with its channels in dim 1, times the segment's smoothing, in one pass and in its own dtype."""
-    if not segment.spec.smooth:
-        return x
-    return torch.mul(x, segment.planes["smooth"].view(-1, *[1] * (x.ndim - 2)), out=torch.empty_like(x))
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def conv_refusal(specs: Sequence[Spec], groups: int) -> str | None:
@@ -73,40 +42,14 @@ def conv_refusal(specs: Sequence[Spec], groups: int) -> str | None:
     return None
 
 
-def _code_dtype(backend: Backend, activations: str) -> torch.dtype:
-    return torch.int8 if activations == "int8" else backend.fp8_dtype
-
-
-def _flat(x: Tensor) -> Tensor:
-    flat = x.reshape(-1, x.shape[-1])
-    return flat if flat.stride(1) == 1 else flat.contiguous()
-
-
-def _factors(segment: Segment, branch: Factors | None, start: int, dtype: torch.dtype) -> Factors | None:
-    """The segment's low-rank term and its rows of the side branch, stacked, for an input as it arrives."""
-    spec, planes = segment
-    found = [(planes["up"], _unfolded(planes["down"], segment))] if spec.rank else []
-    if branch is not None:
-        found.append((branch[0][start : start + spec.shape[0]], branch[1]))
-    if len(found) < 2:
-        return (found[0][0].to(dtype), found[0][1].to(dtype)) if found else None
-    return torch.cat([up.to(dtype) for up, _ in found], 1), torch.cat([down.to(dtype) for _, down in found])
-
-
-def _resolve(x: Tensor, spec: Spec, activations: str) -> tuple[str, str | None]:
-    activations, reason = activations_of(x.device, activations, spec)
-    if activations != "float" and x.numel() < FEW_ROWS * x.shape[-1]:
-        return "float", FEW_ROWS_REASON
-    return activations, reason
-
-
 def _quantize_rows(x: Tensor, specs: str, activations: str) -> list[Tensor]:
     """Round `x` once for several layers that are stored alike. Where they would not read it, it is left unwritten."""
-    backend, spec = backend_for(x.device), load_specs(specs)[0]
-    activations, _ = _resolve(x, spec, activations)
-    if activations not in ("int8", "fp8"):
+    backend, columns = backend_for(x.device), x.shape[-1]
+    few = x.numel() < FEW_ROWS * columns
+    rounding = x.dtype in _FLOATS and linear_plan(backend, specs, activations, x.dtype, False, few).rounding
+    if not rounding:
         return _fake_quantize_rows(x, specs, activations)
-    rows = backend.quantize_rows(_flat(x), _code_dtype(backend, activations), spec.hadamard)
+    rows = backend.quantizer(columns, x.dtype, *rounding, False, True)(x, None)
     return [rows.codes.view(torch.uint8), rows.scale, rows.total]  # as bytes: Inductor refuses fp8 on older cards
 
 
@@ -121,42 +64,19 @@ def _linear(
     label: str,
 ) -> Tensor:
     """`rounded` is empty, or what `quantize_rows` gave for `x`."""
-    parsed = load_specs(specs)
-    shape = logical_shape(parsed)
-    _check_input(x, x.shape[-1], shape[1], planes, label)
-    if not x.numel():
-        return x.new_empty((*x.shape[:-1], shape[0]))
-    backend, flat, side = backend_for(x.device), _flat(x), unpack_branch(branch, shape)
-    asked, (activations, reason) = activations, _resolve(x, parsed[0], activations)
-    code_dtype = _code_dtype(backend, activations)
-    rows = {parsed[0].hadamard: Rows(rounded[0].view(code_dtype), *rounded[1:])} if rounded else {}
-    outputs, start = [], 0
-    for segment in segments_of(parsed, planes):
-        rotation, stop = segment.spec.hadamard, start + segment.spec.shape[0]
-        if start and (segment.spec.algorithm or parsed[0].algorithm):  # each part follows its own
-            activations, rows = _resolve(x, segment.spec, asked)[0], {}
-            code_dtype = _code_dtype(backend, activations)
-        shift = None if bias is None else bias[start:stop].to(x.dtype).contiguous()
-        low_rank = None
-        if factors := _factors(segment, side, start, x.dtype):
-            wide = backend.float_dtype(x.dtype)
-            low_rank = LowRank((flat.to(wide) @ factors[1].to(wide).t()).to(x.dtype), factors[0].contiguous())
-        if activations == "float":
-            source = rotate(smoothed(flat, segment), rotation).to(x.dtype)
-            ran = backend.float_matmul(source, segment.matrix, shift, low_rank)
-        elif activations in BY_BLOCKS:
-            ran = backend.block_matmul(rotate(smoothed(flat, segment), rotation), segment, shift, low_rank, x.dtype)
-        elif segment.spec.smooth:
-            own = backend.quantize_rows(flat, code_dtype, rotation, segment.planes["smooth"])
-            ran = backend.matmul(own, segment.matrix, shift, low_rank, x.dtype)
-        else:
-            if rotation not in rows:
-                rows[rotation] = backend.quantize_rows(flat, code_dtype, rotation)
-            ran = backend.matmul(rows[rotation], segment.matrix, shift, low_rank, x.dtype)
-        outputs.append(ran.out)
-        start = stop
-    record(label, ran.kernel, reason or ran.reason)
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).view(*x.shape[:-1], shape[0])
+    *lead, columns = x.shape
+    device, size = _checked_device(x, planes, bias, label), x.numel()
+    plan = linear_plan(backend_for(device), specs, activations, x.dtype, bias is not None, size < FEW_ROWS * columns)
+    if columns != plan.shape[1]:
+        raise _wrong_width(x, plan.shape[1], label)
+    if not size:
+        return x.new_empty((*lead, plan.shape[0]))
+    shared = (
+        {plan.rounding: Rows(rounded[0].view(plan.rounding[0]), *rounded[1:])} if rounded and plan.rounding else None
+    )
+    out, kernel, reason = plan(x, planes, bias, branch, shared)
+    record(label, kernel, reason)
+    return out if len(lead) == 1 else out.view(*lead, plan.shape[0])
 
 
 def _joined_linear(
@@ -200,25 +120,13 @@ def _conv(
     label: str,
 ) -> Tensor:
     """A zero-padded convolution of a batch. `activations` is `float`, unless `conv_refusal` allows int8."""
-    parsed = load_specs(specs)
-    shape = logical_shape(parsed)
-    _check_input(x, x.shape[1], shape[1] * groups, planes, label)
-    backend, segments, side = backend_for(x.device), segments_of(parsed, planes), unpack_branch(branch, shape)
-    geometry = Geometry(shape[2:], tuple(stride), tuple(padding), tuple(dilation), groups)
-    bias = None if bias is None else bias.to(x.dtype).contiguous()
-    activations, reason = conv_activations(x.device, activations, parsed[0].dtype)
-    if activations == "float" or not x.numel() or min(geometry.output_size(x.shape[2:])) < 1:
-        weight = dense(backend, segments, backend.float_dtype(x.dtype), side)
-        ran = Ran(
-            backend.float_conv(x, weight, bias, geometry), f"weight_only_{backend.name}", reason or backend.reason
-        )
-    else:
-        ran = backend.int8_conv(smoothed(x, segments[0]).to(x.dtype), segments[0].matrix, bias, geometry)
-        if factors := _factors(segments[0], side, 0, x.dtype):
-            left = backend.float_conv(x, factors[1].view(-1, *shape[1:]), None, geometry)
-            ran.out.flatten(2).baddbmm_(factors[0].expand(len(x), -1, -1), left.flatten(2))
-    record(label, ran.kernel, ran.reason)
-    return ran.out
+    backend, window = backend_for(_checked_device(x, planes, bias, label)), map(tuple, (stride, padding, dilation))
+    plan = conv_plan(backend, specs, activations, x.dtype, bias is not None, *window, groups)
+    if x.shape[1] != plan.shape[1] * groups:
+        raise _wrong_width(x, plan.shape[1] * groups, label)
+    out, kernel, reason = plan(x, planes, bias, branch)
+    record(label, kernel, reason)
+    return out
 
 
 def _decode(planes: Sequence[Tensor], branch: Tensor | None, specs: str, dtype: torch.dtype, label: str) -> Tensor:
@@ -228,14 +136,18 @@ def _decode(planes: Sequence[Tensor], branch: Tensor | None, specs: str, dtype: 
     return dense(backend, segments_of(parsed, planes), dtype, unpack_branch(branch, logical_shape(parsed)))
 
 
-def _check_input(x: Tensor, width: int, expected: int, planes: Sequence[Tensor], label: str) -> None:
+def _checked_device(x: Tensor, planes: Sequence[Tensor], bias: Tensor | None, label: str) -> torch.device:
     """Kernels take raw pointers, so what torch would catch for a float layer is caught here."""
-    if width != expected:
-        raise RuntimeError(f"Layer {label!r} takes {expected} input channels, but got shape {tuple(x.shape)}.")
-    if x.device != planes[0].device:
-        raise RuntimeError(f"Layer {label!r} is on {planes[0].device} but its input is on {x.device}. Move one.")
-    if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    device = x.device
+    if (other := planes[0].device) != device or (bias is not None and (other := bias.device) != device):
+        raise RuntimeError(f"Layer {label!r} is on {other} but its input is on {device}. Move one.")
+    if x.dtype not in _FLOATS:
         raise RuntimeError(f"Layer {label!r} takes float32, bfloat16 or float16 input, but got {x.dtype}.")
+    return device
+
+
+def _wrong_width(x: Tensor, expected: int, label: str) -> RuntimeError:
+    return RuntimeError(f"Layer {label!r} takes {expected} input channels, but got shape {tuple(x.shape)}.")
 
 
 def _fake_quantize_rows(x: Tensor, specs: str, activations: str) -> list[Tensor]:
@@ -284,7 +196,7 @@ def _define(schema: str, real: Callable[..., object], fake: Callable[..., object
 
     def marked(*args: object) -> object:
         if (block := marked_block.get()) is None:
-            return exact(*args)
+            return exact(*args) if torch._C._is_any_autocast_enabled() else real(*args)
         with named_range(f"{block}.{str(args[-1]).lstrip('.')}".strip(".")):
             return exact(*args)
 

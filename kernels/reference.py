@@ -5,9 +5,10 @@ A faster backend subclasses it and overrides what it can do better. Results must
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from . import floats
 from .encodings import value_range, value_table
 from .hadamard import rotate
+from .layer import Geometry, Layer
 from .packing import fields, pack, unpack
 from .spec import Matrix, Segment, Spec
 
@@ -44,19 +46,6 @@ class LowRank(NamedTuple):
     up: torch.Tensor  # [N, r]
 
 
-class Geometry(NamedTuple):
-    """A zero-padded convolution in one to three dimensions."""
-
-    kernel: tuple[int, ...]
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
-
-    def output_size(self, size: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in zip(size, *self[:4], strict=True))
-
-
 THREE_BY_THREE = Geometry((3, 3), (1, 1), (1, 1), (1, 1), 1)  # on which `auto` times convolutions
 
 
@@ -66,6 +55,16 @@ class Ran(NamedTuple):
     out: torch.Tensor
     kernel: str
     reason: str | None = None
+
+
+Matmul = Callable[[Any, Any, torch.Tensor | None, LowRank | None], Ran]  # input and weight as `Layer` says, and bias
+Quantizer = Callable[[torch.Tensor, torch.Tensor | None], Rows]  # a float [..., K], and its smoothing
+
+
+def flat(x: torch.Tensor) -> torch.Tensor:
+    """[..., K] as [M, K] with a contiguous last dimension."""
+    rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 def limit(dtype: torch.dtype) -> float:
@@ -80,9 +79,7 @@ def round_to(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def is_direct(matrix: Matrix, dtype: torch.dtype) -> bool:
     """Whether the codes enter a matmul of this type with no second rounding."""
-    kind = matrix.encoding
-    fits = kind.integer and kind.bits <= 8 if dtype == torch.int8 else f"torch.{kind.name}" == str(dtype)
-    return fits and matrix.groups == 1
+    return matrix.encoding.fits(dtype) and matrix.groups == 1
 
 
 def row_bounds(matrix: Matrix) -> torch.Tensor:
@@ -131,6 +128,10 @@ class Backend:
         """
         return self.reason or f"no fast {activations} matmul on this {self.device.type} device"
 
+    def why_int8_over_fp8(self) -> str | None:
+        """Why `auto` gives int8 activations to fp8 weights although fp8 ones would do; None if it does not."""
+        return None
+
     def why_not_auto_conv(self) -> str | None:
         """The same for convolutions in int8."""
         return self.reason or f"no fast int8 convolution on this {self.device.type} device"
@@ -146,6 +147,28 @@ class Backend:
     def float_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type in which to multiply activations of `dtype`: wider where the device only emulates it."""
         return dtype
+
+    def codes(self, activations: str) -> torch.dtype:
+        """The type of `int8` or `fp8` activations."""
+        return self.fp8_dtype if activations == "fp8" else torch.int8
+
+    def prepare(self, layer: Layer) -> Matmul:
+        """The matmul for every layer of this kind. A call of it chooses nothing."""
+        if (geometry := layer.geometry) is not None:
+            return lambda x, matrix, bias, _: self.int8_conv(x, matrix, bias, geometry)
+        if layer.activations == "float":
+            return self.float_matmul
+        return functools.partial(self.matmul if layer.spec is None else self.block_matmul, dtype=layer.dtype)
+
+    def prepare_whole(self, layer: Layer, steps: Matmul) -> Matmul:
+        """For an `int8_whole` layer: `steps`, which quantizes and multiplies, or a faster kernel that does both."""
+        return steps
+
+    def quantizer(
+        self, columns: int, dtype: torch.dtype, codes: torch.dtype, hadamard: int, smooth: bool, totals: bool
+    ) -> Quantizer:
+        """`quantize_rows` for inputs of one width and type. Without `totals`, those of its result may be anything."""
+        return lambda x, factors: self.quantize_rows(flat(x), codes, hadamard, factors)
 
     def decode(self, matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
         """[N, K], computed in fp32 and rounded once."""

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from ..kernels.branch import unpack_branch
+from ..kernels.decoding import dense
 from ..kernels.dispatch import backend_for
-from ..kernels.ops import dense
 from ..kernels.spec import load_specs, logical_shape, segments_of
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from ..errors import QuenchError
+from ..kernels.decoding import dense
 from ..kernels.encodings import encoding
-from ..kernels.ops import dense
 from ..kernels.packing import pack, unpack
 from ..kernels.reference import Backend
 from ..kernels.spec import Segment, Spec, logical_shape, segments_of

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ..reference import THREE_BY_THREE, Backend, Geometry, LowRank, Ran, Rows, RowScaled
+from ..layer import Layer
+from ..reference import THREE_BY_THREE, Matmul, Ran, Rows, RowScaled
 from ..spec import Matrix
 from ..store import remembered
-from . import int_mm, probes
+from ..table import Apply, MatmulKernel, TableBackend
+from . import probes
 from .native import DTYPES, Kernels, serves
+from .table import ROWS, Cpu
 
 Tensor = torch.Tensor
 
-GEMV_ROWS = 32  # from here on, decoding tiles for torch's float matmul is faster
 _MARGIN = 1.1  # by which a way must win, so that noise does not decide
 _TRIAL = (384, 1536, 512)  # M, K and N of timed matmuls
 _CONV_TRIAL = (192, 32)  # channels and side
 
 
-class CpuBackend(Backend):
+class CpuBackend(TableBackend):
     """Without `kernels`, `reason` says why there are none. `use_int_mm` overrides the timed choice of matmul."""
 
     def __init__(
@@ -144,31 +147,18 @@ class CpuBackend(Backend):
             return self.kernels.quantize_rows(x, hadamard, smooth)
         return super().quantize_rows(x, dtype, hadamard, smooth)
 
-    def matmul(
-        self, rows: Rows, matrix: Matrix, bias: Tensor | None, low_rank: LowRank | None, dtype: torch.dtype
-    ) -> Ran:
-        if rows.codes.dtype != torch.int8:
-            return super().matmul(rows, matrix, bias, low_rank, dtype)._replace(reason="CPUs have no fp8 matmul")
-        if rows.codes.numel() and matrix.rows and dtype in DTYPES:
-            if self.uses_int_mm() and matrix.columns <= int_mm.DEEPEST:
-                finish = self.kernels.scale_sums if self.kernels else int_mm.scale_sums
-                out = int_mm.matmul(rows, matrix, bias, low_rank, dtype, self.row_scaled, finish)
-                return Ran(out, "int8_cpu_int_mm", self.reason)
-            if self.kernels and serves(matrix):
-                return Ran(self.kernels.gemm(rows, matrix, bias, low_rank, dtype), f"int8_cpu_{self.kernels.variant}")
-        return self._explained(super().matmul(rows, matrix, bias, low_rank, dtype), matrix)
+    def table(self) -> list[MatmulKernel[Cpu]]:
+        return [row(self) for row in ROWS]
 
-    def float_matmul(self, x: Tensor, matrix: Matrix, bias: Tensor | None, low_rank: LowRank | None) -> Ran:
-        if not (self.kernels and serves(matrix) and x.dtype in DTYPES):
-            return self._explained(super().float_matmul(x, matrix, bias, low_rank), matrix)
-        if 0 < len(x) < GEMV_ROWS:
-            return Ran(self.kernels.gemv(x, matrix, bias, low_rank), "weight_only_cpu")
-        return Ran(super().float_matmul(x, matrix, bias, low_rank).out, "weight_only_cpu")
+    def choose(self, layer: Layer, candidates: dict[str, Apply]) -> Matmul:
+        if not candidates:
+            refusals = list(self.refusals(layer).values())
+            why = "CPUs have no fp8 matmul" if layer.activations == "fp8" else self.reason
+            return self.reference(layer, refusals[-1] if refusals else why)
+        (name, apply), nothing = next(iter(candidates.items())), self.reference(layer, self.reason)
 
-    def int8_conv(self, x: Tensor, matrix: Matrix, bias: Tensor | None, geometry: Geometry) -> Ran:
-        if self.kernels and serves(matrix) and x.dtype in DTYPES and x.numel():
-            return Ran(self.kernels.conv(x, matrix, bias, geometry), f"int8_conv_cpu_{self.kernels.variant}")
-        return self._explained(super().int8_conv(x, matrix, bias, geometry), matrix)
+        def matmul(x: Rows | Tensor, *rest: Any) -> Ran:
+            filled = (x.codes if isinstance(x, Rows) else x).numel() and layer.outputs
+            return Ran(apply(x, *rest), name, self.reason) if filled else nothing(x, *rest)
 
-    def _explained(self, ran: Ran, matrix: Matrix) -> Ran:
-        return ran._replace(reason=self.reason or f"the CPU kernels do not read {matrix.encoding.name} weights")
+        return matmul

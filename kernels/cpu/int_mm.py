@@ -12,6 +12,7 @@ from ..switches import CONTIGUOUS_MM, switch
 
 Tensor = torch.Tensor
 
+SHALLOWEST = 2  # with VNNI, oneDNN gives wrong sums for a single column
 DEEPEST = (2**31 - 1) // (128 * 128)  # columns whose products an int32 can always hold
 
 # One tile of sums is reused, and stays in cache: torch's speed halves when it writes to a large fresh result.

@@ -51,11 +51,14 @@ class _Result(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "out bias left up"), *_fields(c_int64, "rank dtype"))
 
 
+def reads(kind: Encoding, scale_dtype: torch.dtype) -> bool:
+    return kind.bits <= 8 and kind.kind != "codebook" and scale_dtype in DTYPES
+
+
 def serves(matrix: Matrix) -> bool:
     """Whether the kernels can read this weight."""
-    kind = matrix.encoding
     same = matrix.zero is None or matrix.zero.dtype == matrix.scale.dtype
-    return kind.bits <= 8 and kind.kind != "codebook" and matrix.scale.dtype in DTYPES and same and matrix.rows > 0
+    return reads(matrix.encoding, matrix.scale.dtype) and same and matrix.rows > 0
 
 
 def _address(tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> int | None:

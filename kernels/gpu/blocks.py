@@ -1,18 +1,25 @@
 # mypy: allow-untyped-defs
 """Matmuls whose scales change along K on both sides: FP8_BLOCK_SCALES, and NVFP4 with the rounding of its input."""
 
+import functools
+from collections.abc import Mapping
+
 import torch
 import triton
 import triton.language as tl
 
+from ..layer import Layer
 from ..reference import LowRank, like_rows
 from ..spec import Segment, Spec
+from ..table import Apply, MatmulKernel
 from . import library
-from .card import Card
+from .kernel import Gpu
+from .launch import Launch
 from .library import aligned
 from .matmul import Tile, add_low_rank, low_rank_arguments, store_tile, tile_corner
 from .rounding import magnitude, power_of_two, round_codes, scale_for
 
+_E4M3 = torch.float8_e4m3fn
 _E4M3_LOWEST = tl.constexpr(121)
 _E2M1 = tl.constexpr("e2m1")
 
@@ -51,17 +58,17 @@ def nvfp4_quantize_kernel(x, codes, scales, outers, groups, row_stride, BLOCK_G:
 
 
 @triton.jit
-def _finish(result, bias, out, left, up, rank_blocks, top, side, token, output, count, outputs):
+def _finish(result, bias, out, left, up, rank, top, side, token, output, count, outputs):
     if bias is not None:
         result += tl.load(bias + output).to(tl.float32)[None, :]
     if out.dtype.element_ty != tl.float32:
-        result = add_low_rank(result, left, up, token, output, rank_blocks)
+        result = add_low_rank(result, left, up, token, output, rank)
     store_tile(out, result, top + tl.arange(0, token.shape[0]), side + tl.arange(0, output.shape[0]), count, outputs)
 
 
-@triton.jit(do_not_specialize=["count", "rank_blocks"])
+@triton.jit(do_not_specialize=["count", "rank"])
 def fp8_block_kernel(
-    x, weight, x_scales, scales, bias, out, left, up, rank_blocks, count, outputs, groups,
+    x, weight, x_scales, scales, bias, out, left, up, rank, count, outputs, groups,
     GROUP: tl.constexpr, SHARING: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Each group's products are summed by themselves, and scaled into an fp32 sum. SHARING rows have one scale."""
@@ -84,12 +91,12 @@ def fp8_block_kernel(
         result += tl.dot(a, tl.trans(b)) * scale
         x_at += GROUP
         weight_at += GROUP
-    _finish(result, bias, out, left, up, rank_blocks, top, side, token, output, count, outputs)
+    _finish(result, bias, out, left, up, rank, top, side, token, output, count, outputs)
 
 
-@triton.jit(do_not_specialize=["count", "rank_blocks"])
+@triton.jit(do_not_specialize=["count", "rank"])
 def nvfp4_kernel(
-    x, weight, x_scales, scales, x_outers, outers, bias, out, left, up, rank_blocks, count, outputs, steps,
+    x, weight, x_scales, scales, x_outers, outers, bias, out, left, up, rank, count, outputs, steps,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """The instruction applies the e4m3 scales, and the epilogue the outer ones. K is `steps` times BLOCK_K."""
@@ -105,53 +112,73 @@ def nvfp4_kernel(
         b_scale = tl.load(scales + (row + step) * (BLOCK_K // 16) + group)
         sums = tl.dot_scaled(a, a_scale, _E2M1, tl.trans(b), b_scale, _E2M1, sums)
     result = sums * tl.load(outers + output)[None, :] * tl.load(x_outers + token)[:, None]
-    _finish(result, bias, out, left, up, rank_blocks, top, side, token, output, count, outputs)
+    _finish(result, bias, out, left, up, rank, top, side, token, output, count, outputs)
 
 
-def tiles_for(card: Card, spec: Spec) -> list[Tile]:
-    if spec.algorithm == "NVFP4":
-        return [Tile(128, 128, 128, 8, 3), Tile(128, 128, 256, 8, 2)]
-    depth = max(32, power_of_two(spec.group))
-    if spec.group % 16:  # these operands are rearranged byte by byte, in registers
-        return [Tile(32, 64, depth, 8, 1)]
-    return [Tile(64, 128, depth, 8, 3), Tile(128, 128, depth, 8, 3)] if card.sm else [Tile(64, 128, depth, 8, 2)]
+@functools.cache
+def _nvfp4_quantizer(groups: int, _dtype: torch.dtype) -> Launch:
+    return Launch(nvfp4_quantize_kernel, BLOCK_G=min(power_of_two(groups), 64), num_warps=4)
 
 
 def quantize_nvfp4(x: torch.Tensor, spec: Spec) -> Segment:
-    spec = like_rows(spec, len(x))
+    spec, groups = like_rows(spec, len(x)), x.shape[1] // 16
     planes = {name: x.new_empty(shape, dtype=dtype) for name, (shape, dtype) in spec.planes.items()}
-    groups = x.shape[1] // 16
-    nvfp4_quantize_kernel[(len(x),)](
-        x, *planes.values(), groups, x.stride(0), BLOCK_G=min(power_of_two(groups), 64), num_warps=4
-    )
+    _nvfp4_quantizer(groups, x.dtype)(len(x), (x, *planes.values()), groups, x.stride(0))
     return Segment(spec, planes)
 
 
-def matmul(
-    rows: Segment,
-    weight: Segment,
-    bias: torch.Tensor | None,
+def _apply(
+    launch: Launch, tile: Tile, dtype: torch.dtype, rows: Segment, weight: Segment, bias: torch.Tensor | None,
     low_rank: LowRank | None,
-    dtype: torch.dtype,
-    *,
-    tile: Tile,
-) -> torch.Tensor:
-    (count, columns), spec, sides = rows.spec.shape, weight.spec, (rows.planes, weight.planes)
-    out = rows.planes["codes"].new_empty((count, spec.shape[0]), dtype=dtype)
+) -> torch.Tensor:  # fmt: skip
+    count, outputs, sides = rows.spec.shape[0], weight.spec.shape[0], (rows.planes, weight.planes)
+    out = rows.planes["codes"].new_empty((count, outputs), dtype=dtype)
     fused = dtype != torch.float32  # matrix instructions would round fp32 factors
-    grid = (-(-count // tile.m) * -(-spec.shape[0] // tile.n),)
-    rest = bias, out, *low_rank_arguments(low_rank if fused else None, out), *out.shape
-    sizes = {"BLOCK_M": tile.m, "BLOCK_N": tile.n, "BLOCK_K": tile.k, "num_warps": tile.warps}
-    if spec.algorithm == "NVFP4":
-        nvfp4_kernel[grid](
-            *(library.padded(side["codes"], 1, tile.k // 2) for side in sides),
-            *(library.padded(side["scale"], 1, tile.k // 16).view(torch.float8_e4m3fn) for side in sides),
-            *(aligned(side["outer"]) for side in sides), *rest, -(-columns // tile.k), **sizes, num_stages=tile.stages,
-        )  # fmt: skip
+    if weight.spec.algorithm == "NVFP4":
+        units = ("codes", tile.k // 2), ("scale", tile.k // 16), ("outer", 1)
+        operands = [library.padded(side[name], 1, unit) for name, unit in units for side in sides]
     else:
-        fp8_block_kernel[grid](
-            *(aligned(side["codes"]).view(torch.float8_e4m3fn) for side in sides),
-            *(aligned(side["scale"]) for side in sides), *rest, columns // spec.group,
-            GROUP=spec.group, SHARING=spec.block, **sizes, num_stages=tile.stages,
-        )  # fmt: skip
+        operands = [aligned(side[name]) for name in ("codes", "scale") for side in sides]
+    left, up, rank = low_rank_arguments(low_rank if fused else None, out)
+    launch(-(-count // tile.m) * -(-outputs // tile.n), (*operands, bias, out, left, up), rank, count)
     return out if fused else library.add_low_rank(out, low_rank)
+
+
+class Fp8Block(MatmulKernel[Gpu]):
+    name, activations = "fp8_block_triton", ("fp8_block",)
+
+    def refusal(self, layer: Layer) -> str | None:
+        card = self.device.card
+        return self.device.why_no_dot() if card.fp8 == _E4M3 else f"{card.arch} does not multiply e4m3fn"
+
+    def prepare(self, layer: Layer) -> Mapping[str, Apply]:
+        assert layer.spec is not None
+        group, found = layer.spec.group, {}
+        depth = max(32, power_of_two(group))
+        if group % 16:  # these operands are rearranged byte by byte, in registers
+            tiles = [Tile(32, 64, depth, 8, 1)]
+        elif self.device.card.sm:
+            tiles = [Tile(64, 128, depth, 8, 3), Tile(128, 128, depth, 8, 3)]
+        else:
+            tiles = [Tile(64, 128, depth, 8, 2)]
+        for tile in tiles:
+            sizes = {"outputs": layer.outputs, "groups": layer.groups, "GROUP": group, "SHARING": layer.spec.block}
+            launch = Launch(fp8_block_kernel, {0: _E4M3, 1: _E4M3}, **sizes, **tile.options)
+            found[str(tile)] = functools.partial(_apply, launch, tile, layer.dtype)
+        return found
+
+
+class Nvfp4(MatmulKernel[Gpu]):
+    name, activations = "nvfp4_triton", ("nvfp4",)
+
+    def refusal(self, layer: Layer) -> str | None:
+        card = self.device.card
+        return self.device.why_no_dot() if card.nvfp4 else f"{card.arch} has no nvfp4 matmul"
+
+    def prepare(self, layer: Layer) -> Mapping[str, Apply]:
+        found = {}
+        for tile in (Tile(128, 128, 128, 8, 3), Tile(128, 128, 256, 8, 2)):
+            sizes = {"outputs": layer.outputs, "steps": -(-layer.columns // tile.k)}
+            launch = Launch(nvfp4_kernel, {2: _E4M3, 3: _E4M3}, **sizes, **tile.options)
+            found[str(tile)] = functools.partial(_apply, launch, tile, layer.dtype)
+        return found

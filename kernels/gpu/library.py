@@ -6,13 +6,18 @@ row scales. `_int_mm` wants more than 16 rows and multiples of 8; cuBLAS refuses
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
 
+from .. import switches
+from ..layer import Layer
 from ..reference import LowRank, Rows, RowScaled
 from ..spec import Segment
+from ..table import Apply, MatmulKernel
+from .kernel import Gpu, why_no_codes, why_only_triton
 
 Tensor = torch.Tensor
 Finish = Callable[[Tensor, Rows, RowScaled, Tensor | None, Tensor], None]
@@ -22,7 +27,7 @@ CHUNK = 1 << 26  # sums held at a time: in 32 bits, those of a video would be gi
 
 def aligned(tensor: Tensor) -> Tensor:
     """Contiguous at a multiple of 16 bytes, which wide loads need."""
-    if tensor.is_contiguous() and tensor.storage_offset() * tensor.element_size() % 16 == 0:
+    if tensor.is_contiguous() and not tensor.data_ptr() & 15:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -123,3 +128,66 @@ def nvfp4_mm(
         )
         del sums
     return add_low_rank(out, low_rank)
+
+
+class _Torch(MatmulKernel[Gpu]):
+    def unpacking(self, layer: Layer, matmul: Callable[..., Tensor]) -> Mapping[str, Apply]:
+        """A weight that is not stored in the matmul's type is unpacked whole before each call."""
+        codes, row_scaled = self.device.codes(layer.activations), self.device.row_scaled
+        return {"": lambda rows, matrix, *rest: matmul(rows, row_scaled(matrix, codes), *rest, layer.dtype)}
+
+
+class IntMm(_Torch):
+    name, activations = "int8_int_mm", ("int8",)
+
+    def refusal(self, layer: Layer) -> str | None:
+        gpu = self.device
+        lack = f"torch has no int8 matmul on {gpu.card.arch}" if gpu.card.needs_triton_mm else None
+        return why_no_codes(gpu, layer) or lack or why_only_triton(gpu)
+
+    def prepare(self, layer: Layer) -> Mapping[str, Apply]:
+        options = {"finish": self.device.finish, "contiguous": bool(self.device.contiguous)}
+        return self.unpacking(layer, functools.partial(unscaled_mm, **options))
+
+
+class RowwiseScaledMm(_Torch):
+    name, activations = "fp8_scaled_mm", ("fp8",)
+
+    def refusal(self, layer: Layer) -> str | None:
+        gpu = self.device
+        if why := why_no_codes(gpu, layer) or why_only_triton(gpu):
+            return why
+        if 0 < gpu.card.sm < 90 if gpu.tensorwise is None else gpu.tensorwise:
+            return f"{switches.TENSORWISE_FP8_MM} is on, as it is by default before sm_90"
+        return None if layer.dtype == torch.bfloat16 else "torch scales rows into bfloat16 only"
+
+    def prepare(self, layer: Layer) -> Mapping[str, Apply]:
+        return self.unpacking(layer, rowwise_mm)
+
+
+class TensorwiseScaledMm(_Torch):
+    name, activations = "fp8_scaled_mm_tensorwise", ("fp8",)
+
+    def refusal(self, layer: Layer) -> str | None:
+        gpu = self.device
+        if gpu.tensorwise is False and not RowwiseScaledMm(gpu).refusal(layer):
+            return f"{switches.TENSORWISE_FP8_MM} is off"
+        return why_no_codes(gpu, layer) or why_only_triton(gpu)
+
+    def prepare(self, layer: Layer) -> Mapping[str, Apply]:
+        return self.unpacking(layer, functools.partial(unscaled_mm, finish=self.device.finish))
+
+
+class Nvfp4ScaledMm(MatmulKernel[Gpu]):
+    name, activations = "nvfp4_scaled_mm", ("nvfp4",)
+
+    def refusal(self, layer: Layer) -> str | None:
+        gpu = self.device
+        if not gpu.card.nvfp4:
+            return f"{gpu.card.arch} has no nvfp4 matmul"
+        if layer.dtype != torch.bfloat16 and not gpu.why_no_dot():
+            return "its sums are rounded to bfloat16"
+        return why_only_triton(gpu)
+
+    def prepare(self, layer: Layer) -> Mapping[str, Apply]:
+        return {"": functools.partial(nvfp4_mm, dtype=layer.dtype, finish=self.device.finish)}

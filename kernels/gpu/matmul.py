@@ -1,16 +1,22 @@
 # mypy: allow-untyped-defs
 """The int8 and fp8 matmul, with scales, zero points, bias and the low-rank term in its epilogue."""
 
+import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from ..layer import Layer
 from ..reference import LowRank, Rows, RowScaled
+from ..spec import Matrix
+from ..table import Apply, MatmulKernel
 from . import library
 from .card import Card
+from .kernel import Gpu, why_no_codes
+from .launch import Launch, empty
 from .library import aligned
 
 _RANK_BLOCK = tl.constexpr(16)
@@ -27,6 +33,10 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}w{self.warps}s{self.stages}{'tma' if self.tma else ''}"
+
+    @property
+    def options(self) -> dict[str, int]:
+        return dict(BLOCK_M=self.m, BLOCK_N=self.n, BLOCK_K=self.k, num_warps=self.warps, num_stages=self.stages)
 
 
 def tiles_for(card: Card, codes: torch.dtype, columns: int, contiguous: bool) -> list[Tile]:
@@ -48,28 +58,32 @@ def tiles_for(card: Card, codes: torch.dtype, columns: int, contiguous: bool) ->
 
 
 def low_rank_arguments(low_rank: LowRank | None, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int]:
-    """Always two aligned pointers and a count of blocks, so that no rank, not even none, compiles a new kernel."""
-    if low_rank is None:
-        return out, out, 0
-    extra = -low_rank.up.shape[1] % _RANK_BLOCK.value
-    left, up = (F.pad(factor, (0, extra)) if extra else aligned(factor) for factor in low_rank)
-    return left, up, up.shape[1] // _RANK_BLOCK.value
+    """Always two aligned pointers and a rank, so that no rank, not even none, compiles a new kernel."""
+    return (out, out, 0) if low_rank is None else (aligned(low_rank.left), aligned(low_rank.up), low_rank.up.shape[1])
 
 
 @triton.jit
-def add_low_rank(result, left, up, token, output, rank_blocks):
-    rank = rank_blocks * _RANK_BLOCK
-    for block in tl.range(rank_blocks, num_stages=1):
-        at = block * _RANK_BLOCK + tl.arange(0, _RANK_BLOCK)
-        left_tile = tl.load(left + token.to(tl.int64)[:, None] * rank + at[None, :])
-        up_tile = tl.load(up + output.to(tl.int64)[None, :] * rank + at[:, None])
+def _add_ranks(result, left, up, token, output, rank):
+    for start in tl.range(0, rank, _RANK_BLOCK, num_stages=1):
+        at = start + tl.arange(0, _RANK_BLOCK)
+        left_tile = tl.load(left + token.to(tl.int64)[:, None] * rank + at[None, :], at[None, :] < rank, 0.0)
+        up_tile = tl.load(up + output.to(tl.int64)[None, :] * rank + at[:, None], at[:, None] < rank, 0.0)
         result = tl.dot(left_tile, up_tile, result, input_precision="ieee")
     return result
 
 
 @triton.jit
+def add_low_rank(result, left, up, token, output, rank):
+    """One of the two loops runs. In the first, the compiler knows that it can load eight factors at once."""
+    even = rank % 8 == 0
+    result = _add_ranks(result, left, up, token, output, tl.where(even, rank // 8, 0) * 8)
+    return _add_ranks(result, left, up, token, output, tl.where(even, 0, rank))
+
+
+@triton.jit
 def _scaled(sums, token, output, row_scales, totals, scales, zeros, bias):
-    result = sums.to(tl.float32) * tl.load(scales + output)[None, :] * tl.load(row_scales + token)[:, None]
+    result = sums.to(tl.float32) * tl.load(scales + output).to(tl.float32)[None, :]
+    result *= tl.load(row_scales + token)[:, None]
     if zeros is not None:
         result += tl.load(totals + token)[:, None] * tl.load(zeros + output)[None, :]
     if bias is not None:
@@ -92,9 +106,9 @@ def tile_corner(count, outputs, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     return (first + tl.program_id(0) % per_group % height) * BLOCK_M, tl.program_id(0) % per_group // height * BLOCK_N
 
 
-@triton.jit(do_not_specialize=["count", "rank_blocks"])
+@triton.jit(do_not_specialize=["count", "rank"])
 def matmul_kernel(
-    x, weight, row_scales, totals, scales, zeros, bias, out, left, up, rank_blocks,
+    x, weight, row_scales, totals, scales, zeros, bias, out, left, up, rank,
     count, outputs, columns, output_stride, column_stride,
     INTEGER: tl.constexpr, TMA: tl.constexpr, WHOLE_K: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -132,7 +146,7 @@ def matmul_kernel(
 
     result = _scaled(sums, token, output, row_scales, totals, scales, zeros, bias)
     if out.dtype.element_ty != tl.float32:
-        result = add_low_rank(result, left, up, token, output, rank_blocks)
+        result = add_low_rank(result, left, up, token, output, rank)
     store_tile(out, result, top + tl.arange(0, BLOCK_M), side + tl.arange(0, BLOCK_N), count, outputs)
 
 
@@ -151,41 +165,65 @@ def finish_kernel(
     store_tile(out, result, token, output, count, outputs)
 
 
-def matmul(
-    rows: Rows,
-    weight: RowScaled,
-    bias: torch.Tensor | None,
-    low_rank: LowRank | None,
-    dtype: torch.dtype,
-    *,
-    tile: Tile,
-    contiguous: bool = False,
-) -> torch.Tensor:
-    (count, columns), outputs = rows.codes.shape, len(weight.codes)
-    out = rows.scale.new_empty((count, outputs), dtype=dtype)
-    x = aligned(rows.codes)
-    codes = weight.codes.t().contiguous().t() if contiguous else aligned(weight.codes)
-    operands: tuple[object, object] = x, codes
-    if tile.tma:
-        from triton.tools.tensor_descriptor import TensorDescriptor
+class Int8(MatmulKernel[Gpu]):
+    """A weight that is not stored in the matmul's type is unpacked whole before each call."""
 
-        operands = (
-            TensorDescriptor(x, [count, columns], [columns, 1], [tile.m, tile.k]),
-            TensorDescriptor(codes, [outputs, columns], [columns, 1], [tile.n, tile.k]),
-        )
-    fused = dtype != torch.float32  # matrix instructions would round fp32 factors
-    matmul_kernel[(-(-count // tile.m) * -(-outputs // tile.n),)](
-        *operands, rows.scale, rows.total, weight.scale, weight.zero, bias, out,
-        *low_rank_arguments(low_rank if fused else None, out), count, outputs, columns, *codes.stride(),
-        INTEGER=x.dtype == torch.int8, TMA=tile.tma, WHOLE_K=tile.tma or columns % tile.k == 0,
-        BLOCK_M=tile.m, BLOCK_N=tile.n, BLOCK_K=tile.k, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
-    return out if fused else library.add_low_rank(out, low_rank)
+    name, activations = "int8_triton", ("int8",)
+
+    def refusal(self, layer: Layer) -> str | None:
+        return why_no_codes(self.device, layer) or self.device.why_no_dot()
+
+    def prepare(self, layer: Layer) -> Mapping[str, Apply]:
+        codes = self.device.codes(layer.activations)
+        contiguous = bool(self.device.contiguous) and codes == torch.int8
+        tiles = tiles_for(self.device.card, codes, layer.columns, contiguous)
+        return {str(tile): self._apply(layer, codes, tile, contiguous) for tile in tiles}
+
+    def _apply(self, layer: Layer, codes: torch.dtype, tile: Tile, contiguous: bool) -> Apply:
+        outputs, columns, dtype, across = layer.outputs, layer.columns, layer.dtype, -(-layer.outputs // tile.n)
+        in_place, row_scaled = layer.in_place(codes), self.device.row_scaled
+        fused = dtype != torch.float32  # matrix instructions would round fp32 factors
+        launch = Launch(
+            matmul_kernel, {} if tile.tma else {1: codes}, outputs=outputs, columns=columns,
+            output_stride=1 if contiguous else columns, column_stride=outputs if contiguous else 1,
+            INTEGER=codes == torch.int8, TMA=tile.tma, WHOLE_K=tile.tma or columns % tile.k == 0, **tile.options,
+        )  # fmt: skip
+
+        def apply(rows: Rows, matrix: Matrix, bias: torch.Tensor | None, low_rank: LowRank | None) -> torch.Tensor:
+            x, row_scales, totals = rows
+            weight, scale, zero = matrix[2:] if in_place else row_scaled(matrix, codes)
+            count = x.shape[0]
+            out = empty(x, (count, outputs), (outputs, 1), dtype)
+            left, up, rank = low_rank_arguments(low_rank if fused else None, out)
+            programs = -(-count // tile.m) * across
+            if tile.tma:
+                operands = _described(x, tile.m, tile.k), _described(weight.view(codes), tile.n, tile.k)
+                rest = row_scales, totals, scale, zero, bias, out, left, up
+                launch(programs, rest, rank, count, descriptors=operands)
+            else:
+                weight = weight.t().contiguous() if contiguous else weight
+                launch(programs, (x, weight, row_scales, totals, scale, zero, bias, out, left, up), rank, count)
+            return out if fused else library.add_low_rank(out, low_rank)
+
+        return apply
+
+
+class Fp8(Int8):
+    name, activations = "fp8_triton", ("fp8",)
+
+
+def _described(codes: torch.Tensor, rows: int, columns: int) -> object:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor(aligned(codes), list(codes.shape), [codes.shape[1], 1], [rows, columns])
+
+
+@functools.cache
+def _finisher(*_types: object) -> Launch:
+    return Launch(finish_kernel, BLOCK_M=16, BLOCK_N=256, num_warps=4)
 
 
 def finish(sums: torch.Tensor, rows: Rows, weight: RowScaled, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-    count, outputs = out.shape
-    finish_kernel[(-(-count // 16) * -(-outputs // 256),)](
-        sums, rows.scale, rows.total, weight.scale, weight.zero, bias, out, count, outputs, sums.stride(0),
-        BLOCK_M=16, BLOCK_N=256, num_warps=4,
-    )  # fmt: skip
+    (count, outputs), tensors = out.shape, (sums, rows.scale, rows.total, weight.scale, weight.zero, bias, out)
+    launch = _finisher(*(tensor is not None and tensor.dtype for tensor in tensors))
+    launch(-(-count // 16) * -(-outputs // 256), tensors, count, outputs, sums.stride(0))

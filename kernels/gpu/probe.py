@@ -98,7 +98,7 @@ def triton_problem(device: torch.device) -> Problem | None:
         with selected(device):
             _run_kernel(device)
     except Exception as error:
-        if out_of_memory(error):
+        if out_of_memory(error) or lost_context(error):
             raise
         return Problem(
             f"Triton {triton_version()} cannot run a kernel ({brief(error)})",
@@ -115,9 +115,9 @@ def _installed() -> str:
 
 
 def _run_kernel(device: torch.device) -> None:
-    from . import triton_backend
+    from .rounding import quantizer
 
     expected = torch.arange(-127, 128, dtype=torch.int8, device="cpu")[None]
-    rows = triton_backend.rounding.quantize_rows(expected.float().to(device), torch.int8, 0)
+    rows = quantizer(255, torch.int8, 0)(expected.float().to(device), None)
     if not torch.equal(rows.codes.cpu(), expected):
         raise RuntimeError("the test kernel gave a wrong result")

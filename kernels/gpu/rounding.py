@@ -7,12 +7,14 @@ every card, whatever its conversion instructions do.
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
 
-from ..reference import Rows, limit
+from ..reference import Quantizer, Rows, flat, limit
+from .launch import Launch, empty
 
 WIDEST_ROTATION = 1024
 _TINY = tl.constexpr(2.0**-126)
@@ -69,7 +71,7 @@ def _pair_sum(x, STRIDE: tl.constexpr):
 
 
 @triton.jit
-def _rotate(x, STAGES: tl.constexpr, BY_FOURS: tl.constexpr):
+def rotated(x, STAGES: tl.constexpr, BY_FOURS: tl.constexpr):
     """`hadamard.rotate` as butterflies, one for each factor of the Kronecker power."""
     for stage in tl.static_range(STAGES):
         if BY_FOURS:
@@ -92,7 +94,7 @@ def _smoothed(tile, smooth, column, columns):
 
 @triton.jit(do_not_specialize=["count"])
 def quantize_kernel(
-    x, smooth, codes, scales, totals, count, columns, batch_stride, row_stride, column_stride,
+    x, smooth, codes, scales, totals, count, batch_stride, row_stride, column_stride, columns,
     LIMIT: tl.constexpr, LOWEST: tl.constexpr, STAGES: tl.constexpr, BY_FOURS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -108,7 +110,7 @@ def quantize_kernel(
     for start in range(0, columns, BLOCK_K):
         column = start + tl.arange(0, BLOCK_K)[None, :]
         tile = tl.load(source + column.to(tl.int64) * column_stride, live[:, None] & (column < columns), 0.0)
-        largest = tl.maximum(largest, magnitude(_rotate(_smoothed(tile, smooth, column, columns), STAGES, BY_FOURS)))
+        largest = tl.maximum(largest, magnitude(rotated(_smoothed(tile, smooth, column, columns), STAGES, BY_FOURS)))
     scale = scale_for(tl.max(largest, 1), LIMIT)
 
     total = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
@@ -116,25 +118,69 @@ def quantize_kernel(
         column = start + tl.arange(0, BLOCK_K)[None, :]
         inside = live[:, None] & (column < columns)
         tile = tl.load(source + column.to(tl.int64) * column_stride, inside, 0.0)
-        tile = _rotate(_smoothed(tile, smooth, column, columns), STAGES, BY_FOURS)
+        tile = rotated(_smoothed(tile, smooth, column, columns), STAGES, BY_FOURS)
         code, value = round_codes(tile / scale[:, None], LOWEST)
         tl.store(codes + row[:, None] * columns + column, code, inside)
         total += value
     tl.store(scales + row, scale, live)
-    tl.store(totals + row, tl.sum(total, 1) * scale, live)
+    if totals is not None:
+        tl.store(totals + row, tl.sum(total, 1) * scale, live)
 
 
-def quantize_rows(x: torch.Tensor, dtype: torch.dtype, hadamard: int, smooth: torch.Tensor | None = None) -> Rows:
-    """`x` is [M, K], or [B, M, K] with any strides, such as an image with its channels moved last."""
-    batches, count, columns = (1, *x.shape) if x.ndim == 2 else x.shape
-    codes = x.new_empty((batches * count, columns), dtype=torch.uint8)
-    scale, total = (x.new_empty(len(codes), dtype=torch.float32) for _ in range(2))
+def rotation(hadamard: int) -> dict[str, int]:
+    """How `rotated` is told of a rotation."""
     by_fours = hadamard > 0 and hadamard.bit_length() % 2 == 1
-    block_k = max(abs(hadamard), min(power_of_two(columns), 1024 if x.stride(-1) == 1 else 32))
-    block_m = max(1, 1024 // block_k) if x.stride(-1) == 1 else 2048 // block_k
-    quantize_kernel[(batches * -(-count // block_m),)](
-        x, smooth, codes, scale, total, count, columns, 0 if x.ndim == 2 else x.stride(0), x.stride(-2), x.stride(-1),
-        **target(dtype), STAGES=max(0, hadamard.bit_length() - 1) >> by_fours, BY_FOURS=by_fours,
-        BLOCK_M=block_m, BLOCK_K=block_k, num_warps=4,
-    )  # fmt: skip
-    return Rows(codes.view(dtype), scale, total)
+    return {"STAGES": max(0, hadamard.bit_length() - 1) >> by_fours, "BY_FOURS": by_fours}
+
+
+def new_rows(like: torch.Tensor, count: int, columns: int, codes: torch.dtype, totals: bool) -> Rows:
+    scale = empty(like, (count,), (1,), torch.float32)
+    total = empty(like, (count,), (1,), torch.float32) if totals else scale
+    return Rows(empty(like, (count, columns), (columns, 1), codes), scale, total)
+
+
+def _launch(columns: int, codes: torch.dtype, hadamard: int, block_m: int, block_k: int, **strides: int) -> Launch:
+    sizes = {"columns": columns, "BLOCK_M": block_m, "BLOCK_K": block_k, **strides}
+    return Launch(quantize_kernel, {2: torch.uint8}, **target(codes), **rotation(hadamard), **sizes, num_warps=4)
+
+
+def quantizer(columns: int, codes: torch.dtype, hadamard: int, totals: bool = True) -> Quantizer:
+    """For inputs of one dtype, which all come with smoothing or all without."""
+    block_k = max(abs(hadamard), min(power_of_two(columns), 1024))
+    block_m = max(1, 1024 // block_k)
+    dense = _launch(columns, codes, hadamard, block_m, block_k, batch_stride=0, row_stride=columns, column_stride=1)
+    strided = _launch(columns, codes, hadamard, block_m, block_k, column_stride=1)
+
+    def quantize(x: torch.Tensor, smooth: torch.Tensor | None) -> Rows:
+        count = x.numel() // columns
+        rows = new_rows(x, count, columns, codes, totals)
+        written = rows.codes, rows.scale, rows.total if totals else None
+        if x.is_contiguous():
+            dense(-(-count // block_m), (x, smooth, *written), count)
+        else:
+            x = x if x.ndim == 3 and x.stride(2) == 1 else flat(x)[None]
+            (batches, count, _), (batch_stride, row_stride, _) = x.shape, x.stride()
+            batch_stride *= batches > 1
+            strided(batches * -(-count // block_m), (x, smooth, *written), count, batch_stride, row_stride)
+        return rows
+
+    return quantize
+
+
+def pixel_quantizer(channels: int, totals: bool) -> Callable[[torch.Tensor], Rows]:
+    """For images [B, channels, ...] of one dtype: a row of int8 for each pixel."""
+    by_rows, block_k = quantizer(channels, torch.int8, 0, totals), min(power_of_two(channels), 32)
+    block_m = 2048 // block_k
+    launch = _launch(channels, torch.int8, 0, block_m, block_k)
+
+    def quantize(image: torch.Tensor) -> Rows:
+        x = image.flatten(2)
+        (batches, _, count), (batch_stride, column_stride, row_stride) = x.shape, x.stride()
+        if column_stride == 1:
+            return by_rows(x.transpose(1, 2), None)
+        rows = new_rows(x, batches * count, channels, torch.int8, totals)
+        tensors = x, None, rows.codes, rows.scale, rows.total if totals else None
+        launch(batches * -(-count // block_m), tensors, count, batch_stride, row_stride, column_stride)
+        return rows
+
+    return quantize

@@ -6,18 +6,25 @@ They keep every size that selects compiled code, so the kernel that is checked i
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..encodings import encoding, value_range
-from ..reference import Backend, Geometry, LowRank, Rows, RowScaled, like_rows, limit, round_to
+from ..layer import Layer
+from ..packing import row_bytes
+from ..reference import Backend, LowRank, Rows, RowScaled, like_rows, limit, round_to
 from ..spec import Matrix, Segment, Spec
 from .tuning import Trial
 
 CPU = torch.device("cpu")
 _REFERENCE = Backend(CPU)
 _ROWS = 150  # more than one tile, and not a whole number of them
+_END = 272  # outputs, likewise
+_CODES = ("int8", "fp8")
 _TIMED_OUTPUTS = 1 << 25  # tuning happens while a model fills the card
 
 
@@ -45,11 +52,22 @@ class Random:
     def rows(self, count: int, columns: int, dtype: torch.dtype) -> Rows:
         return Rows(self.codes(count, columns, dtype), self.scales(count, size=1 / limit(dtype)), self.normal(count))
 
-    def matrix(self, like: Matrix, rows: int) -> Matrix:
-        size = like.columns**-0.5
-        scale = self.scales(rows, like.groups, size=size / value_range(like.encoding.name)[1]).to(like.scale.dtype)
-        zero = None if like.zero is None else self.scales(rows, like.groups, size=-size / 2).to(like.zero.dtype)
-        return like._replace(codes=self.bytes(rows, like.codes.shape[1]), scale=scale, zero=zero)
+    def matrix(self, layer: Layer) -> Matrix:
+        kind, rows, size = layer.encoding, layer.outputs, layer.columns**-0.5
+        shape = rows, layer.groups, *([2**kind.bits] if kind.kind == "codebook" else [])
+        scale = self.scales(*shape, size=size / value_range(kind.name)[1]).to(layer.scale_dtype)
+        zero = self.scales(*shape, size=-size / 2).to(layer.scale_dtype) if kind.has_zero_point else None
+        if kind.kind == "fp8":  # not any bytes, of which some are NaN
+            codes = self.codes(rows, layer.columns, getattr(torch, kind.name)).view(torch.uint8)
+        else:
+            codes = self.bytes(rows, row_bytes(layer.columns, kind.bits))
+        return Matrix(kind, layer.columns, codes, scale, zero)
+
+    def like(self, matrix: Matrix, rows: int) -> Matrix:
+        return self.matrix(Layer.of(matrix, "float", torch.float32, False)._replace(outputs=rows))
+
+    def bias(self, layer: Layer) -> torch.Tensor | None:
+        return self.normal(layer.outputs, dtype=layer.dtype) if layer.bias else None
 
     def direct_matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Matrix:
         codes = self.codes(rows, columns, dtype).view(torch.uint8)
@@ -82,11 +100,6 @@ def _on_cpu(value: Any) -> Any:
     return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
-def _like(count: int, most: int) -> int:
-    """At most about `most`, and a multiple of 16 only if `count` is: Triton compiles the two cases apart."""
-    return min(count, most + count % 16)
-
-
 def _same_rounding(actual: Rows | RowScaled, expected: Rows | RowScaled) -> bool:
     """A tie may round the other way. Some types have many ties, and an fp8 step is an eighth of the value."""
     if not _close(actual.codes, expected.codes, 2e-2 if expected.codes.dtype == torch.int8 else 8e-2):
@@ -94,78 +107,43 @@ def _same_rounding(actual: Rows | RowScaled, expected: Rows | RowScaled) -> bool
     return _close(actual.scale, expected.scale, 1e-4)
 
 
-def quantize_rows(x: torch.Tensor, dtype: torch.dtype, hadamard: int, smooth: torch.Tensor | None = None) -> Trial:
-    random = Random(x.device)
-    sample = random.normal(37, x.shape[1], dtype=x.dtype)
-    smooth = None if smooth is None else random.scales(x.shape[1], size=1.0)
-    expected = _REFERENCE.quantize_rows(sample.cpu(), dtype, hadamard, _on_cpu(smooth))
+def quantize_rows(
+    device: torch.device,
+    columns: int,
+    dtype: torch.dtype,
+    codes: torch.dtype,
+    hadamard: int,
+    smooth: bool,
+    totals: bool,
+) -> Trial:
+    random = Random(device)
+    sample, factors = random.normal(37, columns, dtype=dtype), random.scales(columns, size=1.0) if smooth else None
 
     def agrees(rows: Rows) -> bool:
-        return _same_rounding(rows, expected) and _close(rows.total, rows.codes.float().sum(1) * rows.scale)
+        return rows_agree(rows, _REFERENCE.quantize_rows(sample.cpu(), codes, hadamard, _on_cpu(factors)), totals)
 
-    return Trial((sample, dtype, hadamard, smooth), agrees)
+    return Trial((sample, factors), agrees)
+
+
+def rows_agree(rows: Rows, expected: Rows, totals: bool) -> bool:
+    return _same_rounding(rows, expected) and (not totals or _close(rows.total, rows.codes.float().sum(1) * rows.scale))
 
 
 def decode(like: Matrix, dtype: torch.dtype) -> Trial:
-    matrix = Random(like.codes.device).matrix(like, 37)
-    expected = _REFERENCE.decode(_on_cpu(matrix), dtype)
-    return Trial((matrix, dtype), lambda out: _close(out, expected))
+    matrix = Random(like.codes.device).like(like, 37)
+    return Trial((matrix,), lambda out: _close(out, _REFERENCE.decode(_on_cpu(matrix), dtype)))
 
 
 def row_scaled(like: Matrix, dtype: torch.dtype) -> Trial:
-    matrix = Random(like.codes.device).matrix(like, 37)
-    expected = _REFERENCE.row_scaled(_on_cpu(matrix), dtype)
+    matrix = Random(like.codes.device).like(like, 37)
 
     def agrees(weight: RowScaled) -> bool:
+        expected = _REFERENCE.row_scaled(_on_cpu(matrix), dtype)
         if weight.zero is None or expected.zero is None:
             return weight.zero is expected.zero and _same_rounding(weight, expected)
         return _close(weight.zero, expected.zero) and _same_rounding(weight, expected)
 
-    return Trial((matrix, dtype), agrees)
-
-
-def few_rows(x: torch.Tensor, like: Matrix, bias: torch.Tensor | None) -> Trial:
-    random, outputs = Random(x.device), _like(like.rows, 48)
-    sample, matrix = random.normal(19, like.columns, dtype=x.dtype), random.matrix(like, outputs)
-    shift = None if bias is None else random.normal(outputs, dtype=x.dtype)
-    arguments = (sample, matrix, shift, random.low_rank(len(sample), outputs, x.dtype))
-    expected = _REFERENCE.float_matmul(sample.cpu().float(), *map(_on_cpu, arguments[1:])).out
-    return Trial(arguments, lambda out: _close(out, expected), lambda _: (sample[:1], like, bias, None))
-
-
-def matmul(like: RowScaled, bias: torch.Tensor | None, dtype: torch.dtype) -> Trial:
-    random, (outputs, columns), kind = Random(like.codes.device), like.codes.shape, like.codes.dtype
-    weight = RowScaled(
-        random.codes(outputs, columns, kind),
-        random.scales(outputs, size=4 * columns**-0.5 / limit(kind)),
-        None if like.zero is None else random.normal(outputs),
-    )
-    rows, low_rank = random.rows(_ROWS, columns, kind), random.low_rank(_ROWS, outputs, dtype)
-    shift = None if bias is None else random.normal(outputs, dtype=dtype)
-    # Codes are exact in fp32, and in the narrower types that a user may have allowed torch to multiply it in.
-    expected = torch.cat([rows.codes.float() @ part.float().t() for part in weight.codes.split(512)], 1)
-    expected.mul_(rows.scale[:, None]).mul_(weight.scale).addmm_(low_rank.left.float(), low_rank.up.float().t())
-    if weight.zero is not None:
-        expected.addr_(rows.total, weight.zero)
-    if shift is not None:
-        expected += shift
-
-    def timed(count: int) -> tuple[Any, ...]:
-        count = min(count, max(1024, _TIMED_OUTPUTS // outputs // 256 * 256))
-        return random.rows(count, columns, kind), weight, shift, None, dtype
-
-    return Trial((rows, weight, shift, low_rank, dtype), lambda out: _close(out, expected), timed)
-
-
-def conv(x: torch.Tensor, like: Matrix, bias: torch.Tensor | None, geometry: Geometry) -> Trial:
-    random, outputs = Random(x.device), _like(like.rows, 16)
-    reach = [d * (k - 1) + 1 + 3 * s for k, s, _, d in zip(*geometry[:4], strict=True)]
-    size = [max(1, n - 2 * p) for n, p in zip(reach, geometry.padding, strict=True)]  # four outputs each way
-    sample = random.normal(2, x.shape[1], *size, dtype=x.dtype)
-    shift = None if bias is None else random.normal(outputs, dtype=x.dtype)
-    arguments = (sample, random.matrix(like, outputs), shift, geometry)
-    expected = _REFERENCE.int8_conv(*map(_on_cpu, arguments)).out
-    return Trial(arguments, lambda out: _close(out, expected, 2e-2))
+    return Trial((matrix,), agrees)
 
 
 def round_blocks(x: torch.Tensor, spec: Spec) -> Trial:
@@ -178,19 +156,88 @@ def _decoded(segment: Segment) -> torch.Tensor:
     return _REFERENCE.decode(_on_cpu(segment.matrix), torch.float32)
 
 
-def block_matmul(like: Segment, bias: torch.Tensor | None, dtype: torch.dtype) -> Trial:
-    random, outputs = Random(like.planes["codes"].device), _like(like.spec.shape[0], 272)
-    rows = random.blocks(like_rows(like.spec, _ROWS))
-    weight = random.blocks(dataclasses.replace(like_rows(like.spec, outputs), block=like.spec.block))
-    shift, low_rank = (
-        None if bias is None else random.normal(outputs, dtype=dtype),
-        random.low_rank(_ROWS, outputs, dtype),
-    )
-    left, up = (factor.cpu().float() for factor in low_rank)
-    expected = _decoded(rows) @ _decoded(weight).t() + left @ up.t() + (0.0 if shift is None else shift.cpu())
+def for_layer(backend: Backend, layer: Layer) -> Trial:
+    """A made-up weight of the layer's own size. `backend` gives the steps, which have trials of their own."""
+    make = _conv if layer.geometry else _blocks if layer.spec else _codes if layer.activations in _CODES else _floats
+    return make(backend, layer, Random(backend.device))
+
+
+def _timed_rows(layer: Layer, count: int) -> int:
+    return 1 if layer.few else min(count, max(1024, _TIMED_OUTPUTS // layer.outputs // 256 * 256))
+
+
+def _ends_agree(out: torch.Tensor, product: Callable[[slice], torch.Tensor], arguments: Any, bound: float) -> bool:
+    """On the CPU, for the first and the last outputs. `product` gives theirs, without bias and low-rank term."""
+    (bias, (left, up)), outputs = map(_on_cpu, arguments[2:]), out.shape[1]
+    for span in {(0, min(outputs, _END)), (max(0, outputs - _END), outputs)}:
+        part = slice(*span)
+        expected = product(part) + left.float() @ up[part].float().t() + (0.0 if bias is None else bias[part])
+        if not _close(out[:, part], expected, bound):
+            return False
+    return True
+
+
+def _floats(backend: Backend, layer: Layer, random: Random) -> Trial:
+    count, dtype = 19 if layer.few else _ROWS, layer.dtype
+    x, matrix, bias = random.normal(count, layer.columns, dtype=dtype), random.matrix(layer), random.bias(layer)
+    arguments = x, matrix, bias, random.low_rank(count, layer.outputs, dtype)
+    whole = layer.activations == "int8_whole"
+
+    def product(part: slice) -> torch.Tensor:
+        weight = _on_cpu(matrix.narrow(part.start, part.stop))
+        if not whole:
+            return _REFERENCE.float_matmul(x.cpu().float(), weight, None, None).out
+        rows = _REFERENCE.quantize_rows(x.cpu(), torch.int8, layer.hadamard)
+        return _REFERENCE.matmul(rows, weight, None, None, torch.float32).out
 
     def timed(count: int) -> tuple[Any, ...]:
-        count = min(count, max(1024, _TIMED_OUTPUTS // like.spec.shape[0] // 256 * 256))
-        return random.blocks(like_rows(like.spec, count)), like, bias, None, dtype
+        return random.normal(_timed_rows(layer, count), layer.columns, dtype=dtype), matrix, bias, None
 
-    return Trial((rows, weight, shift, low_rank, dtype), lambda out: _close(out, expected), timed)
+    bound = 2e-2 if whole else 1e-2  # a kernel that rotates in 16 bits rounds some codes the other way
+    return Trial(arguments, lambda out: _ends_agree(out[0] if whole else out, product, arguments, bound), timed)
+
+
+def _codes(backend: Backend, layer: Layer, random: Random) -> Trial:
+    kind, matrix, bias = backend.codes(layer.activations), random.matrix(layer), random.bias(layer)
+    rows, low_rank = random.rows(_ROWS, layer.columns, kind), random.low_rank(_ROWS, layer.outputs, layer.dtype)
+
+    @functools.cache
+    def expected() -> torch.Tensor:
+        """Codes are exact in fp32, and in the narrower types that a user may have allowed torch to multiply it in."""
+        return Backend.matmul(backend, rows, matrix, bias, low_rank, torch.float32).out
+
+    def timed(count: int) -> tuple[Any, ...]:
+        return random.rows(_timed_rows(layer, count), layer.columns, kind), matrix, bias, None
+
+    return Trial((rows, matrix, bias, low_rank), lambda out: _close(out, expected()), timed)
+
+
+def _blocks(backend: Backend, layer: Layer, random: Random) -> Trial:
+    spec = layer.spec
+    assert spec is not None
+    rows, bias = random.blocks(like_rows(spec, _ROWS)), random.bias(layer)
+    weight = random.blocks(dataclasses.replace(like_rows(spec, layer.outputs), block=spec.block))
+    arguments = rows, weight, bias, random.low_rank(_ROWS, layer.outputs, layer.dtype)
+
+    def product(part: slice) -> torch.Tensor:
+        return _decoded(rows) @ _decoded(weight.take(part)).t()
+
+    def timed(count: int) -> tuple[Any, ...]:
+        return random.blocks(like_rows(spec, _timed_rows(layer, count))), weight, bias, None
+
+    return Trial(arguments, lambda out: _ends_agree(out, product, arguments, 1e-2), timed)
+
+
+def _conv(backend: Backend, layer: Layer, random: Random) -> Trial:
+    geometry = layer.geometry
+    assert geometry is not None
+    reach = [d * (k - 1) + 1 + 3 * s for k, s, _, d in zip(*geometry[:4], strict=True)]
+    size = [max(1, n - 2 * p) for n, p in zip(reach, geometry.padding, strict=True)]  # four outputs each way
+    x = random.normal(2, layer.columns // math.prod(geometry.kernel), *size, dtype=layer.dtype)
+    matrix, bias, start = random.matrix(layer), random.bias(layer), max(0, layer.outputs - 80)
+
+    def agrees(out: torch.Tensor) -> bool:
+        last = x, matrix.narrow(start, layer.outputs), None if bias is None else bias[start:], geometry
+        return _close(out[:, start:], _REFERENCE.int8_conv(*map(_on_cpu, last)).out, 2e-2)
+
+    return Trial((x, matrix, bias, None), agrees)

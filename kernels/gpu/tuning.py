@@ -14,7 +14,7 @@ import torch
 
 from ..store import remembered
 from .card import selected
-from .probe import brief, out_of_memory, warn_once
+from .probe import brief, lost_context, out_of_memory, warn_once
 
 T = TypeVar("T")
 
@@ -78,6 +78,8 @@ class Tuner:
         self._orders: dict[tuple[Any, ...], list[list[str]]] = {}  # for each bucket, the names, fastest first
         self._failures: dict[tuple[Any, ...], str] = {}
         self._strikes: dict[tuple[Any, ...], int] = {}  # failures in a row
+        self._warned: set[object] = set()  # kernels and keys
+        self._index = device.index if device.type == "cuda" else None
 
     def run(
         self,
@@ -91,24 +93,41 @@ class Tuner:
 
         `key` starts with the op's name and holds whatever selects other code. Candidates come safest first.
         """
-        with selected(self.device):
-            orders = self._orders.get(key) or self._decide(key, candidates, trial)
-            for name in orders[bucket(rows)]:
-                try:
-                    result = candidates[name](*arguments)
-                except Exception as error:  # cuBLAS, for one, refuses some row counts only
-                    if out_of_memory(error) or capturing(self.device):
-                        raise
-                    self._failures[key] = f"{name} failed ({brief(error)})"
-                    self._strikes[key, name] = self._strikes.get((key, name), 0) + 1
-                    if self._strikes[key, name] >= _STRIKES:
-                        orders[bucket(rows)] = [other for other in orders[bucket(rows)] if other != name]
-                else:
-                    if self._strikes:
-                        self._strikes.pop((key, name), None)
-                    return name, result
-        warn_once(f"Quench: {key[0]} falls back to a slower kernel on {self.device}: {self.failure(key)}.")
+        if self._index is not None and self._index != torch._C._cuda_getDevice():
+            with selected(self.device):
+                return self.run(key, candidates, trial, arguments, rows)
+        orders = self._orders.get(key) or self._decide(key, candidates, trial)
+        for name in orders[rows > _SHORT]:
+            try:
+                result = candidates[name](*arguments)
+            except Exception as error:  # cuBLAS, for one, refuses some row counts only
+                if capturing(self.device):
+                    raise
+                self._failed(key, name, error)
+                self._warn(name, key)
+                self._strikes[key, name] = self._strikes.get((key, name), 0) + 1
+                if self._strikes[key, name] >= _STRIKES:
+                    orders[bucket(rows)] = [other for other in orders[bucket(rows)] if other != name]
+            else:
+                if self._strikes:
+                    self._strikes.pop((key, name), None)
+                return name, result
+        if key in self._failures and key not in self._warned:
+            self._warn(key[0], key)
         return None
+
+    def _failed(self, key: tuple[Any, ...], name: str, error: Exception) -> None:
+        """Raises an error that is no verdict on a kernel, or after which no other could run."""
+        if out_of_memory(error) or lost_context(error):
+            raise error
+        self._failures[key] = f"{name} failed ({brief(error)})"
+
+    def _warn(self, name: str, key: tuple[Any, ...]) -> None:
+        """Once for a kernel, however many of its variants and layers fail."""
+        kernel = name.split(":")[0]
+        if kernel not in self._warned:
+            warn_once(f"Quench goes on with another kernel on {self.device}: {self.failure(key)}.")
+        self._warned |= {kernel, key}
 
     def failure(self, key: tuple[Any, ...]) -> str:
         return self._failures.get(key, "no kernel fits")
@@ -129,6 +148,8 @@ class Tuner:
             for name, kernel in candidates.items():
                 if not self._passes(key, name, functools.partial(_check, kernel, sample)):
                     usable.remove(name)
+                    if not any(other.split(":")[0] == name.split(":")[0] for other in usable):  # a tile may not fit
+                        self._warn(name, key)
             orders = [self._by_speed(key, {name: candidates[name] for name in usable}, sample, n) for n in BUCKET_ROWS]
             if not all(orders):
                 raise Undecided  # the cause may be a full disk, or something that the user will mend
@@ -137,6 +158,8 @@ class Tuner:
         try:
             orders = remembered(f"gpu {self.machine} {_source_digest()} {key} {usable}", measure, valid)
         except Exception as error:
+            if lost_context(error):
+                raise
             if not isinstance(error, Undecided) and not out_of_memory(error):  # the trial itself cannot run here
                 self._failures[key] = f"it could not be checked ({brief(error)})"
                 usable.clear()
@@ -160,9 +183,7 @@ class Tuner:
         try:
             call()
         except Exception as error:
-            if out_of_memory(error):
-                raise
-            self._failures[key] = f"{name} failed ({brief(error)})"
+            self._failed(key, name, error)
             return False
         return True
 

@@ -1,11 +1,12 @@
 # mypy: allow-untyped-defs
-"""Kernels that read packed weights (see packing.py): decode, unpack for a matmul, and multiply by a few rows.
+"""Kernels that read packed weights (see packing.py): decode them, or unpack them for a matmul.
 
 Codes are only ever loaded as bytes, so fp8 storage works on cards whose compiler refuses the type.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +15,10 @@ import triton.language as tl
 
 from ..encodings import Encoding, value_range
 from ..packing import padded_columns
-from ..reference import LowRank, RowScaled, is_direct
+from ..reference import RowScaled
 from ..spec import Matrix
-from .library import aligned
-from .matmul import add_low_rank, low_rank_arguments
-from .rounding import magnitude, power_of_two, round_codes, scale_for, target
+from .launch import Launch, empty
+from .rounding import magnitude, new_rows, power_of_two, round_codes, scale_for, target
 
 # Mantissa bits, exponent bias, and the highest code without its sign that is a number.
 _FP8 = {
@@ -29,13 +29,21 @@ _FP8 = {
 }
 
 
-def supported(kind: Encoding) -> bool:
-    return kind.bits <= 8 and kind.kind != "codebook" and kind.subnormals
+def refusal(kind: Encoding) -> str | None:
+    return (
+        None if kind.bits <= 8 and kind.kind != "codebook" and kind.subnormals else f"{kind.name} has no Triton kernel"
+    )
+
+
+def rescaling(kind: Encoding, groups: int, codes: torch.dtype) -> dict[str, Any]:
+    """The arguments of `row_scale` and `rescaled_tile` that describe the way from stored codes to a matmul's."""
+    low, high = value_range(kind.name)
+    return {"DIRECT": kind.fits(codes) and groups == 1, "LOW": low, "HIGH": high, **target(codes)}
 
 
 @functools.cache
-def _layout(kind: Encoding, columns: int, groups: int, block_k: int) -> dict[str, Any]:
-    """The arguments of `_codes` and `_weights` that describe a matrix."""
+def layout(kind: Encoding, columns: int, groups: int, block_k: int) -> dict[str, Any]:
+    """The arguments of `_codes` and `decoded_tile` that describe a matrix."""
     if kind.integer:
         flip = 128 if kind.name == "int8" else 0  # turns two's complement into an offset code
         number = (0, flip, flip or kind.offset, 0, 0.0)
@@ -108,7 +116,7 @@ def _per_column(plane, row, step, columns, groups, SPAN: tl.constexpr, BLOCK_K: 
 
 
 @triton.jit
-def _weights(
+def decoded_tile(
     codes, scales, zeros, row, step, columns, units, groups,
     BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -136,26 +144,20 @@ def decode_kernel(
     steps = tl.cdiv(columns, BLOCK_K)
     row, live = _block_rows(tl.program_id(0) // steps, count, BLOCK_N)
     step = tl.program_id(0) % steps
-    weight = _weights(codes, scales, zeros, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K)
+    weight = decoded_tile(codes, scales, zeros, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K)
     column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     tl.store(out + row[:, None] * columns + column, weight.to(out.dtype.element_ty), live[:, None] & (column < columns))
 
 
-@triton.jit(do_not_specialize=["count", "units"])
-def row_scaled_kernel(
-    codes, scales, zeros, out, out_scales, out_zeros, count, columns, units, groups,
-    BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr, DIRECT: tl.constexpr,
-    LOW: tl.constexpr, HIGH: tl.constexpr, LIMIT: tl.constexpr, LOWEST: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    """`Backend.row_scaled`. Codes take values from LOW to HIGH, which bounds a row without reading it."""
-    row, live = _block_rows(tl.program_id(0), count, BLOCK_N)
+@triton.jit
+def row_scale(
+    scales, zeros, row, groups, DIRECT: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, LIMIT: tl.constexpr
+):
+    """Codes take values from LOW to HIGH, which bounds a row without reading it."""
     if DIRECT:
         scale = tl.load(scales + row).to(tl.float32)
-        if zeros is not None:
-            tl.store(out_zeros + row, tl.load(zeros + row).to(tl.float32) + scale * (1 << (BITS - 1)), live)
     else:
-        largest = tl.zeros((BLOCK_N, 32), tl.int32)
+        largest = tl.zeros((row.shape[0], 32), tl.int32)
         for start in range(0, groups, 32):
             at = row[:, None] * groups + tl.minimum(start + tl.arange(0, 32), groups - 1)[None, :]
             size = tl.load(scales + at).to(tl.float32)
@@ -165,76 +167,78 @@ def row_scaled_kernel(
                 low, high = low + zero, high + zero
             largest = tl.maximum(largest, tl.maximum(magnitude(low), magnitude(high)))
         scale = scale_for(tl.max(largest, 1), LIMIT)
-    tl.store(out_scales + row, scale, live)
+    return scale
 
+
+@triton.jit
+def rescaled_tile(
+    codes, scales, zeros, scale, row, step, columns, units, groups,
+    BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr,
+    DIRECT: tl.constexpr, LOWEST: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Block `step` of each row as the bytes of int8 or fp8 codes, for the row's one `scale`."""
+    if DIRECT:
+        code = (_codes(codes, row, step, units, BITS, UNIT, BLOCK_K).to(tl.int32) - (1 << (BITS - 1))).to(tl.uint8)
+    else:
+        tile = decoded_tile(codes, scales, zeros, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K)
+        code, _ = round_codes(tile * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)[:, None], LOWEST)
+    return code
+
+
+@triton.jit(do_not_specialize=["count", "units"])
+def row_scaled_kernel(
+    codes, scales, zeros, out, out_scales, out_zeros, count, columns, units, groups,
+    BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr, DIRECT: tl.constexpr,
+    LOW: tl.constexpr, HIGH: tl.constexpr, LIMIT: tl.constexpr, LOWEST: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """`Backend.row_scaled`."""
+    row, live = _block_rows(tl.program_id(0), count, BLOCK_N)
+    scale = row_scale(scales, zeros, row, groups, DIRECT, LOW, HIGH, LIMIT)
+    tl.store(out_scales + row, scale, live)
+    if out_zeros is not None:
+        tl.store(out_zeros + row, tl.load(zeros + row).to(tl.float32) + scale * (1 << (BITS - 1)), live)
     for step in range(tl.cdiv(columns, BLOCK_K)):
-        if DIRECT:
-            code = (_codes(codes, row, step, units, BITS, UNIT, BLOCK_K).to(tl.int32) - (1 << (BITS - 1))).to(tl.uint8)
-        else:
-            tile = _weights(codes, scales, zeros, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K)
-            code, _ = round_codes(tile / scale[:, None], LOWEST)
+        code = rescaled_tile(
+            codes, scales, zeros, scale, row, step, columns, units, groups,
+            BITS, UNIT, SPAN, NUMBER, DIRECT, LOWEST, BLOCK_K,
+        )  # fmt: skip
         column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         tl.store(out + row[:, None] * columns + column, code, live[:, None] & (column < columns))
 
 
-@triton.jit(do_not_specialize=["count", "rank_blocks", "units"])
-def few_rows_kernel(
-    x, codes, scales, zeros, bias, out, left, up, rank_blocks, count, outputs, columns, units, groups,
-    BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    """x @ weight.T, unpacking on the way, so that only the packed bytes are read."""
-    row, live = _block_rows(tl.program_id(0), outputs, BLOCK_N)
-    token, present = _block_rows(tl.program_id(1), count, BLOCK_M)
-    result = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(tl.cdiv(columns, BLOCK_K)):
-        column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        tile = tl.load(x + token[:, None] * columns + column, present[:, None] & (column < columns), 0.0)
-        weight = _weights(codes, scales, zeros, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K)
-        result = tl.dot(tile, tl.trans(weight.to(tile.dtype)), result, input_precision="ieee")
-    result = add_low_rank(result, left, up, token, row, rank_blocks)
-    if bias is not None:
-        result += tl.load(bias + row).to(tl.float32)[None, :]
-    at = token[:, None] * outputs + row[None, :]
-    tl.store(out + at, result.to(out.dtype.element_ty), present[:, None] & live[None, :])
-
-
-def _blocks(matrix: Matrix) -> dict[str, Any]:
+def _blocks(like: Matrix) -> dict[str, Any]:
     """32 weights for each thread: one 16-byte load of 4-bit codes. Fewer where each needs its own address."""
-    block_k = max(32, min(power_of_two(matrix.columns), 512))
-    layout = _layout(matrix.encoding, matrix.columns, matrix.groups, block_k)
-    return {**layout, "BLOCK_N": 2048 // block_k, "num_warps": 4 if matrix.columns % 16 else 2}
+    block_k = max(32, min(power_of_two(like.columns), 512))
+    found = layout(like.encoding, like.columns, like.groups, block_k)
+    return {**found, "BLOCK_N": 2048 // block_k, "num_warps": 4 if like.columns % 16 else 2}
 
 
-def decode(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
-    out, blocks = matrix.codes.new_empty((matrix.rows, matrix.columns), dtype=dtype), _blocks(matrix)
-    programs = -(-matrix.rows // blocks["BLOCK_N"]) * -(-matrix.columns // blocks["BLOCK_K"])
-    decode_kernel[(programs,)](matrix.codes, matrix.scale, matrix.zero, out, matrix.rows, **blocks)
-    return out
+def decoder(like: Matrix, dtype: torch.dtype) -> Callable[[Matrix], torch.Tensor]:
+    """For matrices that differ from this one in their rows alone."""
+    blocks, columns = _blocks(like), like.columns
+    launch, height, across = Launch(decode_kernel, **blocks), blocks["BLOCK_N"], -(-columns // blocks["BLOCK_K"])
+
+    def decode(matrix: Matrix) -> torch.Tensor:
+        out = empty(matrix.codes, (matrix.rows, columns), (columns, 1), dtype)
+        launch(-(-matrix.rows // height) * across, (*matrix[2:], out), matrix.rows)
+        return out
+
+    return decode
 
 
-def row_scaled(matrix: Matrix, dtype: torch.dtype) -> RowScaled:
-    """Not for signed 8-bit codes that are direct: a matmul reads those where they are."""
-    direct, blocks = is_direct(matrix, dtype), _blocks(matrix)
-    codes = matrix.codes.new_empty((matrix.rows, matrix.columns))
-    scale = codes.new_empty(matrix.rows, dtype=torch.float32)
-    zero = torch.empty_like(scale) if direct and matrix.zero is not None else None
-    low, high = value_range(matrix.encoding.name)
-    row_scaled_kernel[(-(-matrix.rows // blocks["BLOCK_N"]),)](
-        matrix.codes, matrix.scale, matrix.zero, codes, scale, zero, matrix.rows,
-        DIRECT=direct, LOW=low, HIGH=high, **target(dtype), **blocks,
-    )  # fmt: skip
-    return RowScaled(codes.view(dtype), scale, zero)
+def unpacker(like: Matrix, dtype: torch.dtype) -> Callable[[Matrix], RowScaled]:
+    """The same for `row_scaled`. Not for signed 8-bit codes that are direct: a matmul reads those where they are."""
+    blocks, how, columns = _blocks(like), rescaling(like.encoding, like.groups, dtype), like.columns
+    launch, zeros = (
+        Launch(row_scaled_kernel, {3: torch.uint8}, **blocks, **how),
+        how["DIRECT"] and like.zero is not None,
+    )
 
+    def unpack(matrix: Matrix) -> RowScaled:
+        codes, scale, zero = new_rows(matrix.codes, matrix.rows, columns, dtype, zeros)
+        weight = RowScaled(codes, scale, zero if zeros else None)
+        launch(-(-matrix.rows // blocks["BLOCK_N"]), (*matrix[2:], *weight), matrix.rows)
+        return weight
 
-def few_rows_matmul(
-    x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, low_rank: LowRank | None
-) -> torch.Tensor:
-    """The narrowest tile of a matrix instruction, so that a single row still makes hundreds of programs."""
-    out = x.new_empty((len(x), matrix.rows))
-    layout = _layout(matrix.encoding, matrix.columns, matrix.groups, 32 if x.dtype == torch.float32 else 128)
-    few_rows_kernel[(-(-matrix.rows // 16), -(-len(x) // 16))](
-        aligned(x), matrix.codes, matrix.scale, matrix.zero, bias, out, *low_rank_arguments(low_rank, out),
-        len(x), matrix.rows, **layout, BLOCK_M=16, BLOCK_N=16, num_warps=2,
-    )  # fmt: skip
-    return out
+    return unpack

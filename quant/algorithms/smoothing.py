@@ -10,8 +10,8 @@ import dataclasses
 import torch
 
 from ...kernels.algorithms import TABLE
+from ...kernels.decoding import dense
 from ...kernels.dispatch import backend_for
-from ...kernels.ops import dense
 from ...kernels.spec import Spec
 from ..fitting.rounding import fit_segment
 from ..statistics import LayerStats

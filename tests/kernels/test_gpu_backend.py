@@ -11,12 +11,22 @@ from torch._subclasses import FakeTensorMode
 from comfyui_quench import QuenchError
 from comfyui_quench.kernels import dispatch, switches
 from comfyui_quench.kernels.gpu import backend as backend_module
-from comfyui_quench.kernels.gpu import library, probe, tuning
+from comfyui_quench.kernels.gpu import library, probe, trials, tuning
 from comfyui_quench.kernels.gpu.backend import GpuBackend
 from comfyui_quench.kernels.gpu.card import Card
-from comfyui_quench.kernels.reference import Backend, Geometry, LowRank, Rows, RowScaled
+from comfyui_quench.kernels.reference import Backend, Geometry, LowRank, Rows
 from support import ROOT
-from support.gpu import CAN_SCALE_ROWS, DEVICE, REAL, ROUNDING, Pinned, assert_close, make_matrix, needs_triton
+from support.gpu import (
+    CAN_SCALE_ROWS,
+    DEVICE,
+    REAL,
+    ROUNDING,
+    Pinned,
+    assert_close,
+    make_matrix,
+    matmul_candidates,
+    needs_triton,
+)
 
 CPU = torch.device("cpu")
 E4M3 = torch.float8_e4m3fn
@@ -43,7 +53,7 @@ def with_triton(arch):
 
 
 def kernels(backend, codes, dtype=torch.bfloat16):
-    return {name.split(":")[0] for name in backend.matmul_candidates(codes, dtype, 3072)}
+    return {name.split(":")[0] for name in matmul_candidates(backend, codes, dtype, 3072)}
 
 
 def clock(monkeypatch, *seconds):
@@ -142,11 +152,11 @@ def test_scaled_mm_passes_the_checks_that_torch_makes_for_cuda(arch, shape):
         return torch.zeros(out.shape, dtype=out.dtype)
 
     rows = Rows(torch.zeros(count, columns, dtype=backend.fp8_dtype), torch.ones(count), torch.ones(count))
-    weight = RowScaled(torch.zeros(outputs, columns, dtype=backend.fp8_dtype), torch.ones(outputs), None)
+    weight = trials.Random(CPU).direct_matrix(outputs, columns, backend.fp8_dtype)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "_scaled_mm", on_fake_cuda)
-        for kernel in backend.matmul_candidates(backend.fp8_dtype, torch.bfloat16, columns).values():
-            out = kernel(rows, weight, torch.ones(outputs, dtype=torch.bfloat16), None, torch.bfloat16)
+        for kernel in matmul_candidates(backend, backend.fp8_dtype, torch.bfloat16, columns).values():
+            out = kernel(rows, weight, torch.ones(outputs, dtype=torch.bfloat16), None)
             assert out.shape == (count, outputs) and out.is_contiguous()
     assert len(seen) == 2
     unpadded = torch.zeros(8, 8, dtype=E4M3)
@@ -168,7 +178,7 @@ def test_scaled_mm_passes_the_checks_that_torch_makes_for_cuda(arch, shape):
 def test_without_triton_results_equal_the_reference(monkeypatch, kernel, name, dtype, extras):
     backend = GpuBackend(DEVICE, Card.of(DEVICE) if REAL else Card("simulated", "sm_90"), MISSING)
     codes = torch.int8 if kernel == "int8_int_mm" else backend.fp8_dtype
-    if kernel not in backend.matmul_candidates(codes, dtype, 200):
+    if kernel not in matmul_candidates(backend, codes, dtype, 200):
         pytest.skip(f"this card does not use {kernel}")
     if kernel == "fp8_scaled_mm" and not CAN_SCALE_ROWS:
         pytest.skip("this torch takes row scales only on a GPU")

@@ -10,6 +10,7 @@ from comfyui_quench.kernels import dispatch, switches
 from comfyui_quench.kernels.gpu import library, probe, trials
 from comfyui_quench.kernels.gpu.backend import GpuBackend
 from comfyui_quench.kernels.gpu.card import Card
+from comfyui_quench.kernels.layer import Layer
 from comfyui_quench.kernels.reference import Backend, LowRank
 from comfyui_quench.kernels.spec import Segment
 from comfyui_quench.quant.algorithms import algorithm_spec
@@ -30,6 +31,10 @@ def backend_with(name, **options):
     if lack := backend.lacks(BLOCKS[name]):
         pytest.skip(lack)
     return backend
+
+
+def block_candidates(backend, spec, dtype):
+    return backend.candidates(Layer.stored_as(spec, BLOCKS[spec.algorithm], dtype, False))
 
 
 def blank(spec, make=empty):
@@ -80,7 +85,7 @@ def test_every_block_matmul_candidate(name, shape, dtype):
     low_rank = LowRank(torch.randn(70, 5, dtype=dtype), torch.randn(shape[0], 5, dtype=dtype))
     for packed, extras in ((whole.rows(0, shape[0]), (bias, low_rank)), (whole.rows(3, shape[0] + 3), (None, None))):
         expected = REFERENCE.block_matmul(x, packed.segments[0], *extras, torch.float32).out
-        for candidate in backend.block_candidates(packed.specs[0], dtype):
+        for candidate in block_candidates(backend, packed.specs[0], dtype):
             if REAL or "triton" in candidate:
                 backend.tuner, weight = Pinned(candidate), packed.to(DEVICE).segments[0]
                 ran = backend.block_matmul(x.to(DEVICE), weight, *(moved(part, DEVICE) for part in extras), dtype)
@@ -93,11 +98,12 @@ def test_every_block_matmul_candidate(name, shape, dtype):
 def test_the_check_before_first_use_passes_a_right_kernel_and_drops_a_wrong_one(name):
     backend, x = backend_with(name, tuned=True), uneven(32, 128).to(DEVICE)
     weight = packed_as(name, trained_like(16, 128)).to(DEVICE).segments[0]
-    key, right = next(iter(backend.block_candidates(weight.spec, x.dtype).items()))
-    backend.block_candidates = lambda *_: {key: right}
+    key, right = next(iter(block_candidates(backend, weight.spec, x.dtype).items()))
+    backend.candidates = lambda _: {key: right}
     assert backend.block_matmul(x, weight, None, None, x.dtype)[1:] == (f"{BLOCKS[name]}_triton", None)
     backend = backend_with(name, tuned=True)
-    backend.block_candidates = lambda *_: {"wrong": lambda *arguments: right(*arguments) * 1.05}
+    table, wrong = backend.candidates, {"wrong": lambda *arguments: right(*arguments) * 1.05}
+    backend.candidates = lambda layer: wrong if layer.spec else table(layer)
     ran = backend.block_matmul(x, weight, None, None, x.dtype)
     assert ran.kernel == "weight_only_triton" and f"{name} runs with float activations here: wrong failed" in ran.reason
     assert_close(ran.out, x @ backend.decode(weight.matrix, x.dtype).t(), 1e-3)
@@ -120,8 +126,9 @@ def test_torchs_fp4_matmul_gets_what_it_documents(monkeypatch):
 
     monkeypatch.setattr(torch, "_scaled_mm", simulated)
     monkeypatch.setattr(library, "CHUNK", 1)
-    trial = trials.block_matmul(packed_as("NVFP4", trained_like(133, 80)).segments[0], torch.ones(133), torch.bfloat16)
-    assert trial.agrees(library.nvfp4_mm(*trial.arguments, finish=library.finish))
+    spec = algorithm_spec("NVFP4", (133, 80), "linear")[0]
+    trial = trials.for_layer(REFERENCE, Layer.stored_as(spec, "nvfp4", torch.bfloat16, True))
+    assert trial.agrees(library.nvfp4_mm(*trial.arguments, torch.bfloat16, finish=library.finish))
 
 
 FP4 = r"kind::mxf4nvf4\.block_scale"
@@ -144,7 +151,7 @@ def test_machine_code(name, arch, instruction):
         assert len(built) == first, "no row count and no rank compiles anything new"
     assert_fit(built, arch)
     matmuls = [one for one in built if one.name == f"{BLOCKS[name]}_kernel"]
-    assert len(matmuls) == len(backend.block_candidates(weight.spec, torch.bfloat16))
+    assert len(matmuls) == len(block_candidates(backend, weight.spec, torch.bfloat16))
     for one in matmuls:
         assert re.search(instruction, one.code)
         assert "ptx" not in one.kernel.asm or "cp.async.cg" in one.code

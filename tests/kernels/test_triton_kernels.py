@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from comfyui_quench.kernels import gpu, ops
+from comfyui_quench.kernels import dispatch, gpu, ops
 from comfyui_quench.kernels.encodings import FP8_NAMES, encoding, value_table
 from comfyui_quench.kernels.hadamard import rotate
 from comfyui_quench.kernels.packing import pack
@@ -22,6 +22,7 @@ from support.gpu import (
     assert_close,
     make_backend,
     make_matrix,
+    matmul_candidates,
     moved,
     needs_triton,
     on_device,
@@ -143,8 +144,10 @@ def float_result(x, matrix, bias, low_rank):
 @on_device
 def test_float_matmul(name):
     backend = make_backend()
-    cases = [(1, 0, FLOATS[0]), (19, 5, FLOATS[-1]), (2, 0, FLOATS[1]), (33, 5, FLOATS[0])]
-    for (count, rank, dtype), (columns, group) in zip(cases, [*LAYOUTS[:2], (256, 32), LAYOUTS[0]], strict=True):
+    cases = [(1, 0, FLOATS[0]), (19, 5, FLOATS[-1]), (2, 0, FLOATS[1]), (33, 5, FLOATS[0]), (130, 24, FLOATS[1])]
+    for (count, rank, dtype), (columns, group) in zip(
+        cases, [*LAYOUTS[:2], (256, 32), LAYOUTS[0], (80, 16)], strict=True
+    ):
         x, matrix = randn(count, columns + 1, dtype=dtype)[:, 1:], make_matrix((19, columns), name, group)
         arguments = (x, matrix, randn(19, dtype=dtype) if rank else None, low_rank_for(count, 19, rank, dtype))
         ran = backend.float_matmul(*arguments)
@@ -174,7 +177,20 @@ def test_matmul(name):
     backend = make_backend()
     for (columns, group), dtype, rank in zip(LAYOUTS[:2], (FLOATS[0], FLOATS[-1]), (3, 20), strict=True):
         ran = check_matmul(backend, 33, make_matrix((11, columns), name, group), torch.int8, dtype, rank)
-        assert REAL or ran[1:] == ("int8_triton", None)
+        assert ran[1:] == ("int8_int_mm" if backend.why_no_dot() else "int8_triton", None)
+
+
+@pytest.mark.parametrize("name", [name for name in TYPES if name.values[0] != "int8"])
+@on_device
+def test_a_matmul_that_unpacks_on_its_way_equals_one_on_the_unpacked_weight(name):
+    backend = make_backend()
+    for codes, (columns, group), dtype in ((torch.int8, (80, -1), FLOATS[0]), (torch.int8, (144, 24), FLOATS[-1]),
+                                           (backend.fp8_dtype, (96, 32), FLOATS[1])):  # fmt: skip
+        kernel = "int8_triton_packed" if codes == torch.int8 else "fp8_triton_packed"
+        if not any(found.startswith(kernel) for found in matmul_candidates(backend, codes, dtype, columns, "uint4")):
+            pytest.skip(f"this card does not use {kernel}")
+        backend.tuner = Pinned(kernel)
+        assert check_matmul(backend, 33, make_matrix((67, columns), name, group), codes, dtype, 5).kernel == kernel
 
 
 @pytest.mark.parametrize("arch", ["real"] if REAL else ["sm_89", "sm_90", "gfx1030", "gfx1201", FNUZ_CARD])
@@ -183,10 +199,10 @@ def test_matmul(name):
 def test_every_matmul_candidate(arch, activations):
     backend = make_backend(arch)
     if backend.refusal(activations):
-        assert not backend.matmul_candidates(backend.fp8_dtype, FLOATS[-1], 144)
+        assert not matmul_candidates(backend, backend.fp8_dtype, FLOATS[-1], 144)
         return
     codes, name = (torch.int8, "uint8") if activations == "int8" else (backend.fp8_dtype, "float8_e4m3fn")
-    for candidate in backend.matmul_candidates(codes, FLOATS[-1], 144):
+    for candidate in matmul_candidates(backend, codes, FLOATS[-1], 144, name):
         if candidate == "fp8_scaled_mm" and not CAN_SCALE_ROWS:
             continue
         backend.tuner = Pinned(candidate)
@@ -262,6 +278,7 @@ def test_the_linear_op_with_rotation_low_rank_and_the_real_tuner(count, activati
     weight = fit(torch.randn(24, 64), [make_spec((24, 64), "linear", "uint4", 32, svd_rank=4, hadamard=True)])
     x, bias = randn(count, 64), randn(24)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatch, "backend_for", lambda device: backend)
         patch.setattr(ops, "backend_for", lambda device: backend)
         patch.setattr(gpu.tuning, "BUCKET_ROWS", (32, 33))
         patch.setattr(gpu.tuning, "best_times", lambda device, calls: range(len(calls)))
@@ -322,7 +339,7 @@ def test_rows_beyond_two_to_the_31_elements():
     x = randn(64, 1024, dtype=torch.float16).repeat(2**15 + 1, 1)
     rows = backend.quantize_rows(x, torch.int8, 0)
     del x
-    for candidate in backend.matmul_candidates(torch.int8, torch.float16, 1024):
+    for candidate in matmul_candidates(backend, torch.int8, torch.float16, 1024):
         backend.tuner = Pinned(candidate)
         out = backend.matmul(rows, matrix, None, None, torch.float16).out
         assert out[:64].any() and torch.equal(out[-64:], out[:64])

@@ -8,8 +8,8 @@ import torch
 
 from comfyui_quench.kernels.reference import Geometry, LowRank, Rows
 from comfyui_quench.quant.formats import WEIGHT_TYPES
-from support.gpu import needs_triton
-from support.gpu_targets import TARGETS, assert_fit, compiling, empty, empty_matrix
+from support.gpu import matmul_candidates, needs_triton
+from support.gpu_targets import TARGETS, EveryCandidate, assert_fit, compiling, empty, empty_matrix
 
 pytestmark = needs_triton
 
@@ -62,9 +62,10 @@ def test_every_matmul_candidate(arch):
             matrix = empty_matrix((WIDTH, WIDTH), name)
             backend.matmul(rows_of(4096, WIDTH, codes), matrix, empty(WIDTH), None, torch.bfloat16)
             assert_fit(built, arch)
-            ours = [name for name in backend.matmul_candidates(codes, torch.bfloat16, WIDTH) if "triton" in name]
+            ours = [name for name in matmul_candidates(backend, codes, torch.bfloat16, WIDTH) if "triton:" in name]
             assert len(named(built, "matmul")) == len(ours) and bool(ours) == bool(instruction)
             assert any(one.constants.get("TMA") for one in built) == (backend.card.sm >= 90)
+            assert all(re.search(instruction, one.code) for one in named(built, "packed_matmul"))
             for one in named(built, "matmul"):
                 assert re.search(instruction, one.code), one.constants
                 assert_pipelined(one, instruction)
@@ -85,6 +86,18 @@ def test_matmuls_at_odd_sizes_in_other_types_and_with_contiguous_weights(arch):
         assert re.search(int8_instruction(arch) if one.constants["INTEGER"] else TARGETS[arch].fp8, one.code)
 
 
+@pytest.mark.parametrize("arch", WITH_MATRIX_CORES)
+def test_matmuls_that_unpack_four_bits_on_their_way(arch):
+    with compiling(arch) as (backend, built):
+        backend.tuner = EveryCandidate("int8_triton_packed", "weight_only_triton:128")
+        matrix = empty_matrix((WIDTH, WIDTH), "uint4")
+        backend.matmul(rows_of(4096, WIDTH, torch.int8), matrix, empty(WIDTH), None, torch.bfloat16)
+        backend.float_matmul(empty(4096, WIDTH), matrix, empty(WIDTH), None)
+    assert_fit(built, arch)
+    assert {one.name for one in built} == {"packed_matmul_kernel", "weight_only_kernel"}
+    assert all(re.search(int8_instruction(arch), one.code) for one in named(built, "packed_matmul"))
+
+
 def unpack_every_way(backend, name, dtype=torch.bfloat16, shape=(WIDTH, WIDTH)):
     matrix = empty_matrix(shape, name)
     backend.float_matmul(empty(1, shape[1], dtype=dtype), matrix, empty(shape[0], dtype=dtype), None)
@@ -99,12 +112,12 @@ def test_activation_and_weight_kernels(arch):
         for name in ("uint4", "float8_e4m3fn"):
             unpack_every_way(backend, name)
     assert_fit(built, arch)
-    assert len(named(built, "few_rows")) == (2 if TARGETS[arch].half else 0)
+    assert len(named(built, "weight_only")) == (2 if TARGETS[arch].half else 0)
     for one in built:
         assert re.search(WIDE_LOAD, one.code), (one.name, one.constants)
         assert "f8E" not in one.kernel.asm["ttir"], "an fp8 type reached the compiler"
         assert not re.search(r"(mul|fma)\S*\.ftz|denorm_mode_32 [012]", one.code)  # fp8 subnormals decode as fp32 ones
-    for one in named(built, "few_rows"):
+    for one in named(built, "weight_only"):
         assert re.search(TARGETS[arch].half, one.code)
         assert "ptx" not in one.kernel.asm or "cp.async.cg" in one.code
 
@@ -185,7 +198,8 @@ def test_offsets_that_can_pass_two_to_the_31_are_multiplied_in_64_bits(arch):
         unpack_every_way(backend, "uint4")
     assert_fit(built, arch)
     assert {one.name for one in built} == {
-        f"{name}_kernel" for name in ("quantize", "matmul", "finish", "conv", "few_rows", "decode", "row_scaled")
+        f"{name}_kernel"
+        for name in ("quantize", "matmul", "packed_matmul", "finish", "conv", "weight_only", "decode", "row_scaled")
     }
     for one in built:
         # An offset into a matrix is a column of row numbers times a stride, and ends up added to a pointer.

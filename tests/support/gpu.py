@@ -138,6 +138,16 @@ def make_backend(arch="sm_89", tuned=False):
     return backend
 
 
+def matmul_candidates(backend, codes, dtype, columns, name=None):
+    """What the table offers for a square weight, by default one that is stored in the matmul's type."""
+    from comfyui_quench.kernels.encodings import encoding
+    from comfyui_quench.kernels.layer import Layer
+
+    kind = encoding(name or str(codes).removeprefix("torch."))
+    activations = "int8" if codes == torch.int8 else "fp8"
+    return backend.candidates(Layer(activations, kind, columns, columns, 1, torch.float32, dtype, False))
+
+
 def make_matrix(shape, dtype, group=0, kind="linear", device=DEVICE):
     from comfyui_quench.quant.fit import fit
     from comfyui_quench.quant.formats import make_spec

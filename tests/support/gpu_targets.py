@@ -72,9 +72,14 @@ class Built(NamedTuple):
         return registers, stack + local if stack + local and "LDL" in self.kernel.asm["sass"] else 0
 
 
-class _EveryCandidate:
+class EveryCandidate:
+    """In the tuner's place: runs all whose names start with one of `prefixes`."""
+
+    def __init__(self, *prefixes):
+        self.prefixes = prefixes or ""
+
     def run(self, key, candidates, trial, arguments, rows=0):
-        results = {name: kernel(*arguments) for name, kernel in candidates.items()}
+        results = {name: kernel(*arguments) for name, kernel in candidates.items() if name.startswith(self.prefixes)}
         return results.popitem()
 
 
@@ -96,7 +101,7 @@ def compiling(arch):
             built.append(Built(kernel, constants))
 
     backend = TritonBackend(META, card)
-    backend.tuner = _EveryCandidate()
+    backend.tuner = EveryCandidate()
     with mock.patch.object(driver, "_active", absent), mock.patch.object(JITFunction, "run", build):
         yield backend, built
 

@@ -1,0 +1,61 @@
+"""Launch a Triton kernel without Triton's binder, which takes longer than a small layer runs."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Tensor = torch.Tensor
+_Ready = tuple[Callable[..., None], tuple[object, ...], tuple[object, ...]]  # the launcher, its head and its tail
+
+
+def empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """On the device of `like`, which must be the current one. It skips the dispatcher, as Inductor's code does."""
+    if like.is_cuda:
+        return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
+    return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
+class Launch:
+    """A kernel whose arguments are tensors, then sizes that vary, then `fixed` ones. It runs on the current device.
+
+    Every call must bring tensors of the same dtypes, and None in the same places. `views` names the tensors, by
+    position, whose bytes the kernel reads as another type.
+    """
+
+    def __init__(self, function: Any, views: Mapping[int, torch.dtype] | None = None, **fixed: object) -> None:
+        self.function, self.views, self.fixed = function, views or {}, fixed
+        self._ready: dict[object, _Ready] = {}
+        self._hinted: list[int] = []  # the sizes on whose values Triton specializes
+
+    def __call__(
+        self, programs: int, tensors: Sequence[Tensor | None], *sizes: int, descriptors: Sequence[object] = ()
+    ) -> None:
+        """Tensor descriptors, if the kernel takes any, come before the tensors."""
+        pointers = [tensor if tensor is None else tensor.data_ptr() for tensor in tensors]
+        aligned = not functools.reduce(operator.or_, filter(None, pointers), 0) & 15
+        if self._ready and aligned:
+            device = torch._C._cuda_getDevice()
+            if ready := self._ready.get(self._key(device, sizes) if self._hinted else device):
+                stream = torch._C._cuda_getCurrentRawStream(device)
+                ready[0](programs, 1, 1, stream, *ready[1], *descriptors, *pointers, *sizes, *ready[2])
+                return
+        typed = [t.view(self.views[i]) if i in self.views and t is not None else t for i, t in enumerate(tensors)]
+        built = self.function[(programs,)](*descriptors, *typed, *sizes, **self.fixed)
+        # On AMD cards Triton also specializes on the size of each tensor's storage. The interpreter builds nothing.
+        if aligned and not torch.version.hip and hasattr(built, "packed_metadata"):
+            self._remember(built, len(descriptors) + len(tensors), sizes)
+
+    def _key(self, device: int, sizes: Sequence[int]) -> tuple[object, ...]:
+        return device, *[(sizes[i] == 1, sizes[i] & 15 == 0, sizes[i] >> 31 != 0) for i in self._hinted]
+
+    def _remember(self, built: Any, start: int, sizes: Sequence[int]) -> None:
+        rest, device = self.function.params[start:], torch._C._cuda_getDevice()
+        self._hinted = [index for index in range(len(sizes)) if not rest[index].do_not_specialize]
+        tail = tuple(self.fixed[parameter.name] for parameter in rest[len(sizes) :])
+        head = built.function, built.packed_metadata, None, None, None  # no launch metadata, and no hooks
+        self._ready[self._key(device, sizes) if self._hinted else device] = built.run, head, tail

@@ -1,0 +1,33 @@
+"""The GPU's rows of the table of kernels, safest first. All that take a layer are checked, and then timed."""
+
+from __future__ import annotations
+
+from ..table import MatmulKernel
+from . import kitchen, library
+from .kernel import Gpu
+
+
+def rows(with_triton: bool) -> list[type[MatmulKernel[Gpu]]]:
+    others = [
+        library.IntMm,
+        library.RowwiseScaledMm,
+        library.TensorwiseScaledMm,
+        library.Nvfp4ScaledMm,
+        kitchen.Matmul,
+        kitchen.WholeLayer,
+    ]
+    if not with_triton:
+        return others
+    from . import blocks, conv, matmul, packed
+
+    return [
+        matmul.Int8,
+        matmul.Fp8,
+        packed.Int8,
+        packed.Fp8,
+        packed.WeightOnly,
+        blocks.Fp8Block,
+        blocks.Nvfp4,
+        conv.Int8,
+        *others,
+    ]

@@ -1,0 +1,153 @@
+"""A layer's plan: its activations, its kernels and its sizes, worked out once. A call looks it up and launches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from .algorithms import BY_BLOCKS
+from .branch import Factors, unpack_branch
+from .decoding import dense, low_rank_factors, smoothed
+from .dispatch import activations_of, conv_activations
+from .hadamard import rotate
+from .layer import FEW_ROWS, Geometry, Layer
+from .reference import Backend, LowRank, Ran, Rows, flat
+from .spec import Matrix, Segment, Spec, load_specs, logical_shape, segments_of
+
+Tensor = torch.Tensor
+Rounding = tuple[torch.dtype, int]  # the type of an input's codes, and the rotation before them
+Rounded = dict[Rounding, Rows]  # what layers with one input share
+
+FEW_ROWS_REASON = f"fewer than {FEW_ROWS} rows run faster with float activations"
+
+
+class _Part:
+    """One segment of a linear weight."""
+
+    def __init__(
+        self, backend: Backend, spec: Spec, start: int, activations: str, dtype: torch.dtype, bias: bool, few: bool
+    ) -> None:
+        self.spec, self.start, self.dtype, self.wide = spec, start, dtype, backend.float_dtype(dtype)
+        self.activations, self.reason = activations_of(backend.device, activations, spec)
+        if few and self.activations != "float":
+            self.activations, self.reason = "float", FEW_ROWS_REASON
+        self.layer = layer = Layer.stored_as(spec, self.activations, dtype, bias)._replace(few=few)
+        self.matmul, self.backend, self.codes = backend.prepare(layer), backend, backend.codes(self.activations)
+        self.quantized, self.totals = self.activations in ("int8", "fp8"), layer.has_zero(self.codes)
+        self.rounding = (self.codes, spec.hadamard) if self.quantized and not spec.smooth else None
+        self._plain, self._zero = spec.block == 1 and "outer" not in spec.planes, "zero" in spec.planes
+        if self.quantized:
+            self._quantize = backend.quantizer(
+                layer.columns, dtype, self.codes, spec.hadamard, spec.smooth, self.totals
+            )
+            self._whole = self._steps
+        if self.rounding and self.activations == "int8":
+            whole = layer._replace(activations="int8_whole", hadamard=spec.hadamard)
+            self._whole = backend.prepare_whole(whole, self._steps)
+
+    def _steps(self, x: Tensor, matrix: Matrix, bias: Tensor | None, low_rank: LowRank | None) -> Ran:
+        return self.matmul(self._quantize(x, None), matrix, bias, low_rank)
+
+    def _segment(self, planes: Sequence[Tensor]) -> Segment:
+        return Segment(self.spec, dict(zip(self.spec.planes, planes, strict=True)))
+
+    def _low_rank(self, x: Tensor, planes: Sequence[Tensor], side: Factors | None) -> LowRank | None:
+        if self.spec.rank or side is None or side[0].shape[0] != self.layer.outputs or side[0].dtype != self.dtype:
+            side = low_rank_factors(self._segment(planes), side, self.start, self.dtype)
+        if side is None:
+            return None
+        if self.wide == self.dtype:
+            return LowRank(F.linear(flat(x), side[1]), side[0].contiguous())
+        return LowRank(F.linear(flat(x).to(self.wide), side[1].to(self.wide)).to(self.dtype), side[0].contiguous())
+
+    def __call__(
+        self, x: Tensor, planes: Sequence[Tensor], bias: Tensor | None, side: Factors | None, rounded: Rounded | None
+    ) -> Ran:
+        spec, layer = self.spec, self.layer
+        low_rank = self._low_rank(x, planes, side) if side or spec.rank else None
+        if self.activations in BY_BLOCKS:
+            segment = self._segment(planes)
+            return self.matmul(rotate(smoothed(flat(x), segment), spec.hadamard), segment, bias, low_rank)
+        if self._plain:
+            matrix = Matrix(layer.encoding, layer.columns, planes[0], planes[1], planes[2] if self._zero else None)
+        else:
+            matrix = self._segment(planes).matrix
+        if self.rounding is None:
+            if self.quantized:
+                return self.matmul(self._quantize(x, planes[-1]), matrix, bias, low_rank)
+            x = flat(x)
+            if spec.smooth or spec.hadamard:
+                x = rotate(smoothed(x, self._segment(planes)), spec.hadamard).to(self.dtype)
+            return self.matmul(x, matrix, bias, low_rank)
+        if rounded is None:  # a whole-layer kernel would add the low-rank term in a pass of its own
+            return (self._whole if low_rank is None else self._steps)(x, matrix, bias, low_rank)
+        if self.rounding not in rounded:
+            rounded[self.rounding] = self.backend.quantize_rows(flat(x), *self.rounding)
+        return self.matmul(rounded[self.rounding], matrix, bias, low_rank)
+
+
+class LinearPlan:
+    def __init__(
+        self, backend: Backend, specs: str, activations: str, dtype: torch.dtype, bias: bool, few: bool
+    ) -> None:
+        self.shape, self.parts, self.dtype = logical_shape(load_specs(specs)), list[_Part](), dtype
+        for spec in load_specs(specs):
+            start = sum(part.layer.outputs for part in self.parts)
+            self.parts.append(_Part(backend, spec, start, activations, dtype, bias, few))
+        self.rounding = self.parts[0].rounding
+        self.totals = any(part.totals for part in self.parts)
+        # Whether, without a side branch, it needs more of its input than the first part's `rounding`.
+        self.reads_floats = any(
+            part.rounding != self.rounding or not part.rounding or part.spec.rank for part in self.parts
+        )
+
+    def __call__(
+        self, x: Tensor, planes: Sequence[Tensor], bias: Tensor | None, branch: Tensor | None, rounded: Rounded | None
+    ) -> Ran:
+        """The result is [M, N]. With `rounded`, the input is quantized only if that lacks it, and is then added."""
+        side, first = unpack_branch(branch, self.shape), self.parts[0]
+        if bias is not None and (bias.dtype != self.dtype or not bias.is_contiguous()):
+            bias = bias.to(self.dtype).contiguous()
+        if len(self.parts) == 1:
+            ran = first(x, planes, bias, side, rounded)
+            return ran if first.reason is None else Ran(ran.out, ran.kernel, first.reason)
+        outputs, at, rounded = [], 0, {} if rounded is None else rounded
+        for part in self.parts:
+            shift = None if bias is None else bias[part.start : part.start + part.layer.outputs]
+            ran = part(x, planes[at : (at := at + len(part.spec.planes))], shift, side, rounded)
+            outputs.append(ran.out)
+        return Ran(torch.cat(outputs, 1), ran.kernel, first.reason or ran.reason)
+
+
+class ConvPlan:
+    def __init__(
+        self, backend: Backend, specs: str, activations: str, dtype: torch.dtype, bias: bool, *window: object
+    ) -> None:
+        """`window` is the stride, the padding, the dilation and the groups."""
+        self.backend, self.specs = backend, load_specs(specs)
+        self.shape, spec = logical_shape(self.specs), self.specs[0]
+        self.geometry = Geometry._make((self.shape[2:], *window))
+        activations, self.reason = conv_activations(backend.device, activations, spec.dtype)
+        layer = Layer.stored_as(spec, "int8_conv", dtype, bias)._replace(geometry=self.geometry)
+        self.int8 = None if activations == "float" else backend.prepare(layer)
+
+    def __call__(self, x: Tensor, planes: Sequence[Tensor], bias: Tensor | None, branch: Tensor | None) -> Ran:
+        backend, geometry = self.backend, self.geometry
+        segments, side = segments_of(self.specs, planes), unpack_branch(branch, self.shape)
+        bias = None if bias is None else bias.to(x.dtype).contiguous()
+        if self.int8 is None or not x.numel() or min(geometry.output_size(x.shape[2:])) < 1:
+            weight = dense(backend, segments, backend.float_dtype(x.dtype), side)
+            out = backend.float_conv(x, weight, bias, geometry)
+            return Ran(out, f"weight_only_{backend.name}", self.reason or backend.reason)
+        ran = self.int8(smoothed(x, segments[0]), segments[0].matrix, bias, None)
+        if factors := low_rank_factors(segments[0], side, 0, x.dtype):
+            left = backend.float_conv(x, factors[1].view(-1, *self.shape[1:]), None, geometry)
+            ran.out.flatten(2).baddbmm_(factors[0].expand(len(x), -1, -1), left.flatten(2))
+        return ran
+
+
+linear_plan = functools.cache(LinearPlan)
+conv_plan = functools.cache(ConvPlan)
