@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 GOALS = ("balanced", "fastest", "smallest", "closest")
 FP8 = "float8_e4m3fn"
-LADDERS = {  # the types that a goal accepts, best first; the first one that fits is taken
+LADDERS = {  # the types that a goal accepts, best first; the first that fits, or streams at no cost, is taken
     "balanced": ("int8", "int6", "uint5"),
     "fastest": ("int8", "int6", "uint5", "uint4"),
     "smallest": ("uint4",),
@@ -20,6 +20,15 @@ KEPT = "kept"  # the value of a setting that stays as the input MODEL has it
 OFF = "off"
 
 
+class Link(NamedTuple):
+    """What decides whether streaming hides behind the compute. All of it is rated, and none of it measured."""
+
+    bandwidth: float  # bytes a second, from RAM to the card
+    speed: float  # int8 operations a second
+    ram: int  # bytes for weights
+    pinnable: int
+
+
 @dataclass(frozen=True)
 class Machine:
     name: str
@@ -28,6 +37,7 @@ class Machine:
     no_int8: str | None = None  # why int8 activations are no gain here
     no_fp8: str | None = "it has no fp8 matmul"
     no_compiler: str | None = None
+    link: Link | None = None  # None where transfers cannot overlap the compute
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,8 @@ class Model:
     blocks: bool = True
     foreign: bool = False  # another pack has packed some of its weights
     settled: frozenset[str] = frozenset()  # the settings that earlier nodes made
+    operations: float = 0  # of one pass over a picture, at the least
+    largest_block: float = 0  # as a share of the weights
 
 
 class Choice(NamedTuple):
@@ -80,10 +92,10 @@ def _weights(goal: str, machine: Machine, model: Model) -> Choice:
     if goal == "fastest" and machine.no_int8 and not machine.no_fp8:
         ladder = (FP8, *ladder[1:])
     keeps = rounded and goal != "smallest" and (model.packed or goal == "closest")
-    if keeps and (goal == "closest" or _fits(machine, model.size)):
+    if keeps and (goal == "closest" or _runs_freely(machine, model, model.size)):
         return Choice(KEPT, "they are quantized already")
     ladder = ladder[1:] if keeps else ladder
-    dtype = next((each for each in ladder if _fits(machine, model.sizes[each])), ladder[-1])
+    dtype = next((each for each in ladder if _runs_freely(machine, model, model.sizes[each])), ladder[-1])
     if goal == "smallest":
         why = "the smallest type that keeps the picture"
     elif dtype == FP8:
@@ -91,8 +103,9 @@ def _weights(goal: str, machine: Machine, model: Model) -> Choice:
     elif dtype == "int8":
         why = "almost no change to the picture"
     else:
-        which = "this is the best type that does" if _fits(machine, model.sizes[dtype]) else f"{goal} goes no lower"
-        why = f"8 bits ({_size(model.sizes['int8'])}) do not fit, and {which}"
+        best = _runs_freely(machine, model, model.sizes[dtype])
+        which = "this is the best type that does not" if best else f"{goal} goes no lower"
+        why = f"8 bits ({_size(model.sizes['int8'])}) do not fit and would wait for streaming, and {which}"
     again = "; they were quantized already, so the two errors add up" if rounded else ""
     return Choice(dtype, f"{_size(model.size)} become {_size(model.sizes[dtype])}; {why}{again}")
 
@@ -141,7 +154,24 @@ def _offload(machine: Machine, model: Model, size: int) -> Choice:
     why = f"{_size(size)} exceed the {_size(machine.room)} that the card has for weights"
     if model.foreign or not model.blocks:
         return Choice(OFF, f"{why}, but only ComfyUI's own offload can move this model")
+    if times := _hidden_transfer(machine, model, size):
+        why += "; streaming the rest should take {:.0f} ms, behind {:.0f} ms or more of compute".format(*times)
     return Choice("blocks", why)
+
+
+def _runs_freely(machine: Machine, model: Model, size: int) -> bool:
+    return _fits(machine, size) or _hidden_transfer(machine, model, size) is not None
+
+
+def _hidden_transfer(machine: Machine, model: Model, size: int) -> tuple[float, float] | None:
+    """The milliseconds that a pass streams and computes for, unless it would wait for its weights."""
+    link = machine.link
+    if link is None or machine.room is None or model.foreign or not model.blocks:
+        return None
+    streamed = size - machine.room + 2 * model.largest_block * size  # two blocks' room goes to the buffers
+    transfer, compute = 1e3 * streamed / link.bandwidth, 1e3 * model.operations / link.speed
+    hides = transfer <= compute and size <= link.ram and streamed <= min(link.pinnable, size)
+    return (transfer, compute) if hides else None
 
 
 def _fits(machine: Machine, size: int) -> bool:

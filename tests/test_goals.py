@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from comfyui_quench.goals import FP8, GOALS, Decision, Machine, Model, decide
+from comfyui_quench.goals import FP8, GOALS, Decision, Link, Machine, Model, decide
 
 GB = 10**9
 
@@ -22,7 +22,10 @@ def sizes(weights):
 
 CPU = Machine("cpu", "cpu")
 SLOW_INT8 = card(80, no_int8="int8 is slow", no_fp8=None)
-FLUX = Model(24 * GB, sizes(12 * GB))
+FLUX = Model(24 * GB, sizes(12 * GB), operations=53e12, largest_block=0.03)
+QWEN = Model(41 * GB, sizes(20.5 * GB), operations=56e12, largest_block=0.017)
+RTX_4070 = Link(12e9, 165e12, 24 * GB, 16 * GB)
+RTX_5090 = RTX_4070._replace(speed=610e12)
 UNET = Model(5 * GB, sizes(2.5 * GB))
 FP8_FILE = replace(FLUX, size=12 * GB, bits=8)
 INT8_FILE = replace(FP8_FILE, packed=True)
@@ -38,6 +41,16 @@ TABLE = [
     ("balanced", card(8), FLUX, "uint5 auto blocks kept off"),
     ("balanced", card(7), FLUX, "uint5 auto blocks kept blocks"),
     ("balanced", card(0), FLUX, "uint5 auto blocks kept blocks"),
+    ("balanced", card(10, link=RTX_4070), FLUX, "int8 auto blocks kept blocks"),
+    ("fastest", card(10, link=RTX_4070), FLUX, "int8 auto blocks auto blocks"),
+    ("smallest", card(10, link=RTX_4070), FLUX, "uint4 auto blocks kept off"),
+    ("balanced", card(10, link=RTX_4070), INT8_FILE, "kept kept blocks kept blocks"),
+    ("balanced", card(10, link=RTX_4070), QWEN, "uint5 auto blocks kept blocks"),
+    ("balanced", card(6, link=RTX_4070), FLUX, "int6 auto blocks kept blocks"),
+    ("balanced", card(10, link=RTX_5090), FLUX, "int6 auto blocks kept off"),
+    ("balanced", card(10, link=RTX_4070._replace(ram=8 * GB)), FLUX, "int6 auto blocks kept off"),
+    ("balanced", card(10, link=RTX_4070._replace(pinnable=2 * GB)), FLUX, "int6 auto blocks kept off"),
+    ("balanced", card(10, link=RTX_4070), replace(FLUX, blocks=False), "int6 auto off kept off"),
     ("fastest", card(22), FLUX, "int8 auto blocks auto off"),
     ("fastest", card(7), FLUX, "uint4 auto blocks auto off"),
     ("fastest", card(3), FLUX, "uint4 auto blocks auto blocks"),
@@ -81,16 +94,23 @@ def test_choices(goal, machine, model, expected):
 def test_reasons_give_the_cause():
     decision = decide("balanced", card(7, no_int8="Triton is missing", no_compiler="pip install triton"), FP8_FILE)
     assert decision.weights.reason == (
-        "12.0 GB become 7.9 GB; 8 bits (12.0 GB) do not fit, and balanced goes no lower; "
+        "12.0 GB become 7.9 GB; 8 bits (12.0 GB) do not fit and would wait for streaming, and balanced goes no lower; "
         "they were quantized already, so the two errors add up"
     )
     assert "Triton is missing" in decision.matmul.reason and decision.compile.reason == "pip install triton"
     assert "7.9 GB exceed the 7.0 GB" in decision.offload.reason
+    streamed = decide("balanced", card(10, link=RTX_4070), FLUX).offload.reason
+    assert streamed.endswith("streaming the rest should take 227 ms, behind 321 ms or more of compute")
 
 
-@given(st.sampled_from(GOALS), st.sampled_from([FLUX, UNET, FP8_FILE, INT8_FILE, UINT4_FILE]), st.floats(0, 15))
-def test_more_room_never_costs_bits_and_only_what_does_not_fit_is_offloaded(goal, model, room):
-    tight, roomy = (decide(goal, card(each), model) for each in (room, room + 1))
+@given(
+    st.sampled_from(GOALS),
+    st.sampled_from([FLUX, UNET, FP8_FILE, INT8_FILE, UINT4_FILE]),
+    st.floats(0, 15),
+    st.sampled_from([None, RTX_4070]),
+)
+def test_more_room_never_costs_bits_and_only_what_does_not_fit_is_offloaded(goal, model, room, link):
+    tight, roomy = (decide(goal, card(each, link=link), model) for each in (room, room + 1))
     size, larger = (model.sizes.get(each.weights.value, model.size) for each in (tight, roomy))
     assert size <= larger <= model.size
     assert (tight.offload.value == "blocks") == (size > card(room).room)

@@ -25,7 +25,10 @@ from ...quant.selection import LayerInfo, select
 from .attention import OVERRIDE, set_attention
 from .compile import compile_model
 from .layers import HostStorage, host_layer_kind
-from .offload.feature import offload_model
+from .offload.choice import Limits
+from .offload.feature import offload_within
+from .offload.overlap import link_of, operations
+from .patcher import weight_bytes
 from .plan import change_plan, plan_of, set_feature
 from .quantize import is_readable, quantize_model
 from .record import KEY, Record, record_of
@@ -73,7 +76,7 @@ def _optimize(source: Any, goal: str) -> Any:
     if decision.attention.value != KEPT:
         out = set_attention(out, decision.attention.value)
     if decision.offload.value not in (KEPT, OFF):
-        out = offload_model(out, resident_blocks=_blocks_that_fit(out, machine.room or 0))
+        out = offload_within(out, Limits(room=machine.room or 0))
     out.set_attachments(_ATTACHMENT, Applied(goal, machine, model, decision, before, _carriers(out)))
     return out
 
@@ -106,7 +109,7 @@ def machine_of(patcher: Any) -> Machine:
     backend = backend_for(device)
     no_int8, no_fp8 = (backend.refusal(kind) or backend.why_not_auto(kind) for kind in ("int8", "fp8"))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return Machine(name, device.type, room_for(patcher), no_int8, no_fp8, missing_toolchain(device))
+    return Machine(name, device.type, room_for(patcher), no_int8, no_fp8, missing_toolchain(device), link_of(device))
 
 
 def room_for(patcher: Any) -> int | None:
@@ -120,15 +123,6 @@ def room_for(patcher: Any) -> int | None:
     working = patcher.memory_required((1, latent.latent_channels, *sides)) + management.extra_reserved_memory()
     total = management.get_total_memory(patcher.load_device)
     return max(0, int(total - max(working, management.minimum_inference_memory())))
-
-
-def _blocks_that_fit(patcher: Any, room: int) -> int:
-    """Beside the layers outside the blocks, and the two blocks that streaming takes."""
-    sizes = [
-        management.module_size(block) for block in find_blocks(patcher.get_model_object("diffusion_model")).values()
-    ]
-    spare = room - (patcher.model_size() - sum(sizes)) - 2 * max(sizes)
-    return max(0, spare * len(sizes) // sum(sizes))
 
 
 def _start(source: Any) -> tuple[Model, Any, set[str]]:
@@ -161,11 +155,17 @@ def _remove(patcher: Any, settings: set[str]) -> None:
 
 
 def _describe(patcher: Any) -> Model:
-    network, size = patcher.get_model_object("diffusion_model"), patcher.model_size()
+    network, size = patcher.get_model_object("diffusion_model"), weight_bytes(patcher)
     modules = {name: module for name, module in network.named_modules() if host_layer_kind(module)}
     weights = {name: weight for name, module in modules.items() if (weight := _plain_weight(module)) is not None}
     layers = {name: LayerInfo(str(host_layer_kind(modules[name])), tuple(w.shape)) for name, w in weights.items()}
-    facts: dict[str, Any] = {"blocks": bool(find_blocks(network)), "foreign": len(weights) < len(modules)}
+    blocks, latent = find_blocks(network).values(), patcher.get_model_object("latent_format")
+    facts: dict[str, Any] = {
+        "blocks": bool(blocks),
+        "foreign": len(weights) < len(modules),
+        "operations": operations(network, layers, _SIDE // latent.spacial_downscale_ratio),
+        "largest_block": max(map(management.module_size, blocks), default=0) / max(size, 1),
+    }
     specs = {dtype: select(layers, QuantOptions(dtype)).specs for dtype in TYPES}
     packed = [name for name in weights if isinstance(modules[name], HostStorage)]
     if not (chosen := packed or list(specs["int8"])):

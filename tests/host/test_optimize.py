@@ -186,10 +186,13 @@ def test_a_model_too_large_for_the_card(monkeypatch):
     assert chosen(optimize(source)) == "int6 auto off kept off"
     source = on_a_card(monkeypatch, source, sizes["uint5"] - 1)
     model = optimize(source)
-    assert chosen(model) == "uint5 auto off kept blocks" and 0 < plan_of(model).features["offload"].limits.blocks < 6
+    assert chosen(model) == "uint5 auto off kept blocks"
     assert torch.equal(sample(model), sample(quantize(build(), "uint5")))
     offload = report(model)["offload"]
-    assert offload["blocks_streamed"] and offload["resident_bytes"] + offload["buffer_bytes"] < sizes["uint5"]
+    assert (
+        0 < len(offload["blocks_streamed"]) < 6
+    assert offload["resident_bytes"] + offload["buffer_bytes"] < sizes["uint5"]
+    )
 
 
 def test_only_an_offload_that_it_chose_gives_way(monkeypatch):

@@ -36,6 +36,10 @@ def offload_model(source: Any, resident_blocks: int = 0, resident_gb: float = 0.
     whole_number("resident_blocks", resident_blocks, 0, "0 or a number of blocks")
     if not (isinstance(resident_gb, (int, float)) and 0 <= resident_gb < math.inf):
         raise QuenchError(f"resident_gb: {resident_gb!r} is not allowed. Use 0 or a size in gigabytes.")
+    return offload_within(source, Limits(resident_blocks, resident_gb))
+
+
+def offload_within(source: Any, limits: Limits) -> Any:
     if not find_blocks(source.get_model_object("diffusion_model")):
         raise QuenchError(
             "This model has no repeated blocks to stream. Remove Quench Offload: ComfyUI offloads by layer."
@@ -47,7 +51,7 @@ def offload_model(source: Any, resident_blocks: int = 0, resident_gb: float = 0.
     else:
         out = source.clone()
         out.patches_uuid = uuid.uuid4()  # so that the host loads the shared tree afresh
-    set_feature(out, "offload", Offload(Limits(resident_blocks, resident_gb)))
+    set_feature(out, "offload", Offload(limits))
     leave_blocks_out(out)
     return out
 
