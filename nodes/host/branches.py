@@ -5,13 +5,15 @@ It never asks one of its models to make room for another, so a tensor of torch's
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import comfy_aimdo.model_vbar as paging
 import comfy_aimdo.torch
 import torch
+from torch import nn
 
 from ...kernels.branch import branch_length
 from . import lora
@@ -25,13 +27,12 @@ _EVERYTHING = 1 << 62
 class PagedBranches:
     """The branches of one module tree for one set of LoRAs, in one range of addresses that never moves.
 
-    They are built on the card from the LoRAs' own tensors, and again only after an eviction. A sampler holds them for
-    its whole run; outside one, each layer does for its call.
+    They are built on the card from the LoRAs' own tensors, and again only after an eviction. Our wrapper holds them
+    for a call of the model; without it, each layer does for its own.
     """
 
     def __init__(self, loras: Loras, device: torch.device) -> None:
-        self.held = self.sampling = False
-        self.lent = False  # to a compiled block, which does not say when it is done
+        self.held = 0  # by how many
         self._device, self._identity, self._size = device, _identity(loras, device), 0
         self._places: weakref.WeakKeyDictionary[Any, tuple[int, list[lora.Patch]]] = weakref.WeakKeyDictionary()
         for layer, patches in loras.items():
@@ -42,6 +43,8 @@ class PagedBranches:
         self._pages = self._range.alloc(self._size)
         self._signature: object = None  # of the pages that were filled
         self._unpaged = False  # whether torch holds them, as no pages were to be had
+        for layer in loras:
+            layer.quench_pages = self
 
     def serves(self, loras: Loras, device: torch.device) -> bool:
         return self._identity == _identity(loras, device)
@@ -64,29 +67,48 @@ class PagedBranches:
                     paging.vbar_unpin(self._pages)
                     raise
             self._signature = signature
-        self.held = True
+        self.held += 1
 
     def release(self) -> None:
-        if self.held and not self._unpaged:
+        self.held -= 1
+        if not self.held and not self._unpaged:
             paging.vbar_unpin(self._pages)
-        self.held = self.lent = False
 
-    def evict(self) -> int:
-        """Returns the bytes that it freed: none while a sampler reads them."""
-        if self.sampling:
-            return 0
-        self.release()
-        freed = self.loaded_size()
+    def evict(self) -> None:
+        """Unless they are held."""
+        if not self.held:
+            self._range.free_memory(_EVERYTHING)
+            self._signature, self._unpaged = None, False
+            self._empty()
+
+    def detach(self) -> None:
+        """Take the LoRAs off the layers for good."""
         self._range.free_memory(_EVERYTHING)
-        self._signature, self._unpaged = None, False
+        self._empty()
+        for layer in self._places:
+            layer.quench_pages = None
+
+    def _empty(self) -> None:
         for layer in self._places:
             layer.quench_branch = lora.packed([], layer.weight, layer.weight.device)
-        return freed
 
     def _fill(self, buffer: torch.Tensor) -> None:
         for layer, (start, patches) in self._places.items():
             branch = lora.packed(patches, layer.weight, self._device)
             layer.quench_branch = buffer[start : start + branch.nbytes].view(branch.dtype).copy_(branch)
+
+
+@contextlib.contextmanager
+def holding_branches(model: nn.Module) -> Iterator[None]:
+    """Around a call of the model. Not around a run: between its steps, comfy-aimdo warns of every page that is held."""
+    if (pages := vars(model).get("quench_pages")) is None:
+        yield
+        return
+    pages.hold()
+    try:
+        yield
+    finally:
+        pages.release()
 
 
 def _identity(loras: Loras, device: torch.device) -> Hashable:

@@ -7,6 +7,7 @@ from typing import Any
 
 import comfy.ops
 import torch
+from comfy_aimdo import model_vbar
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
@@ -18,6 +19,9 @@ from ...quant.tree import frozen
 from . import lora
 from .branches import PagedBranches
 from .weights import LAYOUT, Exported, cut, moved, wrap
+
+Fetched = tuple[Any, torch.Tensor | None]  # a weight, packed unless a patch made it float, and a bias
+Loans = list[tuple[Callable[..., None], tuple[Any, ...]]]  # the calls that give back what a fetch has borrowed
 
 
 class HostStorage(Storage):
@@ -40,35 +44,57 @@ class HostStorage(Storage):
     def quench_fetch(self, device: torch.device, dtype: torch.dtype, borrow: bool = True) -> tuple[Operands, Any]:
         """`borrow` lets the host lend a transfer buffer, which its next fetch may overwrite."""
         comfy.ops.run_every_op()
-        weight, bias, token = self.weight, self.bias, None
+        weight, bias = self._parameters["weight"], self._parameters.get("bias")
         specs = weight._params.specs
-        if self.comfy_cast_weights or self.weight_function or self.bias_function:
-            weight, bias, *rest = comfy.ops.cast_bias_weight(
-                self, None, weight.dtype, device, dtype, borrow, compute_dtype=torch.float32, want_requant=True
-            )
-            token = rest[0] if borrow else None
-        if (pages := self.quench_pages) is not None and not pages.sampling:
+        loans: Loans = []
+        if self.weight_function or self.bias_function:
+            weight, bias = self._cast(device, dtype, borrow, loans)
+        elif self.comfy_cast_weights:
+            paged_in = self._paged_in(device, dtype, loans) if borrow and "_v" in self.__dict__ else None
+            weight, bias = paged_in or self._cast(device, dtype, borrow, loans)
+        if (pages := self.quench_pages) is not None and not pages.held:
             pages.hold()
-            pages.lent |= not borrow
+            loans.append((PagedBranches.release, (pages,)))
         branch = self.quench_branch
         if branch.device != device:
             branch = branch.to(device, non_blocking=device.type == "cuda")
-            if not any(self.quench_loras.values()) and self.quench_pages is None and not torch.compiler.is_compiling():
+            if pages is None and not any(self.quench_loras.values()) and not torch.compiler.is_compiling():
                 self.quench_branch = branch  # empty: it can stay, and no later call waits for a copy
         if not isinstance(weight, QuantizedTensor):
-            return Operands(specs, [], bias, branch, weight), token
+            return Operands(specs, [], bias, branch, weight), loans
         if torch.compiler.is_compiling():
-            return Operands(specs, cut(weight._qdata, weight._params.places), bias, branch), token
+            return Operands(specs, cut(weight._qdata, weight._params.places), bias, branch), loans
         # Kept on the tensor, not the layer, so that the views go when the host moves or replaces it.
         mode = "_quench_planes_inference" if torch.is_inference_mode_enabled() else "_quench_planes"
-        if mode not in vars(weight):
-            vars(weight)[mode] = [as_argument(plane) for plane in cut(weight._qdata, weight._params.places)]
-        return Operands(specs, vars(weight)[mode], bias, branch), token
+        if (planes := weight.__dict__.get(mode)) is None:
+            planes = weight.__dict__[mode] = [as_argument(plane) for plane in cut(weight._qdata, weight._params.places)]
+        return Operands(specs, planes, bias, branch), loans
 
-    def quench_release(self, token: Any) -> None:
-        comfy.ops.uncast_bias_weight(self, None, None, token)
-        if (pages := self.quench_pages) is not None and not pages.sampling and not pages.lent:
-            pages.release()
+    def quench_release(self, token: Loans) -> None:
+        for give_back, arguments in token:
+            give_back(*arguments)
+
+    def _cast(self, device: torch.device, dtype: torch.dtype, borrow: bool, loans: Loans) -> Fetched:
+        weight, bias, *rest = comfy.ops.cast_bias_weight(
+            self, None, self.weight.dtype, device, dtype, borrow, compute_dtype=torch.float32, want_requant=True
+        )
+        if borrow:
+            loans.append((comfy.ops.uncast_bias_weight, (self, None, None, rest[0])))
+        return weight, bias
+
+    def _paged_in(self, device: torch.device, dtype: torch.dtype, loans: Loans) -> Fetched | None:
+        """What the host's cast would give, much sooner, if dynamic VRAM still has the layer on the card."""
+        state = self.__dict__
+        if state["_v_signature"] is None or "_prefetch" in state or state["_v_weight"]._qdata.device != device:
+            return None
+        if (signature := model_vbar.vbar_fault(state["_v"])) is None:
+            return None
+        if not model_vbar.vbar_signature_compare(signature, state["_v_signature"]):
+            model_vbar.vbar_unpin(state["_v"])
+            return None
+        loans.append((model_vbar.vbar_unpin, (state["_v"],)))
+        bias = state["_v_bias"]
+        return state["_v_weight"], bias if bias is None or bias.dtype == dtype else bias.to(dtype)
 
     def quench_set_branch(self, source: str, patches: list[lora.Patch], device: torch.device) -> None:
         self.quench_loras = {**self.quench_loras, source: patches}

@@ -71,18 +71,6 @@ class KeepsCodes:
         clone.size = weight_bytes(self)
         return clone
 
-    def pre_run(self) -> None:
-        if (pages := self._pages) is not None:
-            pages.hold()
-            pages.sampling = True
-        super().pre_run()  # type: ignore[misc]
-
-    def cleanup(self) -> None:
-        if (pages := self._pages) is not None:
-            pages.sampling = False
-            pages.release()
-        super().cleanup()  # type: ignore[misc]
-
     def pin_weight_to_device(self, key: str) -> None:
         if (layer := self._quantized(key)) is None or (pin := pins.pin_of(layer)) is None:
             super().pin_weight_to_device(key)  # type: ignore[misc]
@@ -173,20 +161,13 @@ class KeepsCodes:
 
     def _page(self, loras: dict[Any, list[lora.Patch]]) -> None:
         """Like the host's own patches they stay attached after an unload, until a load brings others."""
-        old = self._pages
-        if old is not None and old.serves(loras, self.load_device):
-            return
-        sampling = old is not None and old.sampling
-        if old is not None:
-            old.sampling = False
-            old.evict()
-        new = vars(self.model)["quench_pages"] = PagedBranches(loras, self.load_device) if loras else None
-        for layer in self.model.modules() if old or new else ():
-            if isinstance(layer, HostStorage):
-                layer.quench_pages = new if layer in loras else None
-        if sampling and new is not None:
-            new.hold()
-            new.sampling = True
+        if (old := self._pages) is not None:
+            if old.serves(loras, self.load_device):
+                return
+            del self.model.quench_pages
+            old.detach()
+        if loras:
+            self.model.quench_pages = PagedBranches(loras, self.load_device)
 
     @contextlib.contextmanager
     def _holding_patches(self) -> Iterator[None]:

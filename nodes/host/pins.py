@@ -7,8 +7,8 @@ copy, and the host is handed the buffer as the copy that it would have made.
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections.abc import Iterator
 
 import comfy.memory_management as memory
 import comfy.model_management as management
@@ -18,6 +18,7 @@ from torch import nn
 from .layers import HostStorage
 
 SUBSET = "weights"  # of the host's pins: the one in which it looks first
+_HEADROOM = 1 << 30  # of its budget. It asks for a block's worth at a time, and unpins gigabytes when that fails
 
 
 class Pin:
@@ -84,19 +85,20 @@ def lend_pins(model: nn.Module) -> None:
             continue
         pins[SUBSET] = {"pin": whole, "registered": True, "lent": True}  # registered: the host is to leave it alone
         if has_room and not pin.pinned:
-            has_room = management.ensure_pin_registerable(pin.buffer.nbytes, evict_active=False) and pin.pin()
+            size = pin.buffer.nbytes + _HEADROOM
+            has_room = management.ensure_pin_registerable(size, evict_active=False) and pin.pin()
 
 
 def unpin_layers(model: nn.Module, size: float) -> int:
     """Unpin `size` bytes, or as many as there are, from the layers that need it least. Returns how many."""
     freed = 0
-    for layer in reversed(list(_packed_layers(model))) if size > 0 else ():
+    for layer in reversed(_packed_layers(model)) if size > 0 else ():
         if freed < size and (pin := vars(layer).get("quench_pin")) is not None:
             freed += pin.unpin()
     return freed
 
 
-def _packed_layers(model: nn.Module) -> Iterator[HostStorage]:
-    """First those without an address on the card, which are sent in every step."""
+def _packed_layers(model: nn.Module) -> list[HostStorage]:
+    """By how likely each is to be streamed: those without an address on the card, then from the highest down."""
     layers = [layer for layer in model.modules() if isinstance(layer, HostStorage)]
-    return iter(sorted(layers, key=lambda layer: vars(layer).get("_v", (None, 0))[1]))
+    return sorted(layers, key=lambda layer: vars(layer).get("_v", (None, 0))[1] or math.inf, reverse=True)

@@ -23,6 +23,7 @@ from ...compile.swap import swapped
 from ...kernels.trace import Trace, recording
 from ...quant.routing import Route, route
 from .blocks import ComfyHost
+from .branches import holding_branches
 from .features import ORDER, Call, Feature
 from .record import KEY, Record, record_of
 
@@ -52,6 +53,7 @@ class Plan:
         if self.compiler is not None and self.compiler.settings.replays:
             torch.compiler.cudagraph_mark_step_begin()
         with swapped(layout.kernels, layout.runners), recording(layout.trace), contextlib.ExitStack() as hooks:
+            hooks.enter_context(holding_branches(model))
             if self.compiler is not None and self.compiler.settings.nvtx and layout.eager != STOCK_COMPILES:
                 for handle in mark_layers(model.diffusion_model, () if layout.eager else layout.units):
                     hooks.callback(handle.remove)

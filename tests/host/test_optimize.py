@@ -189,10 +189,8 @@ def test_a_model_too_large_for_the_card(monkeypatch):
     assert chosen(model) == "uint5 auto off kept blocks"
     assert torch.equal(sample(model), sample(quantize(build(), "uint5")))
     offload = report(model)["offload"]
-    assert (
-        0 < len(offload["blocks_streamed"]) < 6
+    assert 0 < len(offload["blocks_streamed"]) < 6
     assert offload["resident_bytes"] + offload["buffer_bytes"] < sizes["uint5"]
-    )
 
 
 def test_only_an_offload_that_it_chose_gives_way(monkeypatch):
