@@ -70,6 +70,7 @@ DRIVER cuDriverGetVersion(int* version) { return answer(version, card::cuda_vers
 DRIVER cuDeviceGetCount(int* count) { return answer(count, 1); }
 DRIVER cuDeviceGet(CUdevice* device, int) { return answer(device, 0); }
 DRIVER cuCtxGetDevice(CUdevice* device) { return answer(device, 0); }
+DRIVER cuCtxGetDevice_v2(CUdevice* device, CUcontext) { return answer(device, 0); }
 DRIVER cuCtxGetCurrent(CUcontext* context) { return answer(context, 8); }
 DRIVER cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return answer(context, 8); }
 DRIVER cuDeviceTotalMem(size_t* bytes, CUdevice) { return answer(bytes, card::total_bytes()); }
