@@ -78,6 +78,7 @@ def _compile(folder):
     wanted = symbols("-D", "--undefined-only", *(_package("torch") / "lib" / name for name in _CALLERS))
     wanted |= set(re.findall(r"CUresult +(\w+) *\(", call("g++", "-E", cuda_home() / "include" / "cuda.h")))
     rest = {name for name in wanted if _REPLACED.match(name)}
-    rest -= symbols("--defined-only", *objects)
+    defined = symbols("--defined-only", *objects)
+    rest -= defined | {f"{name}_v2" for name in defined}  # cuGetProcAddress would prefer it to the working one
     (folder / "rest.c").write_text("".join(f"int {name}() {{ return 0; }}\n" for name in sorted(rest)))
     call("g++", "-fPIC", "-shared", f"-Wl,-soname,{LIBRARY}", *objects, "-xc", "rest.c", "-o", LIBRARY, "-ldl")

@@ -140,7 +140,6 @@ DRIVER cuEventRecord(CUevent event, CUstream stream) { return result(card::recor
 DRIVER cuEventSynchronize(CUevent event) { return result(card::wait_for_event(event)); }
 DRIVER cuStreamSynchronize(CUstream stream) { return result(card::wait_for_stream(stream)); }
 DRIVER cuCtxSynchronize() { return result(card::wait_for_device()); }
-DRIVER cuCtxSynchronize_v2(CUcontext) { return result(card::wait_for_device()); }
 
 // Kernels. A function's handle is its name.
 
