@@ -14,8 +14,9 @@ from comfyui_quench.cli.bench_timing import Contender, Limits, race, race_table,
 from comfyui_quench.cli.bench_work import block_work, quantized
 from comfyui_quench.kernels.attention import trials
 from comfyui_quench.kernels.attention.choice import KERNELS, probe
-from comfyui_quench.kernels.attention.kernel import Inputs, sdpa
+from comfyui_quench.kernels.attention.kernel import Inputs
 from comfyui_quench.kernels.attention.ops import attention
+from comfyui_quench.kernels.attention.pytorch import sdpa
 
 
 class OnQuench(torch.nn.Module):

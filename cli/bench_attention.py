@@ -9,7 +9,7 @@ from torch import nn
 
 from ..kernels.attention import trials
 from ..kernels.attention.choice import KERNELS, choose, probe
-from ..kernels.attention.kernel import Inputs, Kernel
+from ..kernels.attention.kernel import Apply, Inputs, Kernel
 from ..kernels.attention.ops import attention
 from ..kernels.trace import record
 from .bench_timing import Contender, Limits, race, summarize
@@ -23,12 +23,15 @@ class Attend(nn.Module):
     def __init__(self, kernel: Kernel | None = None) -> None:
         super().__init__()
         self.kernel = kernel
+        self.prepared: Apply | None = None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.kernel is None:
             return attention(q, k, v, None, None, "sdpa", False)
         record("attention", self.kernel.name, None)
-        return self.kernel(Inputs(q, k, v, None, q.shape[3] ** -0.5))
+        x = Inputs(q, k, v, None, q.shape[3] ** -0.5)
+        self.prepared = self.prepared or self.kernel.prepare(x)
+        return self.prepared(x).contiguous()
 
 
 def shapes(device: torch.device, quick: bool) -> list[Shape]:
@@ -40,14 +43,15 @@ def shapes(device: torch.device, quick: bool) -> list[Shape]:
 
 def measure(shape: Shape, device: torch.device, dtype: torch.dtype, limits: Limits) -> dict[str, Any]:
     heads, queries, keys, width = shape
-    inputs = trials.made_up(device, dtype, heads, heads, queries, keys, width)[:3]
+    sample = trials.made_up(device, dtype, heads, heads, queries, keys, width)
+    inputs = sample[:3]
     by_head = zip(*(x.float().split(1, 1) for x in inputs), strict=True)  # unfused, all heads' scores would be large
     expected = torch.cat([Attend()(*head) for head in by_head], 2)
     contenders = [Contender(f"sdpa, {NAMES[dtype]}", Attend, dtype)]
     if device.type == "cpu":  # where models run in float32 unless told otherwise
         contenders.append(Contender("fp32", Attend, torch.float32))
     for backend in KERNELS:
-        if kernel := probe(device, backend).kernel:
+        if (kernel := probe(device, backend).kernel) and not kernel.refusal(sample):
             contenders.append(Contender(backend, Attend(kernel).eval, dtype))
     return {
         "kind": "attention",

@@ -22,9 +22,9 @@ class QuenchAttention(io.ComfyNode):
                 choice(
                     "backend",
                     BACKENDS,
-                    "auto: the fastest that works on this device, measured once. sdpa: PyTorch's. quench: int8 on a "
-                    "GPU and int16 on a CPU, with nothing to build. sage, flash: SageAttention or FlashAttention, if "
-                    "installed.",
+                    "auto: the fastest that works on this device, timed once against ComfyUI's own. sdpa: PyTorch's. "
+                    "quench: int8 on a GPU and int16 on a CPU, with nothing to build. sage, flash: SageAttention or "
+                    "FlashAttention, if installed. kitchen: comfy-kitchen's int8, which comes with ComfyUI.",
                     advanced=False,
                 ),
             ],

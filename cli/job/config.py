@@ -28,7 +28,7 @@ WEIGHT_TYPES = (
     *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"),
 )
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-ATTENTION = ("VANILLA", "TRTLLM", "auto", "quench", "sage", "flash")
+ATTENTION = ("VANILLA", "TRTLLM", "auto", "quench", "sage", "flash", "kitchen")
 PARALLEL = ("cfg_size", "ulysses_size", "ring_size", "tp_size", "fsdp_size", "dp_size")
 
 _COMPONENTS = (

@@ -1,3 +1,3 @@
 """Attention: one op, the kernels behind it, and the choice among them. Importing this package loads nothing."""
 
-BACKENDS = ("auto", "sdpa", "quench", "sage", "flash")
+BACKENDS = ("auto", "sdpa", "quench", "sage", "flash", "kitchen")

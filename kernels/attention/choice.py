@@ -1,4 +1,4 @@
-"""Which attention backends work on a device, and which of them `auto` takes."""
+"""Which attention backends work on a device, and how they compare with the attention that would run without Quench."""
 
 from __future__ import annotations
 
@@ -15,20 +15,31 @@ from ..gpu.backend import GpuBackend
 from ..gpu.card import selected
 from ..gpu.tuning import best_times
 from ..store import remembered
-from . import BACKENDS, cpu, trials
-from .kernel import BOUND, Declined, Kernel, sdpa
-from .libraries import Flash, Sage
+from . import BACKENDS, table, trials
+from .kernel import BOUND, Declined, Kernel
+from .pytorch import sdpa
+from .trials import Form
 
 KERNELS = BACKENDS[2:]
-_MARGIN = 1.1  # by which a kernel must beat PyTorch's, so that noise does not decide
+MARGIN = 1.1  # by which a kernel must beat the stock one, so that noise does not decide
 _TRTLLM = (
     "TensorRT-LLM's attention is private to that project, and its arguments change between releases, so Quench does "
     "not call it. Choose quench for int8 attention, flash for FlashAttention, or sdpa."
 )
 
 
+class Stock(NamedTuple):
+    """What the program around Quench brings."""
+
+    sdpa: Kernel  # PyTorch's attention, as that program calls it
+    own: Kernel  # what it would have run, which may be the same
+
+
+PYTORCH = Stock(sdpa, sdpa)
+
+
 class Choice(NamedTuple):
-    backend: str
+    backend: str  # `host` if the stock attention stays
     reason: str
 
 
@@ -38,14 +49,14 @@ class Probe(NamedTuple):
     problem: str = ""  # why there is no kernel, with the remedy if there is one
 
 
-def choose(device: torch.device, backend: str) -> Choice:
+def choose(device: torch.device, backend: str, stock: Stock = PYTORCH) -> Choice:
     """Never `auto`. Raises QuenchError for a backend that was asked for and cannot run."""
     if backend.lower() == "trtllm":
         raise QuenchError(f"backend: {_TRTLLM}")
     if backend not in BACKENDS:
         raise QuenchError(f"backend: {backend!r} is none of {', '.join(BACKENDS)}.")
     if backend == "auto":
-        return _automatic(_indexed(device))
+        return _automatic(_indexed(device), stock)
     if backend != "sdpa" and (problem := probe(device, backend).problem):
         raise QuenchError(f"Attention backend {backend} cannot run on {device}: {problem}. Or choose auto or sdpa.")
     return Choice(backend, "it was asked for")
@@ -63,6 +74,46 @@ def probe(device: torch.device, backend: str) -> Probe:
     return _probe(_indexed(device), backend)
 
 
+def usual_form(device: torch.device) -> Form:
+    """The calls by which a device's choice is made: those of Flux, and shorter ones on a CPU."""
+    tokens = trials.MEDIUM if device.type == "cpu" else trials.LONG
+    return Form(device, dispatch.backend_for(device).float_dtype(torch.bfloat16), 128, tokens, tokens)
+
+
+def kernel_of(backend: str, device: torch.device, stock: Stock) -> Kernel | None:
+    return stock.sdpa if backend == "sdpa" else probe(device, backend).kernel
+
+
+def baseline(form: Form, stock: Stock) -> Kernel:
+    """The stock attention, unless it fails its trial."""
+    return stock.sdpa if stock.own is stock.sdpa or trials.verdict(stock.own, form).problem else stock.own
+
+
+@functools.cache
+def speedups(form: Form, stock: Stock) -> dict[str, float]:
+    """Over the baseline, fastest first, for each backend that `auto` may take. It changes the picture, so it is stored.
+
+    On a GPU, PyTorch's attention is none of them: the host or its user may have a reason against it, such as memory.
+    """
+    device, base = form.device, baseline(form, stock)
+    bound = max(BOUND, trials.verdict(base, form).error if base.rounds else 0)
+    kernels = {}
+    for backend in (*KERNELS, "sdpa") if device.type == "cpu" else KERNELS:
+        if (kernel := kernel_of(backend, device, stock)) is not None and kernel is not base:
+            error, problem = trials.verdict(kernel, form)
+            kernels |= {} if problem or error > bound else {backend: kernel}
+    if not kernels:
+        return {}
+    gpu = dispatch.backend_for(device)
+    machine = f"{gpu.card} torch {torch.__version__}" if isinstance(gpu, GpuBackend) else probes.machine()
+    found = remembered(
+        f"attention {machine} {form[1:]} {[(kernel.name, kernel.version) for kernel in (base, *kernels.values())]}",
+        lambda: {backend: _speedup(form, kernel, base) for backend, kernel in kernels.items()},
+        lambda stored: set(stored) == set(kernels) and all(isinstance(stored[name], float) for name in kernels),
+    )
+    return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+
 def _indexed(device: torch.device) -> torch.device:
     """One name for each device."""
     if device.type != "cuda":
@@ -70,65 +121,38 @@ def _indexed(device: torch.device) -> torch.device:
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
-def _usual_dtype(device: torch.device) -> torch.dtype:
-    return dispatch.backend_for(device).float_dtype(torch.bfloat16)
-
-
 @functools.cache
 def _probe(device: torch.device, backend: str) -> Probe:
     try:
-        kernel, sample = _create(device, backend), trials.odd(device, _usual_dtype(device))
-        error = trials.error(kernel(sample), sample)
+        kernel = table.create(backend, device)
     except Declined as why:
         return Probe(None, 0, str(why))
-    if error > kernel.bound:
-        return Probe(None, error, f"{kernel.name} gave a wrong result in a trial")
-    return Probe(kernel, error)
+    error, problem = trials.verdict(kernel, usual_form(device))
+    return Probe(None if problem else kernel, error, problem)
 
 
-def _create(device: torch.device, backend: str) -> Kernel:
-    if not isinstance(gpu := dispatch.backend_for(device), GpuBackend):
-        if backend == "quench" and device.type == "cpu":
-            return cpu.create()
-        raise Declined(f"it has no kernel for {device.type} devices")
-    if not (card := gpu.card).matrix_cores:
-        raise Declined(f"it needs an NVIDIA card from Ampere on, or AMD's RDNA3 or CDNA, and this is {card.arch}")
-    if backend != "quench":
-        return Sage() if backend == "sage" else Flash()
-    if gpu.problem:
-        raise Declined(gpu.problem.message)
-    from .gpu import TritonAttention
-
-    return TritonAttention(device, card)
+def _automatic(device: torch.device, stock: Stock) -> Choice:
+    form = usual_form(device)
+    found, base = speedups(form, stock), baseline(form, stock)
+    kept = "sdpa" if base is not stock.own or (base is stock.sdpa and device.type == "cpu") else "host"
+    if not found:
+        problem = probe(device, "quench").problem
+        return Choice(kept, f"quench cannot run: {problem}" if problem else "no other is exact enough")
+    best = next(iter(found))
+    reason = f"{best} ran at {found[best]:.2f}x the speed of {base.name} on this device"
+    return Choice(best, reason) if found[best] > MARGIN else Choice(kept, f"the best other, {reason}")
 
 
-@functools.cache
-def _automatic(device: torch.device) -> Choice:
-    found = {backend: probe(device, backend) for backend in KERNELS}
-    kernels = {backend: each.kernel for backend, each in found.items() if each.kernel and each.error <= BOUND}
-    if not kernels:
-        return Choice("sdpa", f"quench cannot run: {found['quench'].problem}")
-    gpu = dispatch.backend_for(device)
-    machine = f"{gpu.card} torch {torch.__version__}" if isinstance(gpu, GpuBackend) else probes.machine()
-    speedups = remembered(
-        f"attention {machine} {[(kernel.name, kernel.version) for kernel in kernels.values()]}",
-        lambda: {backend: _speedup(device, kernel) for backend, kernel in kernels.items()},
-        lambda stored: set(stored) == set(kernels) and all(isinstance(stored[name], float) for name in kernels),
-    )
-    best = max(speedups, key=speedups.get)
-    reason = f"{best} ran at {speedups[best]:.2f}x the speed of sdpa on this device"
-    return Choice(best, reason) if speedups[best] > _MARGIN else Choice("sdpa", f"the best other, {reason}")
-
-
-def _speedup(device: torch.device, kernel: Kernel) -> float:
-    heads, tokens = (1, 1024) if device.type == "cpu" else (24, 4096)
-    sample = trials.made_up(device, _usual_dtype(device), heads, heads, tokens, tokens, 128)
-    calls = functools.partial(kernel, sample), functools.partial(sdpa, sample)
-    if device.type == "cpu":
-        return probes.speedup(*calls)
+def _speedup(form: Form, kernel: Kernel, base: Kernel) -> float:
+    sample = form.timed()
     try:
-        with selected(device):
-            ours, theirs = best_times(device, calls)
-    except Declined:
+        ours, theirs = (functools.partial(each.prepare(sample), sample) for each in (kernel, base))
+        if form.device.type == "cpu":
+            return probes.speedup(ours, theirs)
+        with selected(form.device):
+            # The op joins the heads, which is a copy for a kernel that gives them apart.
+            times = best_times(form.device, [lambda: ours().contiguous(), lambda: theirs().contiguous()])
+    except Exception as failure:
+        trials.blame(kernel, failure, form.device)
         return 0.0
-    return theirs / ours
+    return times[1] / times[0]

@@ -11,7 +11,7 @@ import torch
 from ...errors import QuenchError
 from ..cpu import build
 from ..cpu.native import DTYPES, python_launcher, torch_launcher
-from .kernel import Declined, Inputs, Kernel, Tensor, dense_rows, require_many_tokens
+from .kernel import Declined, Inputs, Kernel, Tensor, dense_rows, length_refusal
 
 SOURCE = Path(__file__).with_name("attention.c")
 FEW_TOKENS = 16
@@ -41,14 +41,16 @@ class CpuAttention(Kernel):
         self._attend = library.quench_attend
         self._attend.argtypes = [ctypes.POINTER(_Problem), ctypes.c_int64]
 
+    def refusal(self, x: Inputs) -> str | None:
+        if x.q.dtype not in DTYPES:
+            return f"it does not take {str(x.q.dtype).removeprefix('torch.')}"
+        if x.q.shape[3] > _WIDEST:
+            return f"it takes heads up to {_WIDEST} wide, not {x.q.shape[3]}"
+        return length_refusal(x, FEW_TOKENS)
+
     def __call__(self, x: Inputs) -> Tensor:
-        require_many_tokens(x, FEW_TOKENS)
         q, k, v, mask = *map(dense_rows, x[:3]), x.additive_mask()
-        if q.dtype not in DTYPES:
-            raise Declined(f"it does not take {str(q.dtype).removeprefix('torch.')}")
         (batches, heads, queries, width), (_, key_heads, keys, value_width) = q.shape, v.shape
-        if width > _WIDEST:
-            raise Declined(f"it takes heads up to {_WIDEST} wide, not {width}")
         out = q.new_empty((batches, queries, heads, value_width))
         views = [_View() if t is None else _View(t.data_ptr(), t.stride()[:3]) for t in (q, k, v, mask)]
         sizes = batches, heads, key_heads, queries, keys, width, value_width, DTYPES[q.dtype]
@@ -57,7 +59,7 @@ class CpuAttention(Kernel):
         return out
 
 
-def create() -> CpuAttention:
+def create(device: torch.device) -> CpuAttention:
     causes = []
     for compiler in build.compilers():
         try:

@@ -133,15 +133,10 @@ def attention_kernel(
     tl.store(out + ((batch * queries + row) * heads + head) * WIDTH + channel, sums, inside)
 
 
-def mask_kind(x: Inputs) -> str:
-    """`keys` for a mask that is the same for all heads and queries."""
-    return "none" if x.mask is None else "keys" if x.mask.shape[1:3] == (1, 1) else "full"
-
-
 def attend(x: Inputs, tile: Tile, half_sums: bool) -> torch.Tensor:
     q, k, v = map(dense_rows, x[:3])
     (batches, heads, queries, width), (_, key_heads, keys, _) = q.shape, k.shape
-    mask, kind, scale = x.additive_mask(), mask_kind(x), x.scale * math.log2(math.e)
+    mask, kind, scale = x.additive_mask(), x.mask_kind(), x.scale * math.log2(math.e)
     mask_strides = (0, 0, 0) if mask is None else mask.stride()[:3]
     padded, block_d = -(-keys // _PADDING) * _PADDING, max(64, power_of_two(width))
     # Any vector would do for a mean, so its rounding to the inputs' type costs nothing.

@@ -1,12 +1,15 @@
-"""What every attention kernel takes and gives, and PyTorch's attention, which stands in where one declines."""
+"""What every attention kernel takes and gives. `table.py` lists them."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
+
+from .. import dispatch
+from ..gpu.backend import GpuBackend
 
 Tensor = torch.Tensor
 
@@ -23,6 +26,10 @@ class Inputs(NamedTuple):
     mask: Tensor | None  # four dimensions, any of which may be 1: of that type and added, or True for what takes part
     scale: float
 
+    def mask_kind(self) -> str:
+        """`keys` for a mask that is the same for all heads and queries."""
+        return "none" if self.mask is None else "keys" if self.mask.shape[1:3] == (1, 1) else "full"
+
     def additive_mask(self) -> Tensor | None:
         """Of the scores' full shape, without a copy for what is broadcast."""
         if (mask := self.mask) is None:
@@ -33,42 +40,55 @@ class Inputs(NamedTuple):
         return dense_rows(mask.expand(-1, -1, -1, keys)).expand(*self.q.shape[:3], keys)
 
 
+Apply = Callable[[Inputs], Tensor]
+
+
 class Declined(Exception):
-    """A kernel cannot take these inputs, or cannot run on this device. The text says why."""
+    """A kernel cannot run on this device, or cannot be prepared. The text says why."""
 
 
 class Kernel:
+    """One for each device. Making it raises Declined where it cannot run."""
+
     name: str  # in the report
     version = ""  # of whatever else decides its speed
     rounds = True  # whether it computes in less precision than its inputs have
     bound = BOUND  # an error above this shows that it is broken
 
+    def refusal(self, x: Inputs) -> str | None:
+        """Why it cannot take inputs of these shapes and types."""
+        return None
+
+    def prepare(self, x: Inputs) -> Apply:
+        """What to call for all inputs of these shapes, strides, types and scale. It keeps none of the tensors."""
+        return self
+
     def __call__(self, x: Inputs) -> Tensor:
-        """[batch, tokens, heads, width]. It leaves its inputs as they were, and may raise Declined."""
-        raise NotImplementedError
+        """[batch, tokens, heads, width]. It leaves its inputs as they were. A kernel defines this or `prepare`."""
+        return self.prepare(x)(x)
 
 
 def dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def sdpa(x: Inputs) -> Tensor:
-    q, k, v, mask, scale = x
-    if (group := q.shape[1] // k.shape[1]) > 1:  # not all of torch's fused kernels take grouped heads
-        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2)
+def gpu_backend(device: torch.device, matrix_cores: bool = True) -> GpuBackend:
+    """Raises Declined on any other device, and on a card without the `matrix_cores` that Triton can use."""
+    if not isinstance(gpu := dispatch.backend_for(device), GpuBackend):
+        raise Declined(f"it has no kernel for {device.type} devices")
+    if matrix_cores and not gpu.card.matrix_cores:
+        raise Declined(f"it needs an NVIDIA card from Ampere on, or AMD's RDNA3 or CDNA, and this is {gpu.card.arch}")
+    return gpu
 
 
-def require_half(x: Inputs, widest: int) -> None:
+def half_refusal(x: Inputs, widest: int) -> str | None:
     """What the GPU kernels have in common."""
     if x.q.dtype not in (torch.float16, torch.bfloat16):
-        raise Declined(f"it takes float16 and bfloat16, not {str(x.q.dtype).removeprefix('torch.')}")
+        return f"it takes float16 and bfloat16, not {str(x.q.dtype).removeprefix('torch.')}"
     if x.q.shape[3] > widest:
-        raise Declined(f"it takes heads up to {widest} wide, not {x.q.shape[3]}")
-    if x.v.shape[3] != x.q.shape[3]:
-        raise Declined("it takes values only as wide as the keys")
+        return f"it takes heads up to {widest} wide, not {x.q.shape[3]}"
+    return "it takes values only as wide as the keys" if x.v.shape[3] != x.q.shape[3] else None
 
 
-def require_many_tokens(x: Inputs, least: int = FEW_TOKENS) -> None:
-    if min(x.q.shape[2], x.k.shape[2]) < least:
-        raise Declined(f"fewer than {least} tokens are not worth rounding")
+def length_refusal(x: Inputs, least: int = FEW_TOKENS) -> str | None:
+    return f"fewer than {least} tokens are not worth rounding" if min(x.q.shape[2], x.k.shape[2]) < least else None

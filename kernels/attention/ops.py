@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
 
-from .choice import choose, probe
-from .kernel import Declined, Inputs, Tensor, sdpa
+from .choice import PYTORCH, Stock
+from .kernel import Inputs, Tensor
+from .plans import Plan, failures, make_plan, next_plan
+
+_PLANS_KEPT = 1024  # each length of a prompt has its own
 
 
 class Watch(NamedTuple):
     ran: dict[tuple[str, str | None], None]  # in order: each kernel that ran, and the reason for a fallback
-    sdpa: Callable[[Inputs], Tensor]
+    stock: Stock = PYTORCH
 
 
 current_watch: ContextVar[Watch | None] = ContextVar("quench_attention", default=None)
+_plans: dict[tuple[object, ...], tuple[Plan, float, bool]] = {}  # with the scale, and whether inputs need converting
 
 
 @functools.cache
 def checksum_on(device: torch.device) -> Tensor:
-    """One for the life of the process, because CUDA graphs write to it by address."""
+    """One for the life of the process, because CUDA graphs write to it by address.
+
+    It is a counter like a profiler's: no graph takes or returns it, and no result depends on it.
+    """
     with torch.inference_mode(False):
         return torch.zeros((), dtype=torch.float32, device=device)
 
@@ -39,40 +46,60 @@ def watching(device: torch.device, watch: Watch) -> Iterator[Tensor]:
         current_watch.reset(token)
 
 
-@torch.library.custom_op("quench::attention", mutates_args=())
-def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    scale: float | None,
-    backend: str,
-    precise: bool,
-) -> torch.Tensor:
-    """Takes [batch, heads, tokens, width] and gives [batch, tokens, heads, width].
+def forget_plans() -> None:
+    _plans.clear()
+    failures.clear()
 
-    What the backend declines runs on PyTorch's attention. So does a `precise` call, if the backend rounds.
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, backend: str, precise: bool
+) -> Tensor:
+    """Takes [batch, heads, tokens, width] and gives [batch, tokens, heads, width]. It writes into no argument.
+
+    What the backend refuses runs on the next kernel. So does a `precise` call, if the backend rounds.
     """
-    watch, x = current_watch.get(), _checked(q, k, v, mask, scale)
-    backend, reason = choose(q.device, backend).backend, None
-    kernel = None if backend == "sdpa" else probe(q.device, backend).kernel
+    watch = current_watch.get()
+    stock = watch.stock if watch else PYTORCH
+    key = (backend, precise, scale, stock, _layout(q), _layout(k), _layout(v), mask is not None and _layout(mask))
     with torch._C._DisableAutocast():
-        try:
-            if kernel and precise and kernel.rounds:
-                raise Declined("the model asks for full precision")
-            if kernel and not (x.q.numel() and x.v.numel()):
-                raise Declined("an input is empty")
-            out = kernel(x) if kernel else None
-        except Declined as why:
-            out, kernel, reason = None, None, f"{backend}: {why}"
-        out = ((watch.sdpa if watch else sdpa)(x) if out is None else out).contiguous()
+        if (found := _plans.get(key)) is None:
+            x = _checked(q, k, v, mask, scale)
+            if len(_plans) >= _PLANS_KEPT:
+                _plans.clear()
+            converts = x.k is not k or x.v is not v or x.mask is not mask
+            found = _plans[key] = make_plan(x, backend, precise, stock), x.scale, converts
+        else:
+            x = _checked(q, k, v, mask, scale) if found[2] else Inputs(q, k, v, mask, found[1])
+        plan = found[0]
+        while True:
+            try:
+                out = plan.apply(x).contiguous()
+                break
+            except Exception as failure:
+                plan = next_plan(plan, failure, x, backend, precise, stock)
+                _plans.clear()  # others may hold that kernel
+                _plans[key] = plan, *found[1:]
         if watch:
-            watch.ran[kernel.name if kernel else "sdpa", reason] = None
+            watch.ran[plan.entry] = None
             checksum_on(q.device).add_(out.sum(dtype=torch.float32 if out.dtype == torch.float16 else None))
     return out
 
 
-@attention.register_fake
+def _layout(x: Tensor) -> tuple[object, ...]:
+    return x.shape, x.stride(), x.dtype, x.device
+
+
+# Not `custom_op`, whose Python layers for autograd and aliasing take longer than a launch.
+_library = torch.library.Library("quench", "FRAGMENT")
+_library.define(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale, str backend, bool precise) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.impl("attention", _attention, "CompositeExplicitAutograd")
+attention = torch.ops.quench.attention.default
+
+
+@torch.library.register_fake("quench::attention", lib=_library)
 def _(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     return q.new_empty((q.shape[0], q.shape[2], q.shape[1], v.shape[3]))
 
@@ -89,7 +116,7 @@ def _checked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float 
     if not fits:
         found = ", ".join(f"{part.dtype} {tuple(part.shape)} on {part.device}" for part in given)
         raise RuntimeError(f"Attention's query, key, value and mask do not fit each other: {found}.")
-    k, v = (part.to(q.dtype).expand(len(q), -1, -1, -1) for part in (k, v))
+    k, v = (part.to(q.dtype) if len(part) == len(q) else part.to(q.dtype).expand(len(q), -1, -1, -1) for part in (k, v))
     if mask is not None and mask.dtype not in (torch.bool, q.dtype):  # as autocast would
         lowest = torch.finfo(q.dtype).min
         mask = torch.where(mask.isneginf(), mask, mask.clamp(min=max(lowest, torch.finfo(mask.dtype).min))).to(q.dtype)

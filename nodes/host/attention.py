@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-import math
 from collections.abc import Callable
 from typing import Any
 
 import comfy.ldm.modules.attention as host
 import torch
+from comfy.patcher_extension import WrappersMP
 
 from ...errors import QuenchError
-from ...kernels.attention.choice import Choice, choose
-from ...kernels.attention.kernel import Inputs
+from ...kernels.attention.choice import Choice, Stock, choose
+from ...kernels.attention.kernel import Inputs, Kernel
+from ...kernels.attention.library import installed
 from ...kernels.attention.ops import Watch, attention, watching
 from .blocks import OVERRIDE
 from .features import Call, Feature
-from .plan import set_feature
+from .nans import NOT_FINITE, Fault, Step, Unread, reads_later
+from .plan import plan_of, set_feature
 
 _UNDERSTOOD = frozenset(
     {"scale", "enable_gqa", "low_precision_attention", "transformer_options", "_inside_attn_wrapper"}
 )
+_EXACT = ("pytorch", "basic", "sub_quad", "split", "xformers", "flash")  # the host's functions that do not round
+_LIBRARIES = {"sage": "sageattention", "kitchen": "comfy-kitchen", "flash": "flash-attn", "xformers": "xformers"}
+_WRAPPER = "quench_attention"
 
 Tensor = torch.Tensor
 
@@ -28,6 +34,8 @@ Tensor = torch.Tensor
 def set_attention(source: Any, backend: str) -> Any:
     out = source.clone()
     set_feature(out, "attention", Attention(backend, source.load_device))
+    out.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, _WRAPPER)
+    out.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _WRAPPER, _sample)
     return out
 
 
@@ -86,14 +94,33 @@ class Chained:
         return self.theirs(self.ours.attend, *args, **kwargs)
 
 
-def host_sdpa(x: Inputs) -> Tensor:
-    """With the host's order of torch's kernels, and its ways round their limits."""
-    batches, heads, queries, _ = x.q.shape
-    grouped = {"enable_gqa": True} if x.k.shape[1] != heads else {}
-    out = host.attention_pytorch(
-        *x[:3], heads, x.mask, skip_reshape=True, skip_output_reshape=True, scale=x.scale, **grouped
-    )
-    return out.transpose(1, 2) if out.ndim == 4 else out.view(batches, queries, heads, -1)  # joined for a huge batch
+class HostKernel(Kernel):
+    """One of the host's attention functions as a row, with its order of torch's kernels and its ways round limits."""
+
+    bound = 0.25  # the user's own choice is overruled only where it is broken
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.function, title = function, getattr(function, "__name__", type(function).__name__)
+        self.name = "sdpa" if function is host.attention_pytorch else f"ComfyUI's {title.removeprefix('attention_')}"
+        self.rounds = not any(function is getattr(host, f"attention_{name}", None) for name in _EXACT)
+        self.version = " ".join(installed(package) for word, package in _LIBRARIES.items() if word in title)
+
+    def __call__(self, x: Inputs) -> Tensor:
+        batches, heads, queries, _ = x.q.shape
+        grouped = {"enable_gqa": True} if x.k.shape[1] != heads else {}
+        out = self.function(
+            *x[:3], heads, x.mask, skip_reshape=True, skip_output_reshape=True, scale=x.scale, **grouped
+        )
+        return (
+            out.transpose(1, 2) if out.ndim == 4 else out.view(batches, queries, heads, -1)
+        )  # joined for a huge batch
+
+
+_host_kernel = functools.cache(HostKernel)
+
+
+def host_stock() -> Stock:
+    return Stock(_host_kernel(host.attention_pytorch), _host_kernel(host.optimized_attention))
 
 
 class Attention(Feature):
@@ -101,60 +128,88 @@ class Attention(Feature):
 
     def __init__(self, backend: str, device: torch.device) -> None:
         self.backend, self._device = backend, device
+        self._overruled: dict[torch.device, Choice] = {}  # while a run is made again
+        self._unread: Unread | None = None  # while a run is in progress that can be made again
         self.begin(None)
 
     def begin(self, patcher: Any) -> None:
-        self._choices = {self._device: self._choose(self._device)}
-        self._watch = Watch({}, host_sdpa)
-        self._reached = False
+        self._watch = Watch({}, host_stock())
+        self._choices = {self._device: choose(self._device, self.backend, self._watch.stock)} | self._overruled
+        self._read: set[torch.device] = set()
+        self._reached = self._calibrates = self._shared = False
         self._bypassed: str | None = None  # why no attention has reached the backend
 
-    def _choose(self, device: torch.device) -> Choice:
-        choice = choose(device, self.backend)
-        if self.backend != "auto" or choice.backend != "sdpa":
-            return choice
-        # On a GPU, the host or its user may have had a reason against PyTorch's attention, such as its memory.
-        keeps = device.type != "cpu" and host.optimized_attention is not host.attention_pytorch
-        return choice._replace(backend="host") if keeps else choice
+    def sample(self, sample: Callable[[], Tensor]) -> Tensor:
+        """A sampling run. A NaN that is found some steps later is in the sampler by then, so the run starts over."""
+        outer = self._unread, self._overruled  # a node may sample inside a run
+        self._overruled = {}
+        try:
+            while True:
+                self._unread = Unread()
+                try:
+                    out = sample()
+                    self._unread.check(wait=True)
+                    return out
+                except Fault as fault:
+                    self._overrule(fault, "The run starts over with sdpa")
+                    self._overruled[fault.device] = self._choices[fault.device]
+        finally:
+            self._unread, self._overruled = outer
 
     def run(self, call: Call, proceed: Callable[[], Tensor]) -> Tensor:
-        device = call.x.device
+        device, theirs = call.x.device, call.options.get(OVERRIDE)
         if device not in self._choices:
-            self._choices[device] = self._choose(device)
-        backend, theirs, rewind = self._choices[device].backend, call.options.get(OVERRIDE), _rewinder(call)
-        out, fault = self._attempt(call, proceed, backend, theirs)
-        if fault is None:
+            self._choices[device] = choose(device, self.backend, self._watch.stock)
+        self._calibrates = "calibration" in call.plan.features
+        self._shared = theirs is not None
+        if self._unread is not None and device in self._read and reads_later(device):
+            self._unread.check()
+            out, sums = self._attempt(call, proceed, theirs)
+            self._unread.add(sums, call)
             return out
-        where = f"{fault} gave NaN or infinity at {_step(call)}, with attention backend {backend}"
-        suspect = backend != "sdpa" and (self._reached or backend == "host")
-        if suspect and self.backend == "auto" and "calibration" not in call.plan.features:
+        self._read.add(device)
+        rewind = _rewinder(call)
+        while True:
+            out, sums = self._attempt(call, proceed, theirs)
+            attended, result = sums.tolist()
+            self._reached |= attended != 0  # a replayed graph leaves only the checksum
+            if not self._reached and self._choices[device].backend != "host" and "parallel" not in call.plan.features:
+                self._note_bypass(theirs)
+            if (fault := Fault.among(attended, result, Step.of(call))) is None:
+                return out
+            self._overrule(fault, "The rest of this run uses sdpa")
             del out
             rewind()
-            out, fault = self._attempt(call, proceed, "sdpa", theirs)
-            if fault is None:
-                logging.warning("Quench: %s. The rest of this run uses sdpa.", where)
-                self._choices[device] = Choice("sdpa", where)
-                return out
-            where, suspect = f"{where} and again with sdpa", False
+
+    def _attempt(self, call: Call, proceed: Callable[[], Tensor], theirs: Any) -> tuple[Tensor, Tensor]:
+        """The result, and the sums of all attention and of the result. Some models turn a NaN into zero."""
+        device = call.x.device
+        if (choice := self._choices[device]).backend != "host":
+            ours = Override("auto" if self.backend == "auto" and choice.backend != "sdpa" else choice.backend)
+            call.options[OVERRIDE] = ours if theirs is None else Chained(theirs, ours)
+        with watching(device, self._watch) as checksum:
+            out = proceed()
+        self._reached |= bool(self._watch.ran)
+        return out, torch.stack([checksum, out.sum(dtype=torch.float32)])
+
+    def _overrule(self, fault: Fault, then: str) -> None:
+        """Turn to sdpa if that may help, and raise otherwise."""
+        choice, stock = self._choices[fault.device], self._watch.stock
+        where = f"{fault}, with attention backend {choice.backend}"
+        suspect = (
+            stock.own is not stock.sdpa if choice.backend == "host" else choice.backend != "sdpa" and self._reached
+        )
+        if suspect and self.backend == "auto" and not self._calibrates:
+            logging.warning("Quench: %s. %s.", where, then)
+            self._choices[fault.device] = Choice("sdpa", where)
+            return
+        if NOT_FINITE in choice.reason:
+            where = f"{choice.reason} and again with sdpa"
         remedy = "Set backend to auto or sdpa."
         if not suspect:
-            other = "" if theirs is None else "remove the other node that overrides attention, "
+            other = "remove the other node that overrides attention, " if self._shared else ""
             remedy = f"The cause lies elsewhere: {other}run the model in bfloat16 or float32, or weaken its LoRAs."
-        raise QuenchError(f"{where[0].upper()}{where[1:]}, so the image would be black. {remedy}")
-
-    def _attempt(
-        self, call: Call, proceed: Callable[[], Tensor], backend: str, theirs: Any
-    ) -> tuple[Tensor, str | None]:
-        """The result, and what was not finite. Some models turn a NaN into zero, so attention is watched too."""
-        if backend != "host":
-            call.options[OVERRIDE] = Override(backend) if theirs is None else Chained(theirs, Override(backend))
-        with watching(call.x.device, self._watch) as checksum:
-            out = proceed()
-        attended, result = torch.stack([checksum, out.sum(dtype=torch.float32)]).tolist()  # the only wait
-        self._reached |= bool(self._watch.ran) or attended != 0  # a replayed graph leaves only the checksum
-        if not self._reached and backend != "host" and "parallel" not in call.plan.features:
-            self._note_bypass(theirs)
-        return out, "attention" if not math.isfinite(attended) else None if math.isfinite(result) else "the model"
+        raise QuenchError(f"{where[0].upper()}{where[1:]}, so the image would be black. {remedy}") from None
 
     def _note_bypass(self, theirs: Any) -> None:
         why = "this model takes no attention override" if theirs is None else "another node's override replaces it"
@@ -189,15 +244,29 @@ def _rewinder(call: Call) -> Callable[[], None]:
         call.options.clear()
         call.options.update(options)
         refill()
-        if (easy := options.get("easycache")) is not None:  # it keeps a NaN
-            easy.reset()
+        _empty_easycache(options)
 
     return rewind
 
 
-def _step(call: Call) -> str:
-    sigma, schedule = float(call.sigma.flatten()[0]), call.options.get("sample_sigmas")
-    if schedule is None:
-        return f"sigma {sigma:.4g}"
-    steps = len(schedule) - 1
-    return f"step {min(steps, max(1, int((schedule >= sigma * (1 - 1e-5)).sum())))} of {steps}"
+def _empty_easycache(options: dict[str, Any]) -> None:
+    """It keeps a NaN."""
+    if (easy := options.get("easycache")) is not None:
+        easy.reset()
+        easy.relative_transformation_rate = None  # as when it was new: at the 0 that `reset` leaves, it skips all steps
+
+
+def _sample(executor: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Around the host's whole sampling run."""
+    guider = executor.class_obj
+    feature = plan_of(guider.model_patcher).features.get("attention")
+    if not isinstance(feature, Attention):
+        return executor(*args, **kwargs)
+    conds, options = guider.conds, guider.model_options
+
+    def sample() -> Tensor:
+        guider.conds = {name: [dict(cond) for cond in each] for name, each in conds.items()}  # a run fills them in
+        _empty_easycache(options.get("transformer_options", {}))
+        return executor(*args, **kwargs)
+
+    return feature.sample(sample)

@@ -36,7 +36,7 @@ def test_a_quick_run_checks_times_and_reports(tmp_path, capsys):
         assert base["error"] < int8["error"] < 0.02 < uint4["error"] < 0.15
         assert any(kernel.startswith("int8") for kernel in int8["kernels"]) == (found["kind"] != "one_row")
     (found,) = report["attention"]
-    assert found["title"] in printed and set(found["refused"]) == {"sage", "flash"}
+    assert found["title"] in printed and set(found["refused"]) == {"sage", "flash", "kitchen"}
     assert [row["name"] for row in found["results"]] == ["sdpa, bf16", "fp32", "quench"]
     assert found["results"][2]["kernels"][0].startswith("int16_cpu") and found["results"][2]["error"] < 0.005
     assert list(tmp_path.iterdir()) == [path]

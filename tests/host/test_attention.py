@@ -3,6 +3,7 @@
 import itertools
 import math
 import pickle
+import types
 
 import pytest
 import torch
@@ -30,11 +31,13 @@ from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_easycache import EasyCacheNode
 
 from comfyui_quench import QuenchError
-from comfyui_quench.kernels.attention import choice
+from comfyui_quench.kernels.attention import choice, trials
 from comfyui_quench.kernels.attention.cpu import CpuAttention
-from comfyui_quench.kernels.attention.ops import Watch, watching
+from comfyui_quench.kernels.attention.ops import Watch, attention, forget_plans, watching
 from comfyui_quench.nodes import QuenchAttention, QuenchOffload, QuenchReport, QuenchStepCache
-from comfyui_quench.nodes.host.attention import OVERRIDE, Override, host_sdpa
+from comfyui_quench.nodes.host import attention as feature
+from comfyui_quench.nodes.host.attention import OVERRIDE, Override, host_stock
+from support.attention import formula, make_inputs
 from support.cpu import compiler
 from support.graphs import BACKEND, calls, graphs, start_counting
 
@@ -46,7 +49,10 @@ def _fresh(tmp_path, monkeypatch):
     compiler()
     start_counting()
     monkeypatch.setattr(folder_paths, "user_directory", str(tmp_path))
-    monkeypatch.setattr(choice, "_automatic", lambda device: choice.Choice("quench", "this test says so"))
+    monkeypatch.setattr(choice, "speedups", lambda form, stock: {"quench": 2.0})
+    forget_plans()
+    yield
+    forget_plans()
 
 
 def attending(model, backend="quench"):
@@ -68,7 +74,7 @@ def poison(monkeypatch):
 
         def call(self, x):
             out = right(self, x)
-            if next(count) >= first:
+            if x.q.shape[2] != trials.ODD_QUERIES and next(count) >= first:
                 out[0, -1, 0, 0] = math.nan
             return out
 
@@ -142,7 +148,7 @@ def test_a_request_to_upcast_falls_back(request_by, monkeypatch):
         monkeypatch.setattr(host, "FORCE_UPCAST_ATTENTION_DTYPE", {torch.float16: torch.float32})
     monkeypatch.setattr(host.args, "dont_upcast_attention", overruled := "overruled" in request_by)
     override = Override("quench")
-    with watching(q.device, watch := Watch({}, host_sdpa)):
+    with watching(q.device, watch := Watch({}, host_stock())):
         override.attend(q, q, q, 2, attn_precision=None if request_by == "the flag" else torch.float32)
     assert (list(watch.ran) == [("sdpa", "quench: the model asks for full precision")]) != overruled
     assert (override.__qualname__ == name) == (request_by == "the model")  # no saved package serves other flags
@@ -293,7 +299,65 @@ def test_with_the_step_cache_and_offload(poison):
     assert report(model)["attention"]["backend"] == "sdpa" and report(model)["steps_skipped"]
 
 
-def test_watching_takes_one_wait_for_each_call_of_the_model():
+@pytest.fixture(params=[1, 100], ids=["a call later", "after the run"])
+def late(request, monkeypatch):
+    """The CPU poses as a card that is some calls behind."""
+    events = []
+
+    def record_event():
+        events.append(index := len(events))
+        return types.SimpleNamespace(query=lambda: len(events) - index > request.param, synchronize=lambda: None)
+
+    monkeypatch.setattr(feature, "reads_later", lambda device: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: types.SimpleNamespace(record_event=record_event))
+
+
+def test_a_nan_that_is_read_late_starts_the_run_over(late, poison, caplog):
+    source, options = build("wan"), {"steps": 4, "cfg": 2.0}
+    model, expected = attending(source, "auto"), sample(attending(source, "sdpa"), **options)
+    assert not torch.equal(sample(model, **options), expected)
+    poison(8)
+    assert torch.equal(sample(model, **options), expected)
+    said = "attention gave NaN or infinity at step 2 of 4, with attention backend quench"
+    assert report(model)["attention"]["devices"] == {"cpu": {"backend": "sdpa", "reason": said}}
+    assert caplog.text.count("starts over") == 1
+    poison(8)
+    with pytest.raises(QuenchError, match=r"step 2 of 4, with attention backend quench.*Set backend to auto"):
+        sample(attending(source), **options)
+    poison(math.inf)
+    assert not torch.equal(sample(model, **options), expected)  # the next run has the backend again
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_run_that_starts_over_does_not_get_the_nan_from_a_cache(late, poison, first):
+    nodes = [
+        lambda model: EasyCacheNode.execute(model, 0.05, 0.0, 1.0, False).result[0],
+        lambda m: attending(m, "auto"),
+    ]
+    model = nodes[first](nodes[not first](source := build("wan")))
+    expected = sample(nodes[0](source), steps=6)
+    poison(13)
+    assert error(sample(model, steps=6), expected) < 1e-6 and report(model)["attention"]["backend"] == "sdpa"
+
+
+@pytest.mark.parametrize("name", ["basic", "sub_quad", "split"])
+def test_the_hosts_own_attention_is_a_row_that_takes_what_ours_refuses(name, monkeypatch):
+    monkeypatch.setattr(host, "optimized_attention", getattr(host, f"attention_{name}"))
+    x = make_inputs(5, 33, 16)
+    with watching(x.q.device, watch := Watch({}, host_stock())):
+        assert error(attention(*x, "auto", False), formula(x)) < 1e-5
+    assert list(watch.ran) == [(f"ComfyUI's {name}", "quench: fewer than 16 tokens are not worth rounding")]
+
+
+def test_auto_leaves_the_hosts_attention_where_nothing_is_faster(monkeypatch):
+    monkeypatch.setattr(host, "optimized_attention", host.attention_basic)
+    monkeypatch.setattr(choice, "speedups", lambda form, stock: {"quench": 1.05})
+    model = attending(source := build("wan"), "auto")
+    assert torch.equal(sample(model), sample(source)) and kernels(model) == []
+    assert "host, as the best other, quench ran at 1.05x the speed of ComfyUI's basic" in str(report(model))
+
+
+def test_on_a_cpu_watching_takes_one_wait_for_each_call_of_the_model():
     class Waits(torch.overrides.TorchFunctionMode):
         count = 0
 
@@ -307,7 +371,8 @@ def test_watching_takes_one_wait_for_each_call_of_the_model():
         return mode.count
 
     source = build("wan")
-    assert waits(attending(source)) - waits(source) == 3
+    sample(model := attending(source))  # with the kernel's trial
+    assert waits(model) - waits(source) == 3
 
 
 @pytest.mark.parametrize(

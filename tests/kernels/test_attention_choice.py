@@ -1,6 +1,6 @@
 """The attention op, the choice of its backend, and the other libraries' calls.
 
-The card is simulated. So are SageAttention and FlashAttention, which need one: by functions with their signatures.
+The card is simulated. So are the libraries' kernels, which need one: by functions with their signatures.
 """
 
 import math
@@ -13,13 +13,14 @@ import torch.nn.functional as F
 
 from comfyui_quench import QuenchError
 from comfyui_quench.kernels import dispatch
-from comfyui_quench.kernels.attention import choice
-from comfyui_quench.kernels.attention.choice import choose, describe
-from comfyui_quench.kernels.attention.kernel import sdpa
-from comfyui_quench.kernels.attention.ops import Watch, attention, watching
+from comfyui_quench.kernels.attention import BACKENDS, choice, table, trials
+from comfyui_quench.kernels.attention.choice import PYTORCH, Stock, choose, describe
+from comfyui_quench.kernels.attention.kernel import Kernel
+from comfyui_quench.kernels.attention.ops import Watch, attention, forget_plans, watching
+from comfyui_quench.kernels.attention.pytorch import sdpa
 from comfyui_quench.kernels.gpu.backend import GpuBackend
 from comfyui_quench.kernels.gpu.card import Card
-from comfyui_quench.kernels.gpu.probe import Problem
+from comfyui_quench.kernels.gpu.probe import Problem, warn_once
 from support import error
 from support.attention import formula, make_inputs
 from support.cpu import CPU, compiler
@@ -27,7 +28,10 @@ from support.cpu import CPU, compiler
 
 def restart():
     choice._probe.cache_clear()
-    choice._automatic.cache_clear()
+    choice.speedups.cache_clear()
+    trials.verdict.cache_clear()
+    warn_once.cache_clear()
+    forget_plans()
 
 
 @pytest.fixture(autouse=True)
@@ -37,8 +41,8 @@ def _undecided():
     restart()
 
 
-def run(x, backend, precise=False):
-    with watching(CPU, watch := Watch({}, sdpa)):
+def run(x, backend, precise=False, stock=PYTORCH):
+    with watching(CPU, watch := Watch({}, stock)):
         out = attention(*x, backend, precise)
     return out, *next(iter(watch.ran))
 
@@ -59,16 +63,39 @@ def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, wi
     return plain(q, k, v, softmax_scale).to(q.dtype)
 
 
+def int8_attention(q, k, v, *, scale=None, attn_mask=None):
+    assert all(x.stride(-1) == 1 for x in (q, k, v))
+    mask = attn_mask if attn_mask is None or attn_mask.dtype == torch.bool else attn_mask.float()
+    return F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, scale=scale, enable_gqa=True).to(
+        q.dtype
+    )
+
+
+class Own(Kernel):
+    """The attention of a host, off by a factor."""
+
+    name, bound = "the host's", 0.25
+
+    def __init__(self, factor=1.0):
+        self.factor = factor
+
+    def __call__(self, x):
+        return sdpa(x) * self.factor
+
+
 @pytest.fixture
 def card(monkeypatch, tmp_path):
     """The CPU poses as a card without Triton. Call it with the functions that are to be installed."""
     monkeypatch.setenv("QUENCH_CACHE_DIR", str(tmp_path))
 
-    def install(sage=None, flash=None, arch="sm_86"):
+    def install(sage=None, flash=None, kitchen=None, arch="sm_86"):
         backend = GpuBackend(CPU, Card("simulated", arch), Problem("Triton is not installed", "Install it so"))
         monkeypatch.setattr(dispatch, "backend_for", lambda device: backend)
+        monkeypatch.setattr(table, "ROWS", [row for row in table.ROWS if row.device_type != "cpu"])
         monkeypatch.setitem(sys.modules, "sageattention", sage and types.SimpleNamespace(sageattn=sage))
         monkeypatch.setitem(sys.modules, "flash_attn", flash and types.SimpleNamespace(flash_attn_func=flash))
+        found = types.SimpleNamespace(int8_attention=kitchen, int8_attention_is_available=lambda _: arch != "sm_61")
+        monkeypatch.setitem(sys.modules, "comfy_kitchen", kitchen and found)
         restart()
 
     return install
@@ -117,17 +144,126 @@ def test_a_library_that_counts_its_padding_runs_only_where_that_is_slight(card):
 def test_what_cannot_run_is_refused_with_its_remedy(card):
     card(sage=lambda *args, **kwargs: sageattn(*args, **kwargs) * 1.2)
     refusals = {"quench": "Install it so", "sage": "wrong result", "flash": "not installed.*pip install flash-attn"}
+    refusals["kitchen"] = "not installed.*pip install comfy-kitchen"
     for backend, message in refusals.items():
         with pytest.raises(QuenchError, match=message):
             choose(CPU, backend)
     assert choose(CPU, "auto") == ("sdpa", "quench cannot run: Triton is not installed. Install it so")
-    card(sageattn, arch="sm_75")
-    assert "from Ampere on" in dict(describe(CPU))["attention=sage"]
+    card(sageattn, kitchen=int8_attention, arch="sm_75")
+    said = dict(describe(CPU))
+    assert "from Ampere on" in said["attention=sage"] and said["attention=kitchen"].startswith("runs int8_kitchen")
+    card(kitchen=int8_attention, arch="sm_61")
+    assert "from Turing on" in dict(describe(CPU))["attention=kitchen"]
+
+
+def test_every_choice_has_a_row():
+    assert {row.backend for row in table.ROWS} == set(BACKENDS) - {"auto"}
+
+
+@pytest.mark.parametrize("mask", ["none", "bool", "full"])
+def test_kitchen_takes_masks_and_no_negative_scale(card, mask):
+    card(kitchen=int8_attention)
+    x = make_inputs(257, 259, 40, mask, torch.float16, batches=1)
+    for case, expected in ((x, "int8_kitchen"), (x._replace(scale=-0.1), "sdpa")):
+        out, kernel, _ = run(case, "kitchen")
+        assert kernel == expected and error(out, formula(case)) < 2e-3
+
+
+def test_a_kernel_that_writes_into_its_inputs_is_refused(card):
+    def scaling(q, k, v, softmax_scale, **options):
+        return flash_attn_func(q.mul_(0.5), k, v, softmax_scale=2 * softmax_scale)
+
+    card(flash=scaling)
+    with pytest.raises(QuenchError, match="flash_attn wrote into its inputs"):
+        choose(CPU, "flash")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_op_does_what_it_declares_on_every_backend(card, backend, monkeypatch):
+    monkeypatch.setattr(choice, "_speedup", lambda *_: 2.0)
+    if backend != "quench":
+        card(sageattn, flash_attn_func, int8_attention)  # this SageAttention writes into its keys, as version 1 does
+    else:
+        compiler()
+    x = make_inputs(256, 256, 16, dtype=torch.float16, batches=1)
+    with watching(CPU, watch := Watch({})):
+        torch.library.opcheck(attention, (*x, backend, False))
+    assert [(kernel == "sdpa", reason) for kernel, reason in watch.ran] == [(backend == "sdpa", None)]
+
+
+def test_a_second_call_checks_and_chooses_nothing(card, monkeypatch):
+    card(flash=flash_attn_func)
+    first, second = (make_inputs(20, 33, 8, dtype=torch.float16) for _ in range(2))
+    run(first, "flash")
+    for name in ("make_plan", "_checked"):
+        monkeypatch.delattr(sys.modules[Watch.__module__], name)
+    out, kernel, _ = run(second, "flash")
+    assert kernel == "flash_attn" and error(out, formula(second)) < 2e-3
+
+
+def failing(failure):
+    """A SageAttention that passes its trials, and then fails on 320 queries."""
+
+    def attend(q, *args, **kwargs):
+        if q.shape[1] == 320:
+            attend.failures += 1
+            raise failure
+        return sageattn(q, *args, **kwargs)
+
+    attend.failures = 0
+    return attend
+
+
+def test_a_kernel_that_fails_gives_way_to_the_next_with_one_warning(card, monkeypatch, caplog):
+    monkeypatch.setattr(choice, "_speedup", lambda form, kernel, base: 3.0 if kernel.rounds else 2.0)
+    card(sage := failing(RuntimeError("no kernel image")), flash_attn_func)
+    x = make_inputs(320, 256, 16, dtype=torch.float16, batches=1)
+    for backend, expected in (("auto", "flash_attn"), ("auto", "flash_attn"), ("sage", "sdpa"), ("sage", "sdpa")):
+        out, kernel, reason = run(x, backend)
+        assert kernel == expected and error(out, formula(x)) < 2e-3
+        assert reason == "sage: sageattention failed (RuntimeError: no kernel image)"
+    assert sage.failures == 1 and caplog.text.count("no kernel image") == 1
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [torch.OutOfMemoryError("full"), RuntimeError("an illegal memory access was encountered"), KeyboardInterrupt()],
+)
+def test_what_no_other_kernel_can_mend_is_raised_and_is_no_verdict(card, failure):
+    card(sage := failing(failure))
+    for _ in range(2):
+        with pytest.raises(type(failure)):
+            run(make_inputs(320, 256, 16, dtype=torch.float16, batches=1), "sage")
+    assert sage.failures == 2
+
+
+def test_auto_is_timed_against_the_hosts_attention_which_takes_the_rest(card, monkeypatch):
+    speeds = {"sdpa": 1.0, "the host's": 2.0, "sageattention": 2.1}
+    monkeypatch.setattr(choice, "_speedup", lambda form, kernel, base: speeds[kernel.name] / speeds[base.name])
+    card(sageattn)
+    stock = Stock(sdpa, Own())
+    assert choose(CPU, "auto").backend == "sage"
+    reason = "the best other, sage ran at 1.05x the speed of the host's on this device"
+    assert choose(CPU, "auto", stock) == ("host", reason)
+    assert choose(CPU, "auto", Stock(sdpa, Own(math.nan))).backend == "sage"  # against sdpa
+    stock.own.version, speeds["the host's"] = "slower", 1.5
+    restart()
+    x = make_inputs(256, 256, 16, dtype=torch.float16, batches=1)
+    assert run(x, "auto", stock=stock)[1] == "sageattention"
+    masked = x._replace(mask=torch.rand(1, 1, 1, 256) < 0.5)
+    assert run(masked, "auto", stock=stock)[1:] == ("the host's", "sage: it takes no mask")
+    assert run(x, "auto", precise=True, stock=stock)[1] == "sdpa"
+
+
+def test_auto_may_be_as_coarse_as_the_host_already_is(card, monkeypatch):
+    monkeypatch.setattr(choice, "_speedup", lambda form, kernel, base: 2.0 if kernel.rounds else 0.5)
+    card(lambda *args, **kwargs: sageattn(*args, **kwargs) * 1.04)
+    assert [choose(CPU, "auto", Stock(sdpa, Own(factor))).backend for factor in (1.03, 1.05)] == ["host", "sage"]
 
 
 def test_auto_takes_the_fastest_once_and_remembers_it(card, monkeypatch, tmp_path):
     speeds = {"sageattention": 2.0, "flash_attn": 1.3}
-    monkeypatch.setattr(choice, "_speedup", lambda device, kernel: speeds[kernel.name])
+    monkeypatch.setattr(choice, "_speedup", lambda form, kernel, base: speeds[kernel.name])
     card(sageattn, flash_attn_func)
     assert choose(CPU, "auto") == ("sage", "sage ran at 2.00x the speed of sdpa on this device")
     speeds["sageattention"] = 0.5

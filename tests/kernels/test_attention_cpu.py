@@ -15,7 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comfyui_quench.kernels.attention import cpu
-from comfyui_quench.kernels.attention.kernel import Inputs, sdpa
+from comfyui_quench.kernels.attention.kernel import Inputs
+from comfyui_quench.kernels.attention.pytorch import sdpa
 from comfyui_quench.kernels.cpu import build
 from support import ROOT, error
 from support.attention import MASKS, formula, make_inputs

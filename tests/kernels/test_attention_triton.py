@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from comfyui_quench.kernels.attention.choice import choose, probe
+from comfyui_quench.kernels.attention.choice import probe
 from comfyui_quench.kernels.attention.kernel import Declined
 from comfyui_quench.kernels.attention.ops import Watch, attention, watching
 from comfyui_quench.kernels.gpu.card import Card
@@ -88,8 +88,7 @@ def test_what_it_declines_is_named():
         "fewer than 256 tokens": x,
     }
     for reason, case in cases.items():
-        with pytest.raises(Declined, match=reason):
-            kernel(case)
+        assert reason in kernel.refusal(case)
 
 
 def compile_for(arch, queries, keys, width, mask=None):
@@ -133,23 +132,21 @@ def test_masks_and_narrow_heads_compile(arch="sm_86"):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["auto", "quench", "sage", "flash"])
+@pytest.mark.parametrize("backend", ["auto", "quench", "sage", "flash", "kitchen"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_backend_at_full_size_waits_for_nothing_and_can_be_captured(backend, dtype):
     if backend != "auto" and (problem := probe(DEVICE, backend).problem):
         assert backend != "quench" or not CARD.matrix_cores, problem
         pytest.skip(problem)
-    from comfyui_quench.kernels.attention.kernel import sdpa
-
-    x, watch = make_inputs(4133, 4133, 128, dtype=dtype, batches=1, device=DEVICE), Watch({}, sdpa)
-    backend, graph = choose(DEVICE, backend).backend, torch.cuda.CUDAGraph()
+    x, watch = make_inputs(4133, 4133, 128, dtype=dtype, batches=1, device=DEVICE), Watch({})
+    graph = torch.cuda.CUDAGraph()
     with watching(DEVICE, watch) as checksum:
         out = attention(*x, backend, False)
         with torch.cuda.graph(graph):
             again = attention(*x, backend, False)
         graph.replay()
         assert torch.equal(again, out)
-        assert_close(out.cpu(), formula(x), 0.08 if backend == "sage" else 0.02)
+        assert_close(out.cpu(), formula(x), 0.08 if backend in ("sage", "kitchen") else 0.02)
         x.v.fill_(math.nan)
         graph.replay()
-    assert checksum.isnan() and [reason for _, reason in watch.ran] == [None]
+    assert checksum.isnan() and (backend == "auto" or [reason for _, reason in watch.ran] == [None])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ....kernels.attention.ops import Watch, watching
 from ....parallel.collectives import Attend, shared_attention
-from ..attention import OVERRIDE, Override, host_sdpa
+from ..attention import OVERRIDE, Override, host_stock
 
 
 class _Shared:
@@ -77,6 +77,6 @@ class ComfyGuest:
             shapes: dict[str, Any] = {"skip_reshape": True, "skip_output_reshape": True}
             return function(q, k, v, q.shape[1], mask, low_precision_attention=not precise, **shapes)
 
-        with watching(device, watch := Watch({}, host_sdpa)) as checksum:
+        with watching(device, watch := Watch({}, host_stock())) as checksum:
             yield attend
         status["attention"] = list(watch.ran), float(checksum)

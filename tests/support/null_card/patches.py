@@ -29,6 +29,7 @@ def patch_kernels():
     backend.AUTO_GAIN = 0.0
     probe._run_kernel = lambda device: None
     _replace(attention_trials.error, lambda out, inputs: 0.0)
+    _replace(attention_trials.written, lambda used, fresh: False)
     Recipe.fit = _fit
     Recipe.searches = lambda self, name: False
     Recipe._examine_convolutions = lambda self: None

@@ -1,0 +1,84 @@
+"""Choose and prepare the kernel for one kind of call, once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..gpu.probe import warn_once
+from . import choice, trials
+from .choice import Stock
+from .kernel import Apply, Declined, Inputs, Kernel
+from .trials import Form
+
+
+class Plan(NamedTuple):
+    kernel: Kernel
+    apply: Apply
+    entry: tuple[str, str | None]  # for the report: the kernel's name, and why no better one runs
+
+
+# How a kernel has failed on calls of some shapes. Other strides, as in a CUDA graph, must not try it again.
+failures: dict[tuple[object, ...], str] = {}
+
+
+def make_plan(x: Inputs, backend: str, precise: bool, stock: Stock) -> Plan:
+    """With the first kernel that takes the call, has passed its trial and can be prepared. PyTorch's is the last."""
+    reasons: list[str] = []
+    for label, kernel, objection in _candidates(x, backend, precise, stock):
+        objection = objection or failures.get(_case(kernel, x)) or _refusal(kernel, x, precise)
+        if not objection and (objection := trials.verdict(kernel, Form.of(x)).problem):
+            _warn(x, objection)
+        if not objection:
+            try:
+                return Plan(kernel, kernel.prepare(x), (kernel.name, next(iter(reasons), None)))
+            except Exception as failure:
+                objection = trials.blame(kernel, failure, x.q.device)
+                if not isinstance(failure, Declined):
+                    _warn(x, objection)
+        reasons.append(f"{label}: {objection}")
+    return Plan(stock.sdpa, stock.sdpa.prepare(x), (stock.sdpa.name, next(iter(reasons), None)))
+
+
+def next_plan(plan: Plan, failure: Exception, x: Inputs, backend: str, precise: bool, stock: Stock) -> Plan:
+    """After the plan's kernel has raised."""
+    if plan.kernel is stock.sdpa:
+        raise failure
+    _warn(x, reason := trials.blame(plan.kernel, failure, x.q.device))
+    failures[_case(plan.kernel, x)] = reason
+    return make_plan(x, backend, precise, stock)
+
+
+def _case(kernel: Kernel, x: Inputs) -> tuple[object, ...]:
+    return kernel, Form.of(x), x.q.shape, x.v.shape
+
+
+def _candidates(x: Inputs, backend: str, precise: bool, stock: Stock) -> Iterator[tuple[str, Kernel, str | None]]:
+    """Those before PyTorch's, best first, each with its backend and what the timing has against it."""
+    device = x.q.device
+    choice.choose(device, backend, stock)
+    if backend != "auto":
+        if backend != "sdpa" and (kernel := choice.probe(device, backend).kernel):
+            yield backend, kernel, None
+        return
+    form = choice.usual_form(device)
+    usual = {name: choice.kernel_of(name, device, stock) for name in choice.speedups(form, stock)}
+    # On a GPU, launches weigh most in a short call and matmuls in a long one, so each form has its own winner.
+    if device.type != "cpu" and any(kernel and not _refusal(kernel, x, precise) for kernel in usual.values()):
+        form = Form.of(x)
+    for name, speedup in choice.speedups(form, stock).items():
+        if (kernel := choice.kernel_of(name, device, stock)) is not None:
+            slow = f"it ran at {speedup:.2f}x the speed of {choice.baseline(form, stock).name} on such calls"
+            yield name, kernel, _refusal(kernel, x, precise) or (None if speedup > choice.MARGIN else slow)
+    if stock.own is not stock.sdpa:
+        yield "host", stock.own, None
+
+
+def _refusal(kernel: Kernel, x: Inputs, precise: bool) -> str | None:
+    if precise and kernel.rounds:
+        return "the model asks for full precision"
+    return kernel.refusal(x) if x.q.numel() and x.v.numel() else "an input is empty"
+
+
+def _warn(x: Inputs, reason: str) -> None:
+    warn_once(f"Quench: attention goes on with the next kernel on {x.q.device}, as {reason}.")
