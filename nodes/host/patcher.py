@@ -40,10 +40,14 @@ class KeepsCodes:
 
     def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
         budget = max(lowvram_model_memory - self._branches_needed(), 0.1) if lowvram_model_memory else 0
+        unmerged = _unmerged_pages(self.model)
         with self._holding_patches():
             result = super().load(device_to, budget, *args, **kwargs)  # type: ignore[misc]
         if self.is_dynamic():
             pins.lend_pins(self.model)
+            for layer, (pages, _) in _unmerged_pages(self.model).items():  # the host would send all again for a LoRA
+                if layer in unmerged and unmerged[layer][0] is pages:
+                    layer._v_signature = unmerged[layer][1]
         return result
 
     def partially_load(self, device_to: Any, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
@@ -236,6 +240,16 @@ class KeepsCodes:
         path, _, name = key.rpartition(".")
         layer = comfy.utils.get_attr(self.model, path) if path and name == "weight" else None
         return layer if isinstance(layer, HostStorage) else None
+
+
+def _unmerged_pages(model: Any) -> dict[Any, tuple[Any, Any]]:
+    """Dynamic VRAM's address and signature, for each packed layer into which it merges nothing."""
+    states = {layer: vars(layer) for layer in model.modules() if isinstance(layer, HostStorage)}
+    return {
+        layer: (state["_v"], state.get("_v_signature"))
+        for layer, state in states.items()
+        if "_v" in state and not state.get("weight_lowvram_function") and not state.get("bias_lowvram_function")
+    }
 
 
 class _Backup:

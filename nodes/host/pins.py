@@ -7,6 +7,7 @@ copy, and the host is handed the buffer as the copy that it would have made.
 
 from __future__ import annotations
 
+import collections
 import math
 import weakref
 
@@ -74,19 +75,15 @@ def pin_of(layer: HostStorage) -> Pin | None:
 
 def lend_pins(model: nn.Module) -> None:
     """After a dynamic load. What the host's budget leaves unpinned is sent from where it is, too."""
-    has_room = True
-    for layer in _packed_layers(model):
-        pins = vars(layer).setdefault("_pins", {})
-        if pins.get(SUBSET, {}).get("lent"):
-            del pins[SUBSET]
-        if "_v" not in vars(layer) or any("pin" in entry for entry in pins.values()):
-            continue
-        if (pin := pin_of(layer)) is None or (whole := pin.gathered(layer.weight, layer.bias)) is None:
-            continue
-        pins[SUBSET] = {"pin": whole, "registered": True, "lent": True}  # registered: the host is to leave it alone
-        if has_room and not pin.pinned:
-            size = pin.buffer.nbytes + _HEADROOM
-            has_room = management.ensure_pin_registerable(size, evict_active=False) and pin.pin()
+    lent = collections.deque(pin for layer in _packed_layers(model) if (pin := _lend(layer)) is not None)
+    while lent:
+        pin = lent.popleft()
+        while not pin.pinned and not management.ensure_pin_registerable(pin.buffer.nbytes + _HEADROOM, False):
+            if not lent:
+                return
+            lent.pop().unpin()  # it may have been streamed under an earlier LoRA
+        if not pin.pin():
+            return
 
 
 def unpin_layers(model: nn.Module, size: float) -> int:
@@ -96,6 +93,19 @@ def unpin_layers(model: nn.Module, size: float) -> int:
         if freed < size and (pin := vars(layer).get("quench_pin")) is not None:
             freed += pin.unpin()
     return freed
+
+
+def _lend(layer: HostStorage) -> Pin | None:
+    """None if the host does not page the layer, or has to make a copy after all."""
+    pins = vars(layer).setdefault("_pins", {})
+    if pins.get(SUBSET, {}).get("lent"):
+        del pins[SUBSET]
+    if "_v" not in vars(layer) or any("pin" in entry for entry in pins.values()):
+        return None
+    if (pin := pin_of(layer)) is None or (whole := pin.gathered(layer.weight, layer.bias)) is None:
+        return None
+    pins[SUBSET] = {"pin": whole, "registered": True, "lent": True}  # registered: the host is to leave it alone
+    return pin
 
 
 def _packed_layers(model: nn.Module) -> list[HostStorage]:

@@ -12,7 +12,7 @@ import comfy.lora
 import comfy.model_management as management
 
 from support.graphs import BACKEND
-from support.offload import limit_memory
+from support.offload import limit_memory, on_card
 
 LIMITS = {"int8": 2.0, "uint4": 1.15}  # error with a LoRA, over the error without
 
@@ -198,3 +198,17 @@ def test_a_hook_never_writes_into_the_input_models_tensors():
     before, hooks = weight.clone(), {"hooks": comfy.hooks.create_hook_lora(make_lora(), 1.0, 0.0)}
     sample(quantize(source), positive=hooks, callback=lambda *_: seen.append(torch.equal(weight, before)))
     assert seen == [True, True]
+
+
+def test_side_branches_count_towards_what_the_model_needs_and_holds():
+    plain = quantize(on_card(build()), "uint4")
+    model = with_lora(plain, make_lora())
+    sample(model, steps=1)
+    branches = [layer.quench_branch for layer in model.model.modules() if len(getattr(layer, "quench_branch", ())) > 2]
+    size = plain.model_size() + sum(branch.nbytes for branch in branches)
+    assert branches and model.loaded_size() == model.model_size() == model.clone().model_size() == size
+    assert model.partially_unload(model.offload_device, size // 2) == size - model.loaded_size() >= size // 2
+    model.partially_load(model.load_device, size // 4)
+    assert size // 2 < model.loaded_size() <= size * 3 // 4
+    sample(plain, steps=1)
+    assert plain.loaded_size() == plain.model_size()

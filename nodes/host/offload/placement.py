@@ -112,9 +112,6 @@ class LeavesBlocksOut:
 class _NoPages:
     """In place of dynamic VRAM's address range. No fault succeeds, so the host streams the layer on every call."""
 
-    def __init__(self, replaced: Any) -> None:
-        self.replaced = replaced
-
     def fault(self, offset: int, size: int) -> None:
         return None
 
@@ -123,18 +120,17 @@ class _NoPages:
 
 
 def _refuse_pages(patcher: Any) -> None:
-    streamed, evict = dict(_streamed_layers(patcher)), False
-    for name, layer in patcher.model.named_modules():
-        pages = vars(layer).get("_v")
-        refused = pages is not None and isinstance(pages[0], _NoPages)
-        if name in streamed and not refused:
-            layer._v, evict = (_NoPages(pages), 0, 0), evict or pages is not None
-        elif name not in streamed and refused:
-            del layer._v
-            if pages[0].replaced is not None:
-                layer._v = pages[0].replaced
-    if evict:
+    """Other streamed blocks take a new range: gaps in the old one waste pages, and it is no longer than the card."""
+    layers = [layer for layer in patcher.model.modules() if "_v" in vars(layer)]
+    streamed = {layer for _, layer in _streamed_layers(patcher)}
+    if any(isinstance(layer._v[0], _NoPages) != (layer in streamed) for layer in layers):
         patcher.partially_unload(None, 1e32)  # all of it; comfy-aimdo takes no infinity
+        for layer in patcher.model.modules():
+            for name in ("_v", "_v_signature", "_v_weight", "_v_bias", "_v_block"):
+                vars(layer).pop(name, None)
+        patcher.model.dynamic_vbars.pop(patcher.load_device, None)
+    for layer in streamed:
+        vars(layer).setdefault("_v", (_NoPages(), 0, 0))
 
 
 def _settle_in_ram(patcher: Any, device: torch.device, *_: Any) -> None:
