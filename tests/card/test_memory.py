@@ -116,6 +116,7 @@ def _stream_flux(depth, rank):
     import comfy.model_management as management
 
     from comfyui_quench.nodes import QuenchOptimize
+    from comfyui_quench.nodes.host import weights
     from support.null_card import models
 
     model, text = QuenchOptimize.execute(models.load("flux", depth)).result
@@ -126,6 +127,7 @@ def _stream_flux(depth, rank):
         copy(tensors, buffer, non_blocking, stream, r2)
 
     management.cast_to_gathered = noting
+    weights.refit = lambda weight, previous, *_: previous.to(weight.device)  # a merge reads values back from the card
     for each in (model, models.with_lora(model, rank)):
         runs.append((models.sample(each, 4)[-1], device.paged_bytes(), models.report(each)))
     return text, streams, runs

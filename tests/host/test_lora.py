@@ -208,7 +208,8 @@ def test_side_branches_count_towards_what_the_model_needs_and_holds():
     size = plain.model_size() + sum(branch.nbytes for branch in branches)
     assert branches and model.loaded_size() == model.model_size() == model.clone().model_size() == size
     assert model.partially_unload(model.offload_device, size // 2) == size - model.loaded_size() >= size // 2
+    left = model.loaded_size()
     model.partially_load(model.load_device, size // 4)
-    assert size // 2 < model.loaded_size() <= size * 3 // 4
+    assert left < model.loaded_size() <= left + size // 4
     sample(plain, steps=1)
     assert plain.loaded_size() == plain.model_size()
