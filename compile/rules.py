@@ -15,6 +15,8 @@ import torch._dynamo
 import torch._inductor.config as inductor_config
 import torch.fx.experimental._config as shape_config
 
+from .fusion import FuseQuantize
+
 # What `sdpa_kernel` leaves in a graph. Their arguments say all that they do, but torch takes them for foreign code,
 # and would trace each of ComfyUI's blocks again after every restart.
 _CACHEABLE = {f"torch.nn.attention.{name}": str(torch.__version__) for name in ("_sdpa_kernel", "_backend_from_string")}
@@ -69,6 +71,7 @@ def _rules() -> list[tuple[Any, str, Any]]:
         # Duck shapes would take two sizes to be equal for good because they are equal now.
         (shape_config, "use_duck_shape", False),
         (inductor_config, "unsafe_marked_cacheable_functions", cacheable | _CACHEABLE),
+        (inductor_config, "post_grad_custom_post_pass", FuseQuantize()),
         # A kernel's name lists its ops and becomes a file's name, and Windows ends a path at 260 characters.
         *([(inductor_config, "triton.descriptive_names", False)] if sys.platform == "win32" else []),
         # On a CPU, GELU is several times faster with tanh taken from exp. Its absolute error is one fp32 rounding.

@@ -45,6 +45,10 @@ def pack_branch(factors: Sequence[Factors], dtype: torch.dtype, device: torch.de
     return torch.cat(parts)
 
 
+def is_empty(branch: torch.Tensor | None) -> bool:
+    return branch is None or branch.numel() <= _SPARE
+
+
 def unpack_branch(branch: torch.Tensor | None, shape: Sequence[int]) -> Factors | None:
     if branch is None or (length := branch.numel()) <= _SPARE:
         return None

@@ -35,6 +35,7 @@ class Layer(NamedTuple):
     int8_whole       a float [M, K], which the kernel rotates by `hadamard` and quantizes itself
     fp8_block, nvfp4 a float [M, K], and the weight's `Segment` in place of its matrix
     int8_conv        a float [B, I, ...]
+    int8_joined, fp8_joined   `Rows`, and a list of `parts` matrices and one of their biases. It gives a list
     """
 
     activations: str
@@ -47,6 +48,7 @@ class Layer(NamedTuple):
     bias: bool
     few: bool = False  # under FEW_ROWS rows
     hadamard: int = 0
+    parts: int = 1
     geometry: Geometry | None = None
     spec: Spec | None = None  # for fp8_block and nvfp4
 

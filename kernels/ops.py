@@ -7,19 +7,20 @@ FP8_BLOCK_SCALES also takes `fp8_block`, and one of NVFP4 `nvfp4`: any device ca
 
 from __future__ import annotations
 
-import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .branch import pack_branch, placed, unpack_branch
+from .branch import unpack_branch
 from .decoding import dense
 from .dispatch import backend_for
+from .joined import group_plan, load_group
 from .layer import FEW_ROWS, Geometry
 from .plans import conv_plan, linear_plan
 from .reference import Rows
-from .spec import Spec, dump_specs, load_specs, logical_shape, segments_of
+from .spec import Spec, load_specs, logical_shape, segments_of
 from .trace import marked_block, named_range, record
 
 Tensor = torch.Tensor
@@ -79,31 +80,26 @@ def _linear(
     return out if len(lead) == 1 else out.view(*lead, plan.shape[0])
 
 
-def _joined_linear(
-    x: Tensor,
-    planes: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    branches: Sequence[Tensor],
-    specs: str,
-    activations: str,
-    label: str,
-) -> Tensor:
-    """Several layers of one input as one matmul. Each is one segment, and they differ only in rows.
+def _joined_linear(inputs: Sequence[Tensor], weights: Sequence[Tensor], group: str, label: str) -> list[Tensor]:
+    """Layers of one input, and the steps that make it (joined.py). `label` joins the layers' with `+`.
 
-    `biases` and `branches` have one entry for each layer, or none. `label` joins theirs with `+`. The joined planes
-    last for this call only, as the host keeps and moves each layer's weight by itself.
+    The results are each layer's, and then the values that the prologue keeps.
     """
-    parsed = load_specs(specs)
-    shape, count = logical_shape(parsed), len(parsed[0].planes)
-    joined = [torch.cat(list(planes[index::count])) for index in range(count)]
-    factors, start = [], 0
-    for spec, branch in zip(parsed, branches, strict=False):
-        if pair := unpack_branch(branch, spec.shape):
-            factors.append(placed(pair, 0, start, shape))
-        start += spec.shape[0]
-    side = pack_branch(factors, x.dtype, x.device) if factors else None
-    whole = dump_specs((dataclasses.replace(parsed[0], shape=shape),))
-    return _linear(x, [], joined, torch.cat(list(biases)) if biases else None, side, whole, activations, label)
+    prologue = load_group(group).prologue
+    like = inputs[prologue.like if prologue else 0]
+    *lead, columns = like.shape
+    if not (count := math.prod(lead)):
+        return _fake_joined_linear(inputs, weights, group, label)
+    plan = group_plan(backend_for(like.device), group, count < FEW_ROWS, *[x.dtype for x in inputs])
+    every = plan.operands(weights)
+    for planes, bias, _ in every:
+        _checked_device(like, planes, bias, label)
+    if (prologue.columns if prologue else columns) != plan.columns:
+        raise _wrong_width(like, plan.columns, label)
+    outputs, kept, kernels = plan(inputs, every)
+    for name, (kernel, reason) in zip(label.split("+"), kernels, strict=True):
+        record(name, kernel, reason)
+    return (outputs if len(lead) == 1 else [out.view(*lead, -1) for out in outputs]) + kept
 
 
 def _conv(
@@ -162,6 +158,16 @@ def _fake_linear(
     return x.new_empty((*x.shape[:-1], logical_shape(load_specs(specs))[0]))
 
 
+def _fake_joined_linear(inputs: Sequence[Tensor], weights: object, group: str, label: str) -> list[Tensor]:
+    found = load_group(group)
+    like = inputs[found.prologue.like if found.prologue else 0]
+    dtype = getattr(torch, found.prologue.dtype) if found.prologue else like.dtype
+    results = [(shape[0], dtype) for shape in found.shapes()]
+    if prologue := found.prologue:
+        results += [(prologue.columns, getattr(torch, name)) for _, name in prologue.kept]
+    return [like.new_empty((*like.shape[:-1], width), dtype=dtype) for width, dtype in results]
+
+
 def _fake_conv(
     x: Tensor,
     planes: object,
@@ -215,10 +221,9 @@ linear = _define(
     f"linear(Tensor x, Tensor[] rounded, {_WEIGHT}, str activations, str label) -> Tensor", _linear, _fake_linear
 )
 joined_linear = _define(
-    "joined_linear(Tensor x, Tensor[] planes, Tensor[] biases, Tensor[] branches, str specs, str activations, "
-    "str label) -> Tensor",
+    "joined_linear(Tensor[] inputs, Tensor[] weights, str group, str label) -> Tensor[]",
     _joined_linear,
-    lambda x, planes, biases, branches, specs, *_: _fake_linear(x, [], planes, None, None, specs),
+    _fake_joined_linear,
 )
 conv = _define(
     f"conv(Tensor x, {_WEIGHT}, int[] stride, int[] padding, int[] dilation, int groups, str activations, str label)"

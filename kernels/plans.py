@@ -14,11 +14,10 @@ from .decoding import dense, low_rank_factors, smoothed
 from .dispatch import activations_of, conv_activations
 from .hadamard import rotate
 from .layer import FEW_ROWS, Geometry, Layer
-from .reference import Backend, LowRank, Ran, Rows, flat
+from .reference import Backend, LowRank, Ran, Rounding, Rows, flat
 from .spec import Matrix, Segment, Spec, load_specs, logical_shape, segments_of
 
 Tensor = torch.Tensor
-Rounding = tuple[torch.dtype, int]  # the type of an input's codes, and the rotation before them
 Rounded = dict[Rounding, Rows]  # what layers with one input share
 
 FEW_ROWS_REASON = f"fewer than {FEW_ROWS} rows run faster with float activations"
@@ -54,6 +53,11 @@ class _Part:
     def _segment(self, planes: Sequence[Tensor]) -> Segment:
         return Segment(self.spec, dict(zip(self.spec.planes, planes, strict=True)))
 
+    def matrix(self, planes: Sequence[Tensor]) -> Matrix:
+        if not self._plain:
+            return self._segment(planes).matrix
+        return Matrix(self.layer.encoding, self.layer.columns, planes[0], planes[1], planes[2] if self._zero else None)
+
     def _low_rank(self, x: Tensor, planes: Sequence[Tensor], side: Factors | None) -> LowRank | None:
         if self.spec.rank or side is None or side[0].shape[0] != self.layer.outputs or side[0].dtype != self.dtype:
             side = low_rank_factors(self._segment(planes), side, self.start, self.dtype)
@@ -66,15 +70,12 @@ class _Part:
     def __call__(
         self, x: Tensor, planes: Sequence[Tensor], bias: Tensor | None, side: Factors | None, rounded: Rounded | None
     ) -> Ran:
-        spec, layer = self.spec, self.layer
+        spec = self.spec
         low_rank = self._low_rank(x, planes, side) if side or spec.rank else None
         if self.activations in BY_BLOCKS:
             segment = self._segment(planes)
             return self.matmul(rotate(smoothed(flat(x), segment), spec.hadamard), segment, bias, low_rank)
-        if self._plain:
-            matrix = Matrix(layer.encoding, layer.columns, planes[0], planes[1], planes[2] if self._zero else None)
-        else:
-            matrix = self._segment(planes).matrix
+        matrix = self.matrix(planes)
         if self.rounding is None:
             if self.quantized:
                 return self.matmul(self._quantize(x, planes[-1]), matrix, bias, low_rank)
@@ -104,13 +105,16 @@ class LinearPlan:
             part.rounding != self.rounding or not part.rounding or part.spec.rank for part in self.parts
         )
 
+    def bias(self, bias: Tensor | None) -> Tensor | None:
+        """As kernels read it."""
+        fit = bias is None or (bias.dtype is self.dtype and bias.is_contiguous())
+        return bias if bias is None or fit else bias.to(self.dtype).contiguous()
+
     def __call__(
         self, x: Tensor, planes: Sequence[Tensor], bias: Tensor | None, branch: Tensor | None, rounded: Rounded | None
     ) -> Ran:
         """The result is [M, N]. With `rounded`, the input is quantized only if that lacks it, and is then added."""
-        side, first = unpack_branch(branch, self.shape), self.parts[0]
-        if bias is not None and (bias.dtype != self.dtype or not bias.is_contiguous()):
-            bias = bias.to(self.dtype).contiguous()
+        side, first, bias = unpack_branch(branch, self.shape), self.parts[0], self.bias(bias)
         if len(self.parts) == 1:
             ran = first(x, planes, bias, side, rounded)
             return ran if first.reason is None else Ran(ran.out, ran.kernel, first.reason)

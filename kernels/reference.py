@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from .encodings import value_range, value_table
 from .hadamard import rotate
 from .layer import Geometry, Layer
 from .packing import fields, pack, unpack
+from .prologue import Prologue
 from .spec import Matrix, Segment, Spec
 
 TILE = 1 << 22  # weights that are decoded at a time, so that no float copy of a whole layer is made
@@ -59,6 +60,20 @@ class Ran(NamedTuple):
 
 Matmul = Callable[[Any, Any, torch.Tensor | None, LowRank | None], Ran]  # input and weight as `Layer` says, and bias
 Quantizer = Callable[[torch.Tensor, torch.Tensor | None], Rows]  # a float [..., K], and its smoothing
+Rounding = tuple[torch.dtype, int]  # the type of an input's codes, and the rotation before them
+Joined = Callable[[Rows, list[Matrix], list[torch.Tensor | None]], tuple[list[torch.Tensor], str, str | None]]
+
+
+class Made(NamedTuple):
+    """What a `Prologue` gives. `reason` says why it did not run as one kernel."""
+
+    x: torch.Tensor | None  # the result in floats, if that was asked for
+    rows: Rows | None  # the same quantized, likewise
+    kept: list[torch.Tensor]
+    reason: str | None = None
+
+
+Maker = Callable[[Sequence[torch.Tensor], bool], Made]  # from a prologue's inputs, and whether floats are wanted
 
 
 def flat(x: torch.Tensor) -> torch.Tensor:
@@ -163,6 +178,23 @@ class Backend:
     def prepare_whole(self, layer: Layer, steps: Matmul) -> Matmul:
         """For an `int8_whole` layer: `steps`, which quantizes and multiplies, or a faster kernel that does both."""
         return steps
+
+    def prepare_joined(self, layer: Layer, single: Matmul) -> Joined | None:
+        """For a joined layer: a way that is no slower than `single` for each part; None if there is no other."""
+        return None
+
+    def prologue(
+        self, prologue: Prologue, dtypes: tuple[torch.dtype, ...], rounding: Rounding | None, totals: bool
+    ) -> Maker:
+        """For inputs of these dtypes. `totals` is as for `quantizer`."""
+
+        def make(inputs: Sequence[torch.Tensor], floats: bool) -> Made:
+            x, *kept = prologue.evaluate(inputs)
+            rows = self.quantize_rows(flat(x), *rounding) if rounding else None
+            why = self.reason or f"Quench has no fused kernel for {self.device.type} devices"
+            return Made(x.to(getattr(torch, prologue.dtype)) if floats else None, rows, kept, why)
+
+        return make
 
     def quantizer(
         self, columns: int, dtype: torch.dtype, codes: torch.dtype, hadamard: int, smooth: bool, totals: bool

@@ -10,6 +10,8 @@ import torch
 
 Trace = dict[str, tuple[str, str | None]]  # layer name -> kernel, and the reason for a fallback
 
+AFTER = " after "  # between a matmul and the fused kernel that made its input, where there was one
+
 _current: ContextVar[tuple[Trace, str] | None] = ContextVar("quench_trace", default=None)
 marked_block: ContextVar[str | None] = ContextVar("quench_marked_block", default=None)
 

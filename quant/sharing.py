@@ -1,9 +1,11 @@
-"""Projections that read the same input: round it once, or run them as one matmul."""
+"""Projections that read the same input: round it once, or run them as one op."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import nn
 
 from .. import families
 from ..kernels import ops
+from ..kernels.joined import Group, Member
 from ..kernels.spec import Spec, dump_specs
 
 
@@ -43,6 +46,17 @@ class SharedInput:
         return ops.linear(x, rounded, planes, bias, branch, specs, kernel.activations, kernel.label)
 
 
+@functools.cache
+def _groups(specs: tuple[Spec, ...], activations: str, bias: bool) -> tuple[str, ...]:
+    """The op's `group` for each choice of layers that have a side branch, as a binary number."""
+    return tuple(
+        Group(
+            tuple(Member(dump_specs((spec,)), activations, bias, has) for spec, has in zip(specs, own, strict=True))
+        ).dump()
+        for own in itertools.product((False, True), repeat=len(specs))
+    )
+
+
 class FusedInput(SharedInput):
     """The first projection computes all of them. One that then gets another input after all runs by itself."""
 
@@ -50,20 +64,18 @@ class FusedInput(SharedInput):
         super().__init__()
         self.layers, self.labels = layers, [layer.quench_kernel.label for layer in layers]
         specs = tuple(layer.quench_specs[0] for layer in layers)
-        self.specs, self.rows = dump_specs(specs), [spec.shape[0] for spec in specs]
+        self.groups = _groups(specs, layers[0].quench_kernel.activations, layers[0].bias is not None)
 
     def linear(self, x: torch.Tensor, operands: Any, kernel: Any) -> torch.Tensor:
         index, held = self.labels.index(kernel.label), self.held
         if index == 0:
             every = [layer.quench_operands or layer.quench_fetch(x.device, x.dtype)[0] for layer in self.layers]
-            planes = [plane for each in every for plane in each.planes]
-            biases = [each.bias for each in every if each.bias is not None]
-            branches = [each.branch for each in every if each.branch is not None]
-            out = ops.joined_linear(x, planes, biases, branches, self.specs, kernel.activations, "+".join(self.labels))
-            held = (x, list(out.split(self.rows, -1)))
+            weights = [part for each in every for part in (*each.planes, each.bias, each.branch) if part is not None]
+            branches = sum([2**place for place, each in enumerate(every[::-1]) if each.branch is not None])
+            held = (x, ops.joined_linear([x], weights, self.groups[branches], "+".join(self.labels)))
         self.held = None if kernel.last else held
         if held is not None and held[0] is x:
-            return held[1][index].contiguous()
+            return held[1][index]
         specs, planes, bias, branch, _ = operands
         return ops.linear(x, [], planes, bias, branch, specs, kernel.activations, kernel.label)
 

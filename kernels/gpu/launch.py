@@ -24,11 +24,13 @@ class Launch:
     """A kernel whose arguments are tensors, then sizes that vary, then `fixed` ones. It runs on the current device.
 
     Every call must bring tensors of the same dtypes, and None in the same places. `views` names the tensors, by
-    position, whose bytes the kernel reads as another type.
+    position, whose bytes the kernel reads as another type. `layers` is the grid's second axis.
     """
 
-    def __init__(self, function: Any, views: Mapping[int, torch.dtype] | None = None, **fixed: object) -> None:
-        self.function, self.views, self.fixed = function, views or {}, fixed
+    def __init__(
+        self, function: Any, views: Mapping[int, torch.dtype] | None = None, layers: int = 1, **fixed: object
+    ) -> None:
+        self.function, self.views, self.layers, self.fixed = function, views or {}, layers, fixed
         self._ready: dict[object, _Ready] = {}
         self._hinted: list[int] = []  # the sizes on whose values Triton specializes
 
@@ -42,10 +44,10 @@ class Launch:
             device = torch._C._cuda_getDevice()
             if ready := self._ready.get(self._key(device, sizes) if self._hinted else device):
                 stream = torch._C._cuda_getCurrentRawStream(device)
-                ready[0](programs, 1, 1, stream, *ready[1], *descriptors, *pointers, *sizes, *ready[2])
+                ready[0](programs, self.layers, 1, stream, *ready[1], *descriptors, *pointers, *sizes, *ready[2])
                 return
         typed = [t.view(self.views[i]) if i in self.views and t is not None else t for i, t in enumerate(tensors)]
-        built = self.function[(programs,)](*descriptors, *typed, *sizes, **self.fixed)
+        built = self.function[(programs, self.layers)](*descriptors, *typed, *sizes, **self.fixed)
         # On AMD cards Triton also specializes on the size of each tensor's storage. The interpreter builds nothing.
         if aligned and not torch.version.hip and hasattr(built, "packed_metadata"):
             self._remember(built, len(descriptors) + len(tensors), sizes)

@@ -18,11 +18,13 @@ def rows(with_triton: bool) -> list[type[MatmulKernel[Gpu]]]:
     ]
     if not with_triton:
         return others
-    from . import blocks, conv, matmul, packed
+    from . import blocks, conv, joined, matmul, packed
 
     return [
         matmul.Int8,
         matmul.Fp8,
+        joined.Int8,
+        joined.Fp8,
         packed.Int8,
         packed.Fp8,
         packed.WeightOnly,

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ import torch
 from ..encodings import encoding, value_range
 from ..layer import Layer
 from ..packing import row_bytes
-from ..reference import Backend, LowRank, Rows, RowScaled, like_rows, limit, round_to
+from ..prologue import Prologue
+from ..reference import Backend, LowRank, Made, Rounding, Rows, RowScaled, like_rows, limit, round_to
 from ..spec import Matrix, Segment, Spec
 from .tuning import Trial
 
@@ -210,6 +211,38 @@ def _codes(backend: Backend, layer: Layer, random: Random) -> Trial:
         return random.rows(_timed_rows(layer, count), layer.columns, kind), matrix, bias, None
 
     return Trial((rows, matrix, bias, low_rank), lambda out: _close(out, expected()), timed)
+
+
+def joined(backend: Backend, layer: Layer) -> Trial:
+    random, kind = Random(backend.device), backend.codes(layer.activations.removesuffix("_joined"))
+    matrices, biases = ([make(layer) for _ in range(layer.parts)] for make in (random.matrix, random.bias))
+    rows = random.rows(_ROWS, layer.columns, kind)
+
+    def agrees(ran: Any) -> bool:
+        every = zip(ran[0], matrices, biases, strict=True)
+        return all(_close(out, Backend.matmul(backend, rows, *own, None, torch.float32).out) for out, *own in every)
+
+    def timed(count: int) -> tuple[Any, ...]:
+        return random.rows(_timed_rows(layer, count), layer.columns, kind), matrices, biases, None
+
+    return Trial((rows, matrices, biases, None), agrees, timed)
+
+
+def prologue(like: Sequence[torch.Tensor], steps: Prologue, rounding: Rounding | None, totals: bool) -> Trial:
+    random = Random(like[0].device)
+    sizes = [[min(size, most) for size, most in zip(x.shape[-2::-1], (19, 2), strict=False)] for x in like]
+    inputs = [random.normal(*lead[::-1], x.shape[-1], dtype=x.dtype) for x, lead in zip(like, sizes, strict=True)]
+    for x in inputs:
+        if x.shape[-1] == 1:  # one value for a row may be a variance or a divisor
+            x.abs_().add_(0.5)
+
+    def agrees(made: Made) -> bool:
+        expected = _REFERENCE.prologue(steps, (), rounding, True)([x.cpu() for x in inputs], True)
+        pairs = zip([made.x, *made.kept], [expected.x, *expected.kept], strict=True)
+        floats = all(found is not None and right is not None and _close(found, right) for found, right in pairs)
+        return floats and (not made.rows or not expected.rows or rows_agree(made.rows, expected.rows, totals))
+
+    return Trial((inputs, True), agrees)
 
 
 def _blocks(backend: Backend, layer: Layer, random: Random) -> Trial:

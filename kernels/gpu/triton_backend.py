@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from .. import switches
 from ..layer import Layer
-from ..reference import Backend, Quantizer, Rows, RowScaled, flat, is_direct
+from ..prologue import Prologue
+from ..reference import Backend, Made, Maker, Quantizer, Rounding, Rows, RowScaled, flat, is_direct
 from ..spec import Matrix, Segment, Spec
-from . import blocks, matmul, rounding, trials, weights
+from . import blocks, matmul, trials, weights
+from . import prologue as fused
 from .backend import GpuBackend
 from .card import Card
 from .probe import triton_version
+from .rounding import WIDEST_ROTATION, quantizer
 from .tuning import Trial
 
 Tensor = torch.Tensor
@@ -56,8 +59,8 @@ class TritonBackend(GpuBackend):
         kind = columns, dtype, codes, hadamard, smooth, totals
         if kind in self._steps:
             return self._steps[kind]
-        fits = abs(hadamard) <= rounding.WIDEST_ROTATION
-        candidates = {"quantize_triton": rounding.quantizer(columns, codes, hadamard, totals)} if fits else {}
+        fits = abs(hadamard) <= WIDEST_ROTATION
+        candidates = {"quantize_triton": quantizer(columns, codes, hadamard, totals)} if fits else {}
         key, trial = ("quantize_rows", repr(kind)), functools.partial(trials.quantize_rows, self.device, *kind)
 
         def quantize(x: Tensor, factors: Tensor | None) -> Rows:
@@ -69,6 +72,23 @@ class TritonBackend(GpuBackend):
 
     def quantize_rows(self, x: Tensor, dtype: torch.dtype, hadamard: int, smooth: Tensor | None = None) -> Rows:
         return self.quantizer(x.shape[1], x.dtype, dtype, hadamard, smooth is not None, True)(x, smooth)
+
+    def prologue(
+        self, prologue: Prologue, dtypes: tuple[torch.dtype, ...], rounding: Rounding | None, totals: bool
+    ) -> Maker:
+        kind, unfused = (prologue, dtypes, rounding, totals), super().prologue(prologue, dtypes, rounding, totals)
+        if rounding and abs(rounding[1]) > WIDEST_ROTATION:
+            return lambda *given: unfused(*given)._replace(reason="its rotation is too wide for a fused kernel")
+        if kind not in self._steps:
+            self._steps[kind] = {"fused_quantize_triton": fused.prepare(prologue, rounding, totals)}
+        key, candidates = ("prologue", repr(kind)), self._steps[kind]
+
+        def make(inputs: Sequence[Tensor], floats: bool) -> Made:
+            trial = functools.partial(trials.prologue, inputs, prologue, rounding, totals)
+            ran = self.tuner.run(key, candidates, trial, (inputs, floats))
+            return ran[1] if ran else unfused(inputs, floats)._replace(reason=self.tuner.failure(key))
+
+        return make
 
     def round_blocks(self, x: Tensor, spec: Spec) -> Segment:
         if spec.algorithm == "NVFP4":

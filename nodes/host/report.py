@@ -8,6 +8,7 @@ from typing import Any
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...compile.history import History, Process
+from ...kernels.trace import AFTER
 from .blocks import CPU_ATTENTION
 from .features import ORDER
 from .layers import host_layer_kind
@@ -37,6 +38,7 @@ def build_report(patcher: Any) -> dict[str, Any]:
         "bytes": patcher.model_size(),
         "layers": layers,
         "kernels": dict(collections.Counter(layer["kernel"] for layer in layers if layer["kernel"])),
+        "fused_kernels": dict(collections.Counter(layer["fused"] for layer in layers if "fused" in layer)),
         "graphs_compiled": Process.graphs_compiled,
         "blocks_compiled": sum(reason is None for reason in blocks.values()),
         "blocks_eager": [{"name": name, "reason": reason} for name, reason in blocks.items() if reason],
@@ -69,6 +71,8 @@ def _layer(name: str, module: Any, layout: Layout, record: Record | None, patche
         "kernel": kernel,
         "reason": layout.routes[name].reason or reason,
     }
+    if kernel and AFTER in kernel:
+        entry["kernel"], entry["fused"] = kernel.split(AFTER)
     if name in record.remarks:
         entry["remark"] = record.remarks[name]
     later = record.loras.get(key, "not loaded yet") if key in patcher.patches else None
@@ -90,6 +94,7 @@ def readable(report: dict[str, Any]) -> str:
     kinds = collections.Counter((_type_of(x), x["kernel"], x["reason"]) for x in report["layers"])
     for (dtype, kernel, reason), count in kinds.most_common():
         lines.append(f"  {count} x {dtype}" + (f" on {kernel}" if kernel else "") + (f" ({reason})" if reason else ""))
+    lines += [f"  of these, {count} after {kernel}" for kernel, count in report["fused_kernels"].items()]
     for remark, count in collections.Counter(x["remark"] for x in report["layers"] if "remark" in x).items():
         lines.append(f"  of these, {count}: {remark}")
     for how, count in collections.Counter(x["lora"] for x in report["layers"] if "lora" in x).items():
