@@ -16,7 +16,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _CASTS = (prims.convert_element_type.default, aten.clone.default, aten.alias.default)
-_VIEWS = (aten.view.default, aten.reshape.default, aten.expand.default)
+_VIEWS = (aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.expand.default)
 _MOST_STEPS = 64
 
 
@@ -70,6 +70,25 @@ def _is_widening(node: Node) -> bool:
     return node.target is _CASTS[0] and example(node).itemsize > example(node.all_input_nodes[0]).itemsize
 
 
+def _by_heads(node: Node) -> Node | None:
+    """If `node` is tokens of a copy that only lays attention's heads side by side: the same tokens before that copy."""
+    tokens = node.args[1:] if node.target is aten.slice.Tensor and node.args[1:2] == (1,) else None
+    view: Any = node.args[0] if tokens else node
+    if view.target not in _VIEWS[:3] or view.args[0].target is not aten.clone.default:
+        return None
+    source = view.args[0].args[0]
+    before, after = example(source), example(view)
+    if (before.ndim, after.ndim) != (4, 3) or not _same(before.shape[:2], after.shape[:2]):
+        return None
+    if not all(isinstance(size, int) for size in before.shape[2:]) or not _same(before.stride()[3:], [1]):
+        return None
+    if tokens:
+        with node.graph.inserting_before(node), before.fake_mode:
+            source = node.graph.call_function(aten.slice.Tensor, (source, *tokens))
+            source.meta["val"] = aten.slice.Tensor(before, *torch.fx.map_arg(tokens, example))
+    return source
+
+
 class _Reader:
     """Turns nodes into steps, down to `depth` nodes before the result. Any other node is an input."""
 
@@ -96,12 +115,15 @@ class _Reader:
         stored = tuple((self._found[node, 0], _name(example(node).dtype)) for node in kept)
         sizes = self.result.shape[-1], _name(self.result.dtype)
         return Producers(
-            Prologue(tuple(self.steps), result, stored, like, *sizes, self._title(kept)), self.inputs, kept
+            Prologue(tuple(self.steps), result, stored, like, self.result.ndim - 1, *sizes, self._title(kept)),
+            self.inputs,
+            kept,
         )
 
     def _title(self, kept: list[Node]) -> str:
         names = {step[0] for step in self.steps}
         parts = {
+            "heads": "heads" in names,
             "residual": kept,
             "norm": "mean" in names,
             "modulation": "mean" in names and any(not self._has_all_rows(example(node)) for node in self.inputs),
@@ -112,7 +134,8 @@ class _Reader:
         return "_".join(["fused", *([part for part, there in parts.items() if there] or ["pointwise"]), "quantize"])
 
     def _has_all_rows(self, value: torch.Tensor) -> bool:
-        return _same(value.shape[:-1], self.result.shape[:-1])
+        lead = self.result.shape[:-1]
+        return value.ndim > len(lead) and _same(value.shape[: len(lead)], lead)
 
     def _fits(self, given: object) -> bool:
         """Whether it can be an operand."""
@@ -139,7 +162,9 @@ class _Reader:
             is_open = depth < self.depth and given not in self.cuts and given.op == "call_function"
             step = self._computed(given, start, width, depth + 1) if is_open else None
             if step is None:
-                step = self._add("load", self._slot(given), start, own)
+                heads = _by_heads(given) if self.result.ndim == 3 else None
+                how = ("heads", self._slot(heads), start, own, example(heads).shape[-1]) if heads else None
+                step = self._add(*how or ("load", self._slot(given), start, own))
             else:
                 self.inside.add(given)
                 if own > 1 and self._has_all_rows(example(given)):

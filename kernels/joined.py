@@ -88,7 +88,7 @@ class GroupPlan:
         ]
 
     def __call__(self, inputs: Sequence[Tensor], every: Sequence[Operands]) -> Results:
-        floats = self._reads_floats or not all([is_empty(branch) for _, _, branch in every])
+        floats = self._reads_floats or not all(is_empty(branch) for _, _, branch in every)
         x, rows, kept, reason = self._make(inputs, floats)
         if self._together and rows and not floats:
             outputs, kernel, why = self._together(rows, *self._weights(every))

@@ -87,14 +87,14 @@ def _joined_linear(inputs: Sequence[Tensor], weights: Sequence[Tensor], group: s
     """
     prologue = load_group(group).prologue
     like = inputs[prologue.like if prologue else 0]
-    *lead, columns = like.shape
+    lead = like.shape[: prologue.lead if prologue else -1]
     if not (count := math.prod(lead)):
         return _fake_joined_linear(inputs, weights, group, label)
     plan = group_plan(backend_for(like.device), group, count < FEW_ROWS, *[x.dtype for x in inputs])
     every = plan.operands(weights)
     for planes, bias, _ in every:
         _checked_device(like, planes, bias, label)
-    if (prologue.columns if prologue else columns) != plan.columns:
+    if (prologue.columns if prologue else like.shape[-1]) != plan.columns:
         raise _wrong_width(like, plan.columns, label)
     outputs, kept, kernels = plan(inputs, every)
     for name, (kernel, reason) in zip(label.split("+"), kernels, strict=True):
@@ -165,7 +165,8 @@ def _fake_joined_linear(inputs: Sequence[Tensor], weights: object, group: str, l
     results = [(shape[0], dtype) for shape in found.shapes()]
     if prologue := found.prologue:
         results += [(prologue.columns, getattr(torch, name)) for _, name in prologue.kept]
-    return [like.new_empty((*like.shape[:-1], width), dtype=dtype) for width, dtype in results]
+    lead = like.shape[: prologue.lead if prologue else -1]
+    return [like.new_empty((*lead, width), dtype=dtype) for width, dtype in results]
 
 
 def _fake_conv(

@@ -36,6 +36,7 @@ class Prologue(NamedTuple):
     """Each step is a name and its arguments. `a` and `b` are the positions of earlier steps:
 
     load, input, start, width      an input, which stands at these columns of the row; a width of 1 is broadcast
+    heads, input, start, width, d  the same for one with a last dimension of `d` for each head, as attention gives it
     constant, value
     <UNARY>, a
     <BINARY>, a, b
@@ -48,6 +49,7 @@ class Prologue(NamedTuple):
     result: int  # the step that is the layers' input
     kept: tuple[tuple[int, str], ...]  # steps that are needed elsewhere too, such as a residual sum, and their dtypes
     like: int  # an input with the result's leading sizes
+    lead: int  # how many of those there are
     columns: int
     dtype: str  # of the result
     name: str  # for the report
@@ -57,13 +59,20 @@ class Prologue(NamedTuple):
         steps, result, kept, *rest = value
         return cls(tuple(map(tuple, steps)), result, tuple(map(tuple, kept)), *rest)
 
+    @property
+    def by_heads(self) -> set[int]:
+        """The inputs that have a dimension more."""
+        return {step[1] for step in self.steps if step[0] == "heads"}
+
     def evaluate(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The definition: the result in fp32, and then the kept values, each contiguous."""
         like, values = inputs[self.like], list[Tensor]()
-        lead = like.shape[:-1]
+        lead = like.shape[: self.lead]
         for name, *given in self.steps:
             if name == "load":
                 value = inputs[given[0]].float()
+            elif name == "heads":
+                value = inputs[given[0]].float().flatten(-2)
             elif name == "constant":
                 value = like.new_full((), given[0], dtype=torch.float32)
             elif name == "cat":

@@ -18,7 +18,7 @@ Tensor = torch.Tensor
 
 
 @triton.jit
-def _step(STEP: tl.constexpr, values, inputs, column, COLUMNS: tl.constexpr):
+def _step(STEP: tl.constexpr, values, inputs, heads, column, COLUMNS: tl.constexpr):
     """[1, BLOCK_K] or [1, 1]. Outside the columns that a value is for, it may be anything."""
     if STEP[0] == "load":
         if STEP[3] == 1:
@@ -26,6 +26,12 @@ def _step(STEP: tl.constexpr, values, inputs, column, COLUMNS: tl.constexpr):
         else:
             inside = (column >= STEP[2]) & (column < STEP[2] + STEP[3])
             value = tl.load(inputs[STEP[1]] + (column - STEP[2]), inside, 0.0).to(tl.float32)
+    elif STEP[0] == "heads":
+        own = column - STEP[2]
+        inside = (own >= 0) & (own < STEP[3])
+        own = column + (STEP[4] - STEP[2] % STEP[4])  # never negative, and one head too far
+        at = (own // STEP[4] - (STEP[2] // STEP[4] + 1)).to(tl.int64) * heads[STEP[1]] + own % STEP[4]
+        value = tl.load(inputs[STEP[1]] + at, inside, 0.0).to(tl.float32)
     elif STEP[0] == "constant":
         value = tl.full((1, 1), STEP[1], tl.float32)
     elif STEP[0] == "add":
@@ -64,11 +70,11 @@ def _store(out, value, row, column, wanted, COLUMNS: tl.constexpr):
 @triton.jit(do_not_specialize=["floats", "count"])
 def fused_quantize_kernel(
     x0, x1, x2, x3, x4, x5, x6, x7, kept0, kept1, out, codes, scales, totals, floats, count,
-    b0, b1, b2, b3, b4, b5, b6, b7, r0, r1, r2, r3, r4, r5, r6, r7,
+    b0, b1, b2, b3, b4, b5, b6, b7, r0, r1, r2, r3, r4, r5, r6, r7, h0, h1, h2, h3, h4, h5, h6, h7,
     STEPS: tl.constexpr, LENGTH: tl.constexpr, RESULT: tl.constexpr, KEPT: tl.constexpr, COLUMNS: tl.constexpr,
     LIMIT: tl.constexpr, LOWEST: tl.constexpr, STAGES: tl.constexpr, BY_FOURS: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """One of a batch's `count` rows. b and r are the inputs' strides. `out` gets the result if `floats` is not zero."""
+    """One of a batch's `count` rows. b, r and h are the inputs' strides. `out` is written if `floats` is not zero."""
     row = tl.program_id(0).to(tl.int64)
     b, r, column = row // count, row % count, tl.arange(0, BLOCK_K)[None, :]
     inputs = (
@@ -76,8 +82,9 @@ def fused_quantize_kernel(
         x4 + b * b4 + r * r4, x5 + b * b5 + r * r5, x6 + b * b6 + r * r6, x7 + b * b7 + r * r7,
     )  # fmt: skip
     values = ()
+    heads = (h0, h1, h2, h3, h4, h5, h6, h7)
     for index in tl.static_range(LENGTH):
-        values = values + (_step(STEPS[index], values, inputs, column, COLUMNS),)  # noqa: RUF005
+        values = values + (_step(STEPS[index], values, inputs, heads, column, COLUMNS),)  # noqa: RUF005
     if kept0 is not None:
         _store(kept0, values[KEPT[0]], row, column, True, COLUMNS)
     if kept1 is not None:
@@ -109,11 +116,12 @@ def prepare(prologue: Prologue, rounding: Rounding | None, totals: bool) -> Call
     @functools.lru_cache(64)
     def launch_for(*layouts: tuple[torch.Size, tuple[int, ...]]) -> tuple[Launch, tuple[int, ...], tuple[int, ...]]:
         """With the shape and the strides of a result."""
-        lead, strides = layouts[prologue.like][0][:-1], {}
+        lead, strides = layouts[prologue.like][0][: prologue.lead], {}
         for slot in range(MOST_INPUTS):
             shape, steps = layouts[slot] if slot < len(layouts) else ((), ())
-            walked = [0, 0, 0, *(step if size > 1 else 0 for size, step in zip(shape, steps, strict=True))]
-            strides |= {f"b{slot}": walked[-3], f"r{slot}": walked[-2]}
+            walked = [0, 0, 0, 0, *(step if size > 1 else 0 for size, step in zip(shape, steps, strict=True))]
+            head = walked.pop(-2) if slot in prologue.by_heads else 0
+            strides |= {f"b{slot}": walked[-3], f"r{slot}": walked[-2], f"h{slot}": head}
         launch = Launch(fused_quantize_kernel, {MOST_INPUTS + MOST_KEPT + 1: torch.uint8}, **strides, **constants)
         return launch, (*lead, columns), (*[lead[-1] * columns] * (len(lead) - 1), columns, 1)
 

@@ -230,11 +230,14 @@ def joined(backend: Backend, layer: Layer) -> Trial:
 
 def prologue(like: Sequence[torch.Tensor], steps: Prologue, rounding: Rounding | None, totals: bool) -> Trial:
     random = Random(like[0].device)
-    sizes = [[min(size, most) for size, most in zip(x.shape[-2::-1], (19, 2), strict=False)] for x in like]
-    inputs = [random.normal(*lead[::-1], x.shape[-1], dtype=x.dtype) for x, lead in zip(like, sizes, strict=True)]
-    for x in inputs:
-        if x.shape[-1] == 1:  # one value for a row may be a variance or a divisor
-            x.abs_().add_(0.5)
+    inputs = []
+    for slot, x in enumerate(like):
+        row = x.shape[-2 if slot in steps.by_heads else -1 :]
+        lead = [min(size, most) for size, most in zip(x.shape[: -len(row)][::-1], (19, 2), strict=False)]
+        sample = random.normal(*lead[::-1], *row, dtype=x.dtype)
+        inputs.append(
+            sample.abs_().add_(0.5) if row == (1,) else sample
+        )  # one for a row may be a variance or a divisor
 
     def agrees(made: Made) -> bool:
         expected = _REFERENCE.prologue(steps, (), rounding, True)([x.cpu() for x in inputs], True)
