@@ -19,12 +19,13 @@ from .dispatch import backend_for
 from .joined import group_plan, load_group
 from .layer import FEW_ROWS, Geometry
 from .plans import conv_plan, linear_plan
-from .reference import Rows
+from .reference import Outcome, Rows
 from .spec import Spec, load_specs, logical_shape, segments_of
 from .trace import marked_block, named_range, record
 
 Tensor = torch.Tensor
 
+_NOTHING = ("", None)  # in place of the kernel, for an empty input
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -65,19 +66,42 @@ def _linear(
     label: str,
 ) -> Tensor:
     """`rounded` is empty, or what `quantize_rows` gave for `x`."""
+    backend, tensors = backend_for(device := x.device), [x, *rounded, *planes]
+    shift, side = None, branch is not None and branch.numel()
+    if bias is not None:
+        shift = bias.dtype, bias.device, bias.stride()
+        tensors.append(bias)
+    layout = specs, activations, x.shape, x.stride(), x.dtype, len(rounded), planes[0].device == device, shift, side
+    (out,), (kernel,) = backend.run(
+        layout, tensors, _run_linear, x, rounded, planes, bias, branch, specs, activations, label
+    )
+    if kernel is not _NOTHING:
+        record(label, *kernel)
+    return out
+
+
+def _run_linear(
+    x: Tensor,
+    rounded: Sequence[Tensor],
+    planes: Sequence[Tensor],
+    bias: Tensor | None,
+    branch: Tensor | None,
+    specs: str,
+    activations: str,
+    label: str,
+) -> Outcome:
     *lead, columns = x.shape
     device, size = _checked_device(x, planes, bias, label), x.numel()
     plan = linear_plan(backend_for(device), specs, activations, x.dtype, bias is not None, size < FEW_ROWS * columns)
     if columns != plan.shape[1]:
         raise _wrong_width(x, plan.shape[1], label)
     if not size:
-        return x.new_empty((*lead, plan.shape[0]))
+        return Outcome([x.new_empty((*lead, plan.shape[0]))], [_NOTHING])
     shared = (
         {plan.rounding: Rows(rounded[0].view(plan.rounding[0]), *rounded[1:])} if rounded and plan.rounding else None
     )
     out, kernel, reason = plan(x, planes, bias, branch, shared)
-    record(label, kernel, reason)
-    return out if len(lead) == 1 else out.view(*lead, plan.shape[0])
+    return Outcome([out if len(lead) == 1 else out.view(*lead, plan.shape[0])], [(kernel, reason)])
 
 
 def _joined_linear(inputs: Sequence[Tensor], weights: Sequence[Tensor], group: str, label: str) -> list[Tensor]:
@@ -85,11 +109,20 @@ def _joined_linear(inputs: Sequence[Tensor], weights: Sequence[Tensor], group: s
 
     The results are each layer's, and then the values that the prologue keeps.
     """
+    tensors = [*inputs, *weights]
+    layout = group, *[(t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors]
+    results, kernels = backend_for(inputs[0].device).run(layout, tensors, _run_joined, inputs, weights, group, label)
+    for name, kernel in zip(label.split("+"), kernels, strict=False):
+        record(name, *kernel)
+    return results
+
+
+def _run_joined(inputs: Sequence[Tensor], weights: Sequence[Tensor], group: str, label: str) -> Outcome:
     prologue = load_group(group).prologue
     like = inputs[prologue.like if prologue else 0]
     lead = like.shape[: prologue.lead if prologue else -1]
     if not (count := math.prod(lead)):
-        return _fake_joined_linear(inputs, weights, group, label)
+        return Outcome(_fake_joined_linear(inputs, weights, group, label), [])
     plan = group_plan(backend_for(like.device), group, count < FEW_ROWS, *[x.dtype for x in inputs])
     every = plan.operands(weights)
     for planes, bias, _ in every:
@@ -97,9 +130,7 @@ def _joined_linear(inputs: Sequence[Tensor], weights: Sequence[Tensor], group: s
     if (prologue.columns if prologue else like.shape[-1]) != plan.columns:
         raise _wrong_width(like, plan.columns, label)
     outputs, kept, kernels = plan(inputs, every)
-    for name, (kernel, reason) in zip(label.split("+"), kernels, strict=True):
-        record(name, kernel, reason)
-    return (outputs if len(lead) == 1 else [out.view(*lead, -1) for out in outputs]) + kept
+    return Outcome((outputs if len(lead) == 1 else [out.view(*lead, -1) for out in outputs]) + kept, kernels)
 
 
 def _conv(
@@ -235,3 +266,13 @@ conv = _define(
 decode = _define(
     "decode(Tensor[] planes, Tensor? branch, str specs, ScalarType dtype, str label) -> Tensor", _decode, _fake_decode
 )
+
+
+def call_linear(x: Tensor, *arguments: Any) -> Tensor:
+    """`linear`. Where nothing traces, watches or casts the call, the dispatcher would only add a third to its time."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cuda or torch.is_grad_enabled():
+        return linear(x, *arguments)
+    watched = (
+        torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled() or marked_block.get() is not None
+    )
+    return (linear if watched or torch._C._is_any_autocast_enabled() else _linear)(x, *arguments)

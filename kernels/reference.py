@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +71,13 @@ class Made(NamedTuple):
     rows: Rows | None  # the same quantized, likewise
     kept: list[torch.Tensor]
     reason: str | None = None
+
+
+class Outcome(NamedTuple):
+    """Of a call of an op: its results, and each layer's kernel with the reason for a fallback."""
+
+    results: list[torch.Tensor]
+    kernels: list[tuple[str, str | None]]
 
 
 Maker = Callable[[Sequence[torch.Tensor], bool], Made]  # from a prologue's inputs, and whether floats are wanted
@@ -166,6 +173,12 @@ class Backend:
     def codes(self, activations: str) -> torch.dtype:
         """The type of `int8` or `fp8` activations."""
         return self.fp8_dtype if activations == "fp8" else torch.int8
+
+    def run(
+        self, layout: Hashable, arguments: Sequence[torch.Tensor], call: Callable[..., Outcome], *given: Any
+    ) -> Outcome:
+        """`call(*given)`. A backend may repeat the launches that it made for other `arguments` of this `layout`."""
+        return call(*given)
 
     def prepare(self, layer: Layer) -> Matmul:
         """The matmul for every layer of this kind. A call of it chooses nothing."""

@@ -103,7 +103,7 @@ def _linear(layer: Any, x: torch.Tensor, operands: Operands, kernel: Kernel | No
     if kernel.shared is not None:
         return kernel.shared.linear(x, operands, kernel)
     specs, planes, bias, branch, _ = operands
-    return ops.linear(x, [], planes, bias, branch, specs, kernel.activations, kernel.label)
+    return ops.call_linear(x, [], planes, bias, branch, specs, kernel.activations, kernel.label)
 
 
 def _conv(layer: Any, x: torch.Tensor, operands: Operands, kernel: Kernel | None, **extra: Any) -> torch.Tensor:

@@ -43,7 +43,7 @@ class SharedInput:
         else:
             rounded = [] if kernel.last else ops.quantize_rows(x, specs, kernel.activations)
         self.held = None if kernel.last else (x, rounded)
-        return ops.linear(x, rounded, planes, bias, branch, specs, kernel.activations, kernel.label)
+        return ops.call_linear(x, rounded, planes, bias, branch, specs, kernel.activations, kernel.label)
 
 
 @functools.cache
@@ -77,7 +77,7 @@ class FusedInput(SharedInput):
         if held is not None and held[0] is x:
             return held[1][index]
         specs, planes, bias, branch, _ = operands
-        return ops.linear(x, [], planes, bias, branch, specs, kernel.activations, kernel.label)
+        return ops.call_linear(x, [], planes, bias, branch, specs, kernel.activations, kernel.label)
 
 
 @contextlib.contextmanager

@@ -5,19 +5,34 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 import torch
 
 Tensor = torch.Tensor
-_Ready = tuple[Callable[..., None], tuple[object, ...], tuple[object, ...]]  # the launcher, its head and its tail
+Ready = tuple[Callable[..., None], tuple[object, ...], tuple[object, ...]]  # the launcher, its head and its tail
+
+
+class Watcher(Protocol):
+    def allocated(self, tensor: Tensor) -> None: ...
+    def launched(
+        self, ready: Ready | None, grid: tuple[int, ...], tensors: Sequence[Tensor | None], sizes: tuple[int, ...]
+    ) -> None:
+        """`ready` is None unless the launch could be issued again from its pointers and sizes."""
+
+
+watcher: ContextVar[Watcher | None] = ContextVar("quench_launch_watcher", default=None)
 
 
 def empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """On the device of `like`, which must be the current one. It skips the dispatcher, as Inductor's code does."""
-    if like.is_cuda:
-        return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
-    return like.new_empty_strided(shape, strides, dtype=dtype)
+    if not like.is_cuda:
+        return like.new_empty_strided(shape, strides, dtype=dtype)
+    tensor = torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
+    if watching := watcher.get():
+        watching.allocated(tensor)
+    return tensor
 
 
 class Launch:
@@ -31,7 +46,7 @@ class Launch:
         self, function: Any, views: Mapping[int, torch.dtype] | None = None, layers: int = 1, **fixed: object
     ) -> None:
         self.function, self.views, self.layers, self.fixed = function, views or {}, layers, fixed
-        self._ready: dict[object, _Ready] = {}
+        self._ready: dict[object, Ready] = {}
         self._hinted: list[int] = []  # the sizes on whose values Triton specializes
 
     def __call__(
@@ -40,14 +55,18 @@ class Launch:
         """Tensor descriptors, if the kernel takes any, come before the tensors."""
         pointers = [tensor if tensor is None else tensor.data_ptr() for tensor in tensors]
         aligned = not functools.reduce(operator.or_, filter(None, pointers), 0) & 15
+        ready, grid = None, (programs, self.layers, 1)
         if self._ready and aligned:
             device = torch._C._cuda_getDevice()
-            if ready := self._ready.get(self._key(device, sizes) if self._hinted else device):
-                stream = torch._C._cuda_getCurrentRawStream(device)
-                ready[0](programs, self.layers, 1, stream, *ready[1], *descriptors, *pointers, *sizes, *ready[2])
-                return
+            ready = self._ready.get(self._key(device, sizes) if self._hinted else device)
+        if watching := watcher.get():
+            watching.launched(None if descriptors else ready, grid, tensors, sizes)
+        if ready:
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            ready[0](*grid, stream, *ready[1], *descriptors, *pointers, *sizes, *ready[2])
+            return
         typed = [t.view(self.views[i]) if i in self.views and t is not None else t for i, t in enumerate(tensors)]
-        built = self.function[(programs, self.layers)](*descriptors, *typed, *sizes, **self.fixed)
+        built = self.function[grid](*descriptors, *typed, *sizes, **self.fixed)
         # On AMD cards Triton also specializes on the size of each tensor's storage. The interpreter builds nothing.
         if aligned and not torch.version.hip and hasattr(built, "packed_metadata"):
             self._remember(built, len(descriptors) + len(tensors), sizes)

@@ -111,7 +111,6 @@ def prepare(prologue: Prologue, rounding: Rounding | None, totals: bool) -> Call
         KEPT=(*(step for step, _ in prologue.kept), 0), COLUMNS=columns, BLOCK_K=block_k,
         num_warps=min(16, max(1, block_k // 512)), **target(codes), **rotation(hadamard),
     )  # fmt: skip
-    nowhere: dict[torch.device, Tensor] = {}  # in place of `out`, so that a LoRA, which needs that, compiles nothing
 
     @functools.lru_cache(64)
     def launch_for(*layouts: tuple[torch.Size, tuple[int, ...]]) -> tuple[Launch, tuple[int, ...], tuple[int, ...]]:
@@ -130,10 +129,8 @@ def prepare(prologue: Prologue, rounding: Rounding | None, totals: bool) -> Call
         launch, shape, strides = launch_for(*[(x.shape, x.stride()) for x in inputs])
         first, count = inputs[0], math.prod(shape[:-1])
         kept = [empty(first, shape, strides, kept_dtype) for kept_dtype in kept_dtypes]
-        if floats:
-            out = empty(first, shape, strides, dtype)
-        elif (out := nowhere.get(first.device)) is None:
-            out = nowhere[first.device] = first.new_empty(0, dtype=dtype)
+        # Always a pointer, so that a LoRA, which needs the floats, compiles nothing.
+        out = empty(first, shape, strides, dtype) if floats else empty(first, (0,), (1,), dtype)
         rows = rounding and new_rows(first, count, columns, codes, totals)
         written = (rows.codes, rows.scale, rows.total if totals else None) if rows else (None, None, None)
         spare = [first] * (MOST_INPUTS - len(inputs))

@@ -18,6 +18,7 @@ from . import prologue as fused
 from .backend import GpuBackend
 from .card import Card
 from .probe import triton_version
+from .recording import Recordings
 from .rounding import WIDEST_ROTATION, quantizer
 from .tuning import Trial
 
@@ -30,6 +31,8 @@ class TritonBackend(GpuBackend):
     def __init__(self, device: torch.device, card: Card) -> None:
         super().__init__(device, card)
         self._steps: dict[tuple[object, ...], Any] = {}
+        if device.type == "cuda":
+            self.run = Recordings().run  # type: ignore[method-assign]
 
     def _toolchain(self) -> str:
         return f"Triton {triton_version()}"

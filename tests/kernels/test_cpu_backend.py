@@ -259,3 +259,11 @@ def test_the_kernels_bring_no_openmp_runtime_of_their_own():
     script = f"import ctypes; ctypes.CDLL({library!r}); print(open('/proc/self/maps').read())"
     maps = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert os.path.basename(library) in maps and "omp.so" not in maps and "omp5.so" not in maps
+
+
+def test_int_mm_is_never_given_a_single_column(monkeypatch):
+    """With VNNI its sums are then wrong."""
+    backend = built(use_int_mm=True)
+    monkeypatch.setattr(torch, "_int_mm", None)
+    rows, matrix = backend.quantize_rows(torch.ones(33, 1), torch.int8, 0), probes.matrix("int8", 5, 1)
+    assert backend.matmul(rows, matrix, None, None, torch.float32).kernel == f"int8_cpu_{backend.kernels.variant}"

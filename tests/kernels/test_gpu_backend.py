@@ -10,10 +10,12 @@ from torch._subclasses import FakeTensorMode
 
 from comfyui_quench import QuenchError
 from comfyui_quench.kernels import dispatch, switches
+from comfyui_quench.kernels.encodings import encoding
 from comfyui_quench.kernels.gpu import backend as backend_module
-from comfyui_quench.kernels.gpu import library, probe, trials, tuning
+from comfyui_quench.kernels.gpu import kitchen, library, probe, trials, tuning
 from comfyui_quench.kernels.gpu.backend import GpuBackend
 from comfyui_quench.kernels.gpu.card import Card
+from comfyui_quench.kernels.layer import Layer
 from comfyui_quench.kernels.reference import Backend, Geometry, LowRank, Rows
 from support import ROOT
 from support.gpu import (
@@ -325,3 +327,37 @@ def test_a_missing_or_broken_triton_gives_one_warning_and_the_torch_path(tmp_pat
     assert " -m pip install " in warning
     kernel, error = done.stdout.split()
     assert kernel == "int8_int_mm" and float(error) < 0.01
+
+
+@pytest.mark.parametrize("hadamard", [0, 16, 64, 256])
+def test_comfy_kitchens_layer_passes_the_check_with_each_rotation(hadamard):
+    """Its eager back end stands in for the card's."""
+    pytest.importorskip("comfy_kitchen")
+    backend = without_triton("sm_86")
+    layer = Layer("int8_whole", encoding("int8"), 48, 512, 1, torch.float32, torch.bfloat16, True, hadamard=hadamard)
+    trial, (apply,) = trials.for_layer(backend, layer), kitchen.WholeLayer(backend).prepare(layer).values()
+    assert trial.agrees((apply(*trial.arguments),))
+    (other,) = kitchen.WholeLayer(backend).prepare(layer._replace(hadamard=4)).values()
+    assert not trial.agrees((other(*trial.arguments) * 1.03,))
+
+
+def test_without_comfy_kitchen_its_rows_say_so(monkeypatch):
+    backend = GpuBackend(torch.device("cuda", 0), Card("simulated", "sm_86"), MISSING)
+    for name in ("comfy_kitchen.registry", "comfy_kitchen.backends.cuda"):
+        monkeypatch.setitem(sys.modules, name, None)
+    layer = Layer("int8", encoding("int8"), 48, 512, 1, torch.float32, torch.bfloat16, True)
+    assert backend.refusals(layer) == {"int8_int_mm": None, "int8_kitchen": "comfy-kitchen is not installed"}
+    assert not backend.candidates(layer._replace(activations="int8_whole"))
+
+
+@pytest.mark.parametrize(("int8_seconds", "expected"), [(0.5, "int8"), (1.0, "fp8")])
+def test_auto_times_int8_against_fp8_for_fp8_weights(monkeypatch, int8_seconds, expected):
+    backend = without_triton("sm_89")
+    monkeypatch.setattr(dispatch, "backend_for", lambda device: backend)
+    clock(monkeypatch, 2.0, 1.0)
+    assert backend.why_not_auto("int8") is backend.why_not_auto("fp8") is None
+    clock(monkeypatch, 1.0, int8_seconds)
+    activations, reason = dispatch.choose_activations(CPU, "auto", "float8_e4m3fn")
+    assert activations == expected and (reason == "int8 ran at 2.00x the speed of fp8 on this card") == (
+        expected == "int8"
+    )
