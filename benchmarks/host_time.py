@@ -5,6 +5,7 @@ It needs no GPU, and says nothing of a kernel's speed. comfy-kitchen's and cuDNN
 
 import argparse
 import json
+import math
 import statistics
 import sys
 import time
@@ -18,12 +19,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import support.checkout  # noqa: F401
 from comfyui_quench.cli.bench import positive
 from comfyui_quench.cli.bench_timing import table
-from comfyui_quench.kernels.ops import FEW_ROWS
+from comfyui_quench.kernels.joined import load_group
+from comfyui_quench.kernels.layer import FEW_ROWS
 from support.null_card import Card, build, device
 
 MODELS = ("sdxl", "zimage", "flux", "wan")
 WARM_STEPS, TIMED_STEPS = 3, 5  # of each turn
-MATMULS = "matmul|few_rows|cublas|cutlass|int8_linear|flash|sdpa|attention_kernel"
+MATMULS = "matmul|weight_only|cublas|cutlass|int8_linear|flash|sdpa|attention_kernel"
 
 
 def optimized(model):
@@ -99,7 +101,17 @@ def _bytes_outside_matmuls(node):
     from torch._inductor.virtualized import V
 
     op = str(getattr(node.node, "op_overload", None) or "") if node.is_extern() else ""
-    if op.startswith("quench.") and "linear" in op:
+    if op.startswith("quench.joined_linear"):  # it reads its inputs, and writes the codes and what it keeps
+        inputs, _, text, _ = node.node.fx_node.args
+        sizes = [V.graph.sizevars.optimization_hint(given.get_numel()) for given in node.node.inputs[: len(inputs)]]
+        read = sum(size * given.meta["val"].itemsize for size, given in zip(sizes, inputs, strict=True))
+        if (prologue := load_group(text).prologue) is None:
+            return read + sizes[0]
+        rows = V.graph.sizevars.optimization_hint(
+            math.prod(node.node.inputs[prologue.like].get_size()[: prologue.lead])
+        )
+        return read + rows * prologue.columns * (1 + sum(getattr(torch, dtype).itemsize for _, dtype in prologue.kept))
+    if op.startswith("quench.linear"):
         x, rounded = node.node.fx_node.args[:2]
         *rows, columns = (V.graph.sizevars.optimization_hint(size) for size in node.node.inputs[0].get_size())
         rounds_inside = not rounded and (count := torch.Size(rows).numel()) >= FEW_ROWS
