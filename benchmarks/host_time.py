@@ -28,18 +28,13 @@ WARM_STEPS, TIMED_STEPS = 3, 5  # of each turn
 MATMULS = "matmul|weight_only|cublas|cutlass|int8_linear|flash|sdpa|attention_kernel"
 
 
-def optimized(model):
-    from comfyui_quench.nodes import QuenchOptimize
-
-    return QuenchOptimize.execute(model, goal="balanced").result[0]
-
-
 def step_times(name, depth, rounds):
     """Median milliseconds a step, for each variant."""
     from support.null_card import models
 
     source = models.load(name, depth)
-    variants = {"float": source, "host_int8": models.load(name, depth, host_int8=True), "optimize": optimized(source)}
+    variants = {"float": source, "host_int8": models.load(name, depth, host_int8=True)}
+    variants["optimize"] = models.optimized(source)
     variants["optimize_lora"] = models.with_lora(variants["optimize"])
     seconds = {variant: [] for variant in variants}
     for _ in range(rounds):
@@ -89,7 +84,7 @@ def double_block():
         logs.append(log)
         return result
 
-    model = optimized(models.load("flux", 1))
+    model = models.optimized(models.load("flux", 1))
     model.set_model_patch_replace(record, "dit", "double_block", 0)
     with torch._inductor.config.patch(_post_fusion_custom_pass=count_bytes, fx_graph_cache=False):
         models.sample(model, WARM_STEPS)

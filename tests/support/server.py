@@ -99,7 +99,7 @@ def outputs(model, latent):
 
 
 @contextlib.contextmanager
-def running(host, base, *flags, env=None):
+def running(host, base, *flags, env=None, cpu=True):
     """Start the host in `host` with its models, output and user folders under `base`."""
     pack = Path(base) / "custom_nodes" / "any folder-name"
     if not pack.exists():
@@ -107,8 +107,9 @@ def running(host, base, *flags, env=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         server = Server(base, port := probe.getsockname()[1])
-    command = [sys.executable, "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
+    command = [sys.executable, "main.py", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
     command += ["--base-directory", str(base), "--database-url", "sqlite:///:memory:", *flags]
+    command += ["--cpu"] if cpu else []
     with open(server.base / "server.log", "w") as log:
         process = subprocess.Popen(command, cwd=host, stdout=log, stderr=log, env=os.environ | (env or {}))
     try:

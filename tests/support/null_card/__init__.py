@@ -7,7 +7,7 @@ launches, allocations and the host's time. It shows no value and no kernel's spe
 
     @on_null_card(sm=86, gb=12, flags=("--disable-dynamic-vram",))
     def test_a_steady_step_never_waits():
-        model = models.with_lora(optimize_model(models.load("flux", depth=2), "balanced"))
+        model = models.with_lora(models.optimized(models.load("flux", depth=2)))
         last = models.sample(model, steps=3)[-1]  # a device.Log
         assert last.count("matmul") > 0 and last.waits == 0
 

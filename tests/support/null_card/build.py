@@ -1,5 +1,6 @@
 """Build the library that stands in for libcuda, libcudart and cuBLAS."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -57,10 +58,22 @@ def library():
         with tempfile.TemporaryDirectory(dir=folder) as name:
             scratch = Path(name)
             _compile(scratch)
-            (scratch / "libcuda.so").symlink_to(LIBRARY)  # for linking
-            for file in ("libcuda.so", LIBRARY):
-                (scratch / file).replace(folder / file)
+            _lay_out_toolkit(folder)
+            (scratch / LIBRARY).replace(folder / LIBRARY)
     return folder / LIBRARY
+
+
+def _lay_out_toolkit(folder):
+    """What AOTInductor looks for under CUDA_HOME."""
+    links = {f"include/{path.name}": path for headers in reversed(includes()) for path in headers.iterdir()}
+    links.pop("include/nv", None)
+    links |= dict.fromkeys(("libcuda.so", "lib64/libcuda.so", "lib64/libcudart.so"), folder / LIBRARY)
+    (folder / "include" / "nv").mkdir(parents=True, exist_ok=True)
+    shutil.copy(HERE / "nv_target.h", folder / "include" / "nv" / "target")
+    for name, target in links.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (folder / name).symlink_to(target)
 
 
 def _compile(folder):

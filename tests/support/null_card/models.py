@@ -4,6 +4,8 @@ import contextlib
 import functools
 import itertools
 import json
+import math
+import os
 import time
 from typing import NamedTuple
 from unittest import mock
@@ -22,6 +24,8 @@ import comfy.sample  # noqa: E402
 import comfy.sd  # noqa: E402
 import comfy.supported_models  # noqa: E402
 import comfy_aimdo.model_vbar  # noqa: E402
+
+from comfyui_quench.nodes import QuenchOptimize, QuenchReport  # noqa: E402
 
 
 class Family(NamedTuple):
@@ -99,18 +103,39 @@ def load(name, depth=None, host_int8=False):
     return model
 
 
+def optimized(model, goal="balanced"):
+    return QuenchOptimize.execute(model, goal=goal).result[0]
+
+
+def lora_shapes(name, depth=None, rank=32):
+    return {
+        f"diffusion_model.{layer}.lora_{factor}.weight": shape
+        for layer, (rows, columns) in _block_layers(name, depth).items()
+        for factor, shape in (("down", (rank, columns)), ("up", (rows, rank)))
+    }
+
+
 def lora_tensors(name, depth=None, rank=32):
-    tensors = {}
-    for layer, (rows, columns) in _block_layers(name, depth).items():
-        tensors[f"diffusion_model.{layer}.lora_down.weight"] = torch.zeros(rank, columns, dtype=torch.bfloat16)
-        tensors[f"diffusion_model.{layer}.lora_up.weight"] = torch.zeros(rows, rank, dtype=torch.bfloat16)
-    return tensors
+    return {key: torch.zeros(shape, dtype=torch.bfloat16) for key, shape in lora_shapes(name, depth, rank).items()}
 
 
 def with_lora(model, rank=32, strength=1.0):
     """A LoRA on every linear layer of the blocks, through the stock loader."""
     tensors = lora_tensors(*model.get_attachment(__name__), rank)
     return comfy.sd.load_lora_for_models(model, None, tensors, strength, 0)[0]
+
+
+def write_sparse(path, tensors):
+    """A safetensors file of bf16 zeros that takes no room on disk. `tensors` has their shapes."""
+    header, end = {}, 0
+    for key, shape in tensors.items():
+        start, end = end, end + math.prod(shape) * torch.bfloat16.itemsize
+        header[key] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(path, 8 + len(text) + end)
 
 
 def sample(model, steps=4, **options):
@@ -161,8 +186,23 @@ def run_sampler(model, steps, after_step, latent=None, tokens=None):
             comfy_aimdo.model_vbar.vbars_reset_watermark_limits()
 
 
+class Run(NamedTuple):
+    steps: list  # of Logs
+    report: dict
+    paged_bytes: int
+
+    @property
+    def steady(self):
+        return self.steps[-1]
+
+
+def observe(model, steps=5, **options):
+    """Sample, and then unload the model."""
+    run = Run(sample(model, steps, **options), report(model), device.paged_bytes())
+    comfy.model_management.unload_all_models()
+    return run
+
+
 def report(model):
     """Quench Report's JSON."""
-    from comfyui_quench.nodes import QuenchReport
-
     return json.loads(QuenchReport.execute(model).result[0])

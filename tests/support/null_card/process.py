@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -42,6 +43,7 @@ class Card:
             "NULL_CARD_MB": int(self.gb * 1024),
             "LD_PRELOAD": library,
             "CUDA_VISIBLE_DEVICES": 0,
+            "CUDA_HOME": library.parent,
             "TRITON_LIBCUDA_PATH": library.parent,
             "TRITON_CACHE_DIR": cache / "triton",
             "TORCHINDUCTOR_CACHE_DIR": cache / "inductor",
@@ -53,6 +55,15 @@ class Card:
         if not self.host and "--disable-cuda-malloc" not in self.flags:  # ComfyUI sets it for itself
             variables["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
         return {name: str(value) for name, value in (variables | self.env).items()}
+
+    def server(self, base):
+        """ComfyUI's own server on this card, as a context manager."""
+        (nodes := base / "custom_nodes").mkdir(exist_ok=True)
+        for file in (build.HERE / "custom_node.py", build.HERE.parent / "stand_ins.py"):
+            shutil.copy(file, nodes)
+        from ..server import running  # it imports torch, which the child must not do before ComfyUI has started
+
+        return running(require_host(), base, *self.host_flags, env=self.environment(base), cpu=False)
 
     def run(self, function, *args, **kwargs):
         """Call a function from the top level of a file in a new process. Arguments and result must pickle."""
