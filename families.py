@@ -68,6 +68,8 @@ CROSS_ATTENTION = frozenset({"attn2", "cross_attn"})  # under these names, only 
 
 # Host blocks that treat each sample alone, and read nothing of their position or of the sampler's state unless a patch
 # asks for it. For each argument, the dimensions that change between prompts; the first argument has the batch.
+# That holds only while they reach no code but that of these packages, as other packs replace the host's functions.
+BLOCK_PACKAGES = frozenset({"comfy", "comfy_kitchen", "comfyui_quench", "einops", "flash_attn", "triton", "xformers"})
 _TOKENS, _MASK = (0, 1), (0, 1, 2, 3)
 _FLUX = {"vec": (0,), "pe": (0, 2), "attn_mask": _MASK}
 BLOCK_ARGUMENTS: dict[str, dict[str, tuple[int, ...]]] = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -15,7 +16,7 @@ from .host import Host
 from .marks import mark_layers, unmark_layers
 from .options import CompileOptions
 from .runner import Compiler, Runner
-from .toolchain import check_device, priority_note
+from .toolchain import check_device, graphs_note
 
 
 def compile_blocks(module: nn.Module, **options: Any) -> nn.Module:
@@ -31,13 +32,15 @@ def compile_blocks(module: nn.Module, **options: Any) -> nn.Module:
     for child in result.modules():
         Runner.detach(child)
     unmark_layers(result)
-    compiler, host = Compiler(settings), Host()
+    host = Host()
     units, device = find_units(result, settings), host.device_of(result)
     if missing := check_device(settings, device):
         warnings.warn(f"Nothing is compiled: {missing}.", stacklevel=2)
         units = {}
-    if note := priority_note(settings, device):
+    if note := graphs_note(settings, device):
         warnings.warn(note, stacklevel=2)
+        settings = dataclasses.replace(settings, cuda_graphs=False)
+    compiler = Compiler(settings)
     prepare_headers(settings, device)
     if settings.nvtx:
         mark_layers(result, units)

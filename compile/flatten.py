@@ -56,6 +56,12 @@ class _Constant:
     value: Any = dataclasses.field(compare=False, repr=False)  # the text beside it does the comparing
 
 
+def modes(device: torch.device) -> tuple[Any, ...]:
+    """Global settings that end up in a graph."""
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    return autocast, torch.get_default_dtype(), torch.backends.cuda.matmul.allow_tf32
+
+
 def weights_of(block: nn.Module) -> list[torch.Tensor]:
     """Everything that the block reads from its modules, in a fixed order. Its weights must be fetched."""
     found: list[Any] = []

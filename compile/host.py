@@ -42,6 +42,18 @@ class Host:
         """
         return arguments
 
+    def can_cut(self, arguments: dict[str, Any]) -> bool:
+        """Whether the only foreign code in a known block is of a kind that `cutting` keeps out of its graphs."""
+        return False
+
+    def cutting(self, arguments: dict[str, Any]) -> AbstractContextManager[dict[str, Any]]:
+        """Yields the arguments with which that code runs uncompiled, between two graphs."""
+        return contextlib.nullcontext(arguments)
+
+    def graph_refusal(self, arguments: dict[str, Any], optional: bool) -> str | None:
+        """Why this call gets no CUDA graph. If `optional`, nobody asked for one."""
+        return "no sampling run would free them" if optional else None
+
     def device_of(self, block: nn.Module) -> torch.device:
         return next((t.device for t in itertools.chain(block.parameters(), block.buffers())), torch.device("cpu"))
 

@@ -75,7 +75,7 @@ class CompileOptions:
 
     @property
     def captures(self) -> bool:
-        """Whether blocks run as CUDA graphs of our own. torch.compile takes priority."""
+        """Whether blocks run as CUDA graphs of our own, and are not compiled."""
         return self.cuda_graphs and self.backend == "none"
 
     def _check_backend_takes_them(self) -> None:

@@ -47,6 +47,16 @@ def tracing_rules() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def tolerating_errors() -> Iterator[None]:
+    """A part that fails to compile runs eagerly. For a block in several graphs, which cannot start over."""
+    earlier, torch._dynamo.config.suppress_errors = torch._dynamo.config.suppress_errors, True
+    try:
+        yield
+    finally:
+        torch._dynamo.config.suppress_errors = earlier
+
+
+@contextlib.contextmanager
 def _patched() -> Iterator[None]:
     """Not torch's `config.patch`: that defines a class on every use, and leaves a variable in the thread's context."""
     earlier = [(config, name, getattr(config, name)) for config, name, _ in _rules()]

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from .. import families
 from ..errors import QuenchError
+from ..kernels.gpu.tuning import capturing
 from ..kernels.trace import marking
 from ..quant.sharing import fusing
 from ..quant.tree import is_own_method
@@ -22,26 +25,31 @@ from .flatten import Unsupported
 from .history import History, Process
 from .host import Host, Memo, recall
 from .options import CompileOptions
+from .packages.identity import Code
 from .packages.library import Library
 from .replay import Replayer
-from .rules import tracing_rules
+from .rules import tolerating_errors, tracing_rules
 from .toolchain import missing_toolchain
 
 INNER = "quench_inner_forward"  # where a block keeps another patch of its `forward` while a runner has that place
+_PATCHED = "a hook or a patch of forward runs inside it"
 
 
 class Compiler:
     """The compiled functions for one choice of settings. It holds no module, and so no weights."""
 
     def __init__(self, settings: CompileOptions, optional: bool = False) -> None:
-        """If `optional`, a block that fails to compile runs eagerly. It is traced whole, so no part has run."""
+        """If `optional`, a block that fails to compile runs eagerly, and CUDA graphs are used where they gain.
+
+        It is then traced whole, so that no part of it has run when it fails.
+        """
         self.settings = dataclasses.replace(settings, fullgraph=True) if optional else settings
         self.optional = optional
         self.untraceable: dict[type, str] = {}  # for this sampling run, as a patch may be the cause
         self.unbuildable: dict[type, str] = {}
-        self.history = History()
-        self.library, self.replayer = Library(settings, self.history), Replayer()
-        self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self.history = History(graphs_asked_for=settings.cuda_graphs)
+        self.library, self.replayer = Library(settings, self.history), Replayer(self.history, not settings.cuda_graphs)
+        self._functions: dict[tuple[Callable[..., Any], bool], Callable[..., Any]] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiler:
         return self  # copies of a model share graphs and packages
@@ -50,10 +58,26 @@ class Compiler:
         self.library.forget_code()
         self.untraceable.clear()
 
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if function not in self._functions:
-            self._functions[function] = torch.compile(function, **self.settings.torch_arguments())
-        return self._functions[function]
+    def compiled(self, function: Callable[..., Any], whole: bool = True) -> Callable[..., Any]:
+        """Unless `whole`, it may be cut into several graphs, whatever the settings say."""
+        if (function, whole) not in self._functions:
+            arguments = self.settings.torch_arguments() | ({} if whole else {"fullgraph": False})
+            self._functions[function, whole] = torch.compile(function, **arguments)
+        return self._functions[function, whole]
+
+
+class _Held(NamedTuple):
+    """A block whose weights are on its device."""
+
+    block: nn.Module
+    dims: Dims | None
+    unpatched: bool
+    memo: Memo | None
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it is one of the host's blocks that have no side effects, with no hook or patch of forward."""
+        return self.unpatched and self.dims is not None
 
 
 def is_runner(forward: Any) -> bool:
@@ -93,45 +117,92 @@ class Runner:
             return self._held(block, args, kwargs, memo)
 
     def _held(self, block: nn.Module, args: Any, kwargs: Any, memo: Memo | None) -> Any:
-        settings, function = self.compiler.settings, _function_of(block)
+        settings = self.compiler.settings
         unpatched = INNER not in vars(block) and recall(memo, "unpatched", lambda: _unpatched(block))
         dims = None if INNER in vars(block) else varying_dims(block)
         if dims is not None:
             args, kwargs = (), by_name(block, args, kwargs)
+        held = _Held(block, dims, unpatched, memo)
         reads: frozenset[str] | None = None
-        if unpatched and dims is not None:
+        if held.is_known:
             reads = frozenset()
-        elif unpatched and (settings.save_packages or settings.captures):
-            reads = self.compiler.library.code_of(block, self.host).names
+        elif unpatched and (settings.save_packages or settings.cuda_graphs):
+            reads = self._code(held).names
         kwargs = self.host.simplify(kwargs, reads)
         with (
             marking(self.name) if settings.nvtx else contextlib.nullcontext(),
             fusing(block) if settings.fuse_qkv and unpatched else contextlib.nullcontext(),
         ):
+            if self.compiler.optional and held.is_known and self.host.can_cut(kwargs):
+                self.compiler.history.graphs[self.name] = "another node's attention runs inside it"
+                with self.host.cutting(kwargs) as simpler, tolerating_errors():
+                    return self._launch(held, args, simpler, whole=False)
             splits = unpatched and settings.dynamic == "auto" and settings.backend != "none"
             if dims is not None and splits and (samples := samples_of(kwargs, dims)):
-                return run_each(lambda sample: self._run(function, block, (), sample, dims, unpatched), samples)
-            return self._run(function, block, args, kwargs, dims, unpatched)
+                return run_each(lambda sample: self._run(held, (), sample), samples)
+            return self._run(held, args, kwargs)
 
-    def _run(self, function: Any, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None, unpatched: bool) -> Any:
-        settings = self.compiler.settings
-        reason = "backend is none" if settings.backend == "none" else None
-        if settings.save_packages or settings.captures:
+    def _run(self, held: _Held, args: Any, kwargs: Any) -> Any:
+        compiler, history = self.compiler, self.compiler.history
+        unasked = compiler.optional and self.host.device_of(held.block).type == "cuda"
+        if not compiler.settings.cuda_graphs and not unasked:
+            return self._launch(held, args, kwargs)
+        try:
+            if refusal := self._graph_refusal(held, kwargs):
+                raise Unsupported(refusal)
+            out = compiler.replayer.run(
+                self.name, held.block, functools.partial(self._launch, held), args, kwargs, held.memo
+            )
+        except Unsupported as why:
+            history.graphs[self.name] = str(why)
+            out = self._launch(held, args, kwargs)
+        if compiler.settings.captures:
+            reason = history.graphs[self.name]
+            history.ran(self.name, "eager" if reason else "cuda graph", reason and f"no CUDA graph, as {reason}")
+        return out
+
+    def _graph_refusal(self, held: _Held, kwargs: Any) -> str | None:
+        """A graph replays kernels and no Python. Only with backend none does the user vouch for a block's code."""
+        settings, way = self.compiler.settings, self.compiler.history.ways.get(self.name)
+        if not held.unpatched:
+            return _PATCHED
+        if refusal := self.host.graph_refusal(kwargs, not settings.cuda_graphs):
+            return refusal
+        traced = way == "package" or (settings.fullgraph and way == "torch.compile")
+        if settings.captures or (settings.cuda_graphs and traced):
+            return None
+        if not settings.cuda_graphs and way == "eager":
+            return "it is not compiled"
+        if not held.is_known:
+            return "its code is not known to be free of side effects"
+        foreign = self._code(held).packages - families.BLOCK_PACKAGES
+        return f"it may run code from {min(foreign)}" if foreign else None
+
+    def _code(self, held: _Held) -> Code:
+        return recall(held.memo, "code", lambda: self.compiler.library.code_of(held.block, self.host))
+
+    def _launch(self, held: _Held, args: Any, kwargs: Any, whole: bool = True) -> Any:
+        compiler, block, kind = self.compiler, held.block, type(held.block)
+        reason = "backend is none" if compiler.settings.backend == "none" else None
+        if compiler.settings.save_packages:
             try:
-                if not unpatched:
-                    raise Unsupported("a hook or a patch of forward runs inside it")
-                return self._fixed_graph(block, args, kwargs, dims)
+                if not held.unpatched:
+                    raise Unsupported(_PATCHED)
+                out = compiler.library.run(block, args, kwargs, held.dims, self.host, held.memo)
+                compiler.history.ran(self.name, "package")
+                return out
             except Unsupported as why:
                 reason = self._fall_back(block, why)
-        kind = type(block)
-        reason = reason or self.compiler.unbuildable.get(kind) or self.compiler.untraceable.get(kind)
+        reason = reason or compiler.unbuildable.get(kind) or compiler.untraceable.get(kind)
         if not reason:
             try:
-                return self._compiled(function, block, args, kwargs, dims)
+                return self._compiled(held, args, kwargs, whole)
             except torch._dynamo.exc.TorchDynamoException as error:
+                if not whole or capturing(self.host.device_of(block)):  # a part has run, or only the capture is lost
+                    raise
                 reason = self._failed(kind, error)
-        self.compiler.history.ran(self.name, "eager", reason)
-        return function(block, *args, **kwargs)
+        compiler.history.ran(self.name, "eager", reason)
+        return _function_of(block)(block, *args, **kwargs)
 
     def _failed(self, kind: type, error: Exception) -> str:
         cause = str(error).strip().partition("\n\n")[0][:600]
@@ -147,34 +218,22 @@ class Runner:
         self.compiler.history.note(f"{kind.__name__} runs eagerly, as {failures[kind]}")
         return failures[kind]
 
-    def _fixed_graph(self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None) -> Any:
-        if self.compiler.settings.captures:
-            out, reason = self.compiler.replayer.run(self.name, block, args, kwargs)
-            self.compiler.history.ran(self.name, "eager" if reason else "cuda graph", reason)
-        else:
-            out = self.compiler.library.run(block, args, kwargs, dims, self.host)
-            self.compiler.history.ran(self.name, "package")
-        return out
-
     def _fall_back(self, block: nn.Module, why: Unsupported) -> str | None:
-        """Returns the reason to run eagerly, or None to use torch.compile."""
-        settings, kind = self.compiler.settings, type(block).__name__
-        if settings.captures:
-            return f"no CUDA graph, as {why}"
-        if settings.strict_packages:
+        """From a package. Returns the reason to run eagerly, or None to use torch.compile."""
+        kind = type(block).__name__
+        if self.compiler.settings.strict_packages:
             raise QuenchError(f"{kind} cannot run from a package, as {why}. Turn strict_packages off.") from why
         missing = missing_toolchain(self.host.device_of(block))
         way = "eagerly" if missing else "through torch.compile"
         self.compiler.history.note(f"{kind} runs {way} and not from a package, as {why}.")
         return missing
 
-    def _compiled(self, function: Any, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None) -> Any:
-        settings = self.compiler.settings
-        dims = None if settings.dynamic == "false" else dims
-        if dims is not None:
+    def _compiled(self, held: _Held, args: Any, kwargs: Any, whole: bool) -> Any:
+        settings, block = self.compiler.settings, held.block
+        if settings.dynamic != "false" and (dims := held.dims) is not None:
             kwargs = {name: varying(value, dims[name]) if name in dims else value for name, value in kwargs.items()}
         with self._watching(block), tracing_rules():
-            out = self.compiler.compiled(function)(block, *args, **kwargs)
+            out = self.compiler.compiled(_function_of(block), whole)(block, *args, **kwargs)
         self.compiler.history.ran(self.name, "torch.compile")
         # A replayed graph writes its next result over this one.
         return tree_map_only(torch.Tensor, torch.clone, out) if settings.replays else out

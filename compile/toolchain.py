@@ -35,8 +35,12 @@ def check_device(settings: CompileOptions, device: torch.device) -> str | None:
     """Raise if the settings cannot work here. A missing Triton is returned instead, as sampling must go on."""
     if settings.captures and (refusal := graph_refusal(device)):
         raise QuenchError(f"cuda_graphs: {refusal}, or turn cuda_graphs off.")
-    if settings.replays and device.type == "cuda" and (refusal := graph_refusal(device)):
-        raise QuenchError(f"{refusal}, or use backend inductor with mode default or max-autotune-no-cudagraphs.")
+    if settings.replays and device.type == "cuda" and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        raise QuenchError(
+            "torch.compile's own CUDA graphs do not work under the cudaMallocAsync allocator. Start ComfyUI with "
+            "--disable-cuda-malloc, or use cuda_graphs with backend inductor and mode default or "
+            "max-autotune-no-cudagraphs."
+        )
     if settings.backend != "inductor" or settings.save_packages:  # a saved package needs no toolchain
         return None
     missing = missing_toolchain(device)
@@ -48,14 +52,15 @@ def check_device(settings: CompileOptions, device: torch.device) -> str | None:
 def graph_refusal(device: torch.device) -> str | None:
     if device.type != "cuda":
         return f"CUDA graphs need an NVIDIA or AMD card, and this model runs on {device.type}. Use such a card"
-    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
-        return "CUDA graphs do not work under the cudaMallocAsync allocator. Start ComfyUI with --disable-cuda-malloc"
     return None
 
 
-def priority_note(settings: CompileOptions, device: torch.device) -> str | None:
+def graphs_note(settings: CompileOptions, device: torch.device, whole: bool = False) -> str | None:
+    """Why compiled code runs without the CUDA graphs that were asked for. `whole`: a unit is larger than a block."""
     if not settings.cuda_graphs or settings.captures:
         return None
-    refusal = graph_refusal(device)
-    remedy = f"{refusal}, and set backend to none" if refusal else "Set backend to none, or mode to reduce-overhead"
-    return f"cuda_graphs is not used, as torch.compile takes priority. {remedy}."
+    if settings.replays:
+        return "cuda_graphs is not used, as torch.compile takes priority: this mode or backend has graphs of its own."
+    if refusal := graph_refusal(device):
+        return f"cuda_graphs is not used: {refusal}."
+    return "cuda_graphs is not used, as it works block by block. Set scope to blocks." if whole else None

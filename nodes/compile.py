@@ -66,7 +66,7 @@ class QuenchCompile(io.ComfyNode):
                     io.Boolean,
                     "cuda_graphs",
                     False,
-                    "Replay blocks as CUDA graphs. Needs backend none, and ComfyUI started with --disable-cuda-malloc.",
+                    "Replay blocks as CUDA graphs, compiled or not. It helps where the card waits for Python.",
                 ),
                 option(io.Boolean, "fuse_qkv", False, "Run a block's quantized q, k and v projections as one matmul."),
                 option(io.Boolean, "nvtx", False, "Mark each block and layer for Nsight and torch.profiler."),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,8 @@ class Delegate(torch.nn.Module):
         self._graph: list[Any] = []  # in a list, so that it does not become a submodule
         # Not torch's aoti_load_package: that asks a C++ compiler what this processor can do.
         index = -1 if device.index is None else device.index
-        self._built = torch._C._aoti.AOTIModelPackageLoader(str(folder / BUILT), "model", False, 1, index)  # type: ignore[attr-defined]
+        self._lock = threading.Lock()  # in place of torch's own way to take turns, whose events spoil a CUDA graph
+        self._built = torch._C._aoti.AOTIModelPackageLoader(str(folder / BUILT), "model", True, 1, index)  # type: ignore[attr-defined]
 
     def accepts(self, inputs: Sequence[torch.Tensor]) -> bool:
         """The built code trusts its inputs: with others it would read out of bounds, or give a wrong result."""
@@ -51,8 +53,12 @@ class Delegate(torch.nn.Module):
             return list(self._graph[0](*inputs))
         if not self.accepts(inputs):
             raise QuenchError(f"This package was not built for inputs of shapes {[tuple(t.shape) for t in inputs]}.")
-        # Built code also takes each input to be aligned.
-        return self._built.run([tensor.clone() if tensor.data_ptr() % 16 else tensor for tensor in inputs])
+        return self.run_accepted(inputs)
+
+    def run_accepted(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """For real tensors of a form that it accepts. Built code also takes each to be aligned."""
+        with self._lock:
+            return self._built.run([tensor.clone() if tensor.data_ptr() % 16 else tensor for tensor in inputs])
 
     @torch.compiler.assume_constant_result
     def _load_graph(self) -> bool:

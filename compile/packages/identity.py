@@ -32,6 +32,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 class Code(NamedTuple):
     digest: str
     names: frozenset[str]  # every name and string in it: an attribute that is not among them is never read
+    packages: frozenset[str]  # where its functions were written, torch and the standard library aside
 
 
 def digest(*parts: object) -> str:
@@ -68,7 +69,9 @@ def read_code(classes: frozenset[type], skip: Callable[[str], bool]) -> Code:
 
     for cls in classes:
         visit(cls)
-    return Code(digest(sorted(found.values())), frozenset(names))
+    homes = {str(value.__globals__.get("__name__")) for value in found if isinstance(value, types.FunctionType)}
+    packages = frozenset(home.partition(".")[0] for home in homes) - _SETTLED
+    return Code(digest(sorted(found.values())), frozenset(names), packages)
 
 
 def _package(value: Any) -> str:

@@ -11,9 +11,9 @@ from torch import nn
 
 from ...errors import QuenchError
 from ..arguments import Dims
-from ..flatten import Unsupported, flatten, weights_of
+from ..flatten import Unsupported, flatten, modes, weights_of
 from ..history import History, Process
-from ..host import Host
+from ..host import Host, Memo, recall
 from ..options import CompileOptions
 from ..toolchain import missing_toolchain
 from .build import Call, build
@@ -31,10 +31,21 @@ class Library:
         self._loaded: dict[tuple[Any, ...], list[Delegate]] = {}
         self._failed: dict[tuple[Any, ...], str] = {}
 
-    def run(self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None, host: Host) -> Any:
+    def run(self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None, host: Host, memo: Memo | None) -> Any:
         """Raises Unsupported, before anything has run, if no package can serve this call."""
-        delegate, inputs = self.find(block, args, kwargs, dims, host)
-        return _from_json(delegate.outputs, iter(delegate(*inputs)))
+        if memo is None or torch.is_grad_enabled():
+            delegate, inputs = self.find(block, args, kwargs, dims, host)
+            return _from_json(delegate.outputs, iter(delegate(*inputs)))
+        tensors: list[torch.Tensor] = []
+        arguments = flatten((args, kwargs), tensors)
+
+        def prepare() -> tuple[Delegate, list[torch.Tensor]]:
+            delegate, inputs = self.find(block, args, kwargs, dims, host)
+            return delegate, inputs[len(tensors) :]
+
+        forms = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors])
+        delegate, weights = recall(memo, (arguments, forms, modes(host.device_of(block))), prepare)
+        return _from_json(delegate.outputs, iter(delegate.run_accepted([*map(_dense, tensors), *weights])))
 
     def find(
         self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None, host: Host
@@ -45,7 +56,7 @@ class Library:
             (tensor.dtype, *(None if dim in varying else size for dim, size in enumerate(tensor.shape)))
             for tensor, varying in zip(call.inputs, call.varying, strict=True)
         )
-        form = (code.digest, structure(block, code.names, host.is_load_state), call.arguments, sizes, _modes(device))
+        form = (code.digest, structure(block, code.names, host.is_load_state), call.arguments, sizes, modes(device))
         key = (*form, device)
         if key in self._failed:
             raise Unsupported(self._failed[key])
@@ -88,7 +99,7 @@ class Library:
             varying = [()] * len(tensors)
         weights = weights_of(block)
         branches = {id(m.quench_operands.branch) for m in block.modules() if "quench_operands" in m.__dict__}  # type: ignore[union-attr]
-        inputs = [tensor.contiguous().view(-1).view(tensor.shape) for tensor in tensors] + weights
+        inputs = [*map(_dense, tensors), *weights]
         if any(tensor.device != inputs[0].device for tensor in inputs):
             raise Unsupported("its inputs and weights are on more than one device")
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
@@ -143,10 +154,9 @@ def _load(store: Store, package: Any, identity: str, here: dict[str, str], devic
         raise Refused(f"it could not be loaded ({str(error).strip().partition(chr(10))[0][:200]})") from error
 
 
-def _modes(device: torch.device) -> tuple[Any, ...]:
-    """Global settings that end up in a graph."""
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    return autocast, torch.get_default_dtype(), torch.backends.cuda.matmul.allow_tf32
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Its strides follow from its shape, also in dimensions of size 1."""
+    return tensor.contiguous().view(-1).view(tensor.shape)
 
 
 def _from_json(shape: Any, tensors: Iterator[torch.Tensor]) -> Any:

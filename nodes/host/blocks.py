@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import comfy.ldm.modules.attention as attention
 import folder_paths
 import torch
 from comfyui_version import __version__ as host_version
@@ -16,10 +15,11 @@ from torch import nn
 from ...compile.host import Host, Memo
 from ...kernels.trace import Trace, recording
 from .fork import LOAD_STATE
+from .overrides import OVERRIDE, default_override, launches_on_our_stream, outside_the_graph
 from .residency import Residency
 
 CPU_ATTENTION = "Compiled blocks use PyTorch attention, as ComfyUI's default on a CPU cannot be traced."
-OVERRIDE = "optimized_attention_override"
+_STEPS_FOR_GRAPHS = 4  # the second step captures, which takes longer than launching
 _MEMORY_MANAGEMENT = (
     *("comfy.model_management", "comfy.memory_management", "comfy.pinned_memory", "comfy.float", "comfy.utils"),
     *("comfy_aimdo", "comfy_kitchen", "comfyui_quench.nodes"),
@@ -51,19 +51,26 @@ class ComfyHost(Host):
     version = f"ComfyUI {host_version}"
     device = torch.device("cpu")
     dtype = torch.float32
-    hooked = True  # whether hooks may overwrite weights between calls
 
     def __init__(self, fetched: dict[str, nn.Module], trace: Trace) -> None:
         """`fetched` are the units small enough to fetch whole; in the others each layer fetches its own weight."""
         self._residencies = {name: Residency(block) for name, block in fetched.items()}
         self._trace = trace
+        self._options: dict[str, Any] = {}
+        self._keeps_casts = False
+
+    def begin_call(self, model: Any, device: torch.device, options: dict[str, Any]) -> None:
+        self.device, self.dtype = device, model.get_dtype_inference()
+        self._options = {key: options[key] for key in ("multigpu_thread_device", "sample_sigmas") if key in options}
+        patcher = model.current_patcher
+        self._keeps_casts = patcher is not None and not patcher.hook_patches  # hooks overwrite weights in place
 
     @contextlib.contextmanager
     def holding(self, name: str, block: nn.Module) -> Iterator[Memo | None]:
         if (residency := self._residencies.get(name)) is None:
             yield None
             return
-        with residency.holding(self.device, self.dtype, not self.hooked) as memo, recording(self._trace, name):
+        with residency.holding(self.device, self.dtype, self._keeps_casts) as memo, recording(self._trace, name):
             yield memo
 
     def release(self) -> None:
@@ -90,22 +97,37 @@ class ComfyHost(Host):
         options = arguments.get("transformer_options")
         if not isinstance(options, dict):
             return arguments
-        patches = {*options.get("patches", ()), *options.get("patches_replace", ())}
-        stateless = getattr(options.get(OVERRIDE, _pytorch_attention), "quench_stateless", False)
-        if reads is not None and stateless and patches <= OUTSIDE_BLOCKS:
+        if reads is not None and not _has_foreign_attention(options) and _patches_stay_outside(options):
             options = {key: value for key, value in options.items() if key not in BOOKKEEPING or key in reads}
-        if OVERRIDE not in options and replaces_attention(self.device):
-            options = options | {OVERRIDE: _pytorch_attention}
+        if OVERRIDE not in options and (override := default_override(self.device)):
+            options = options | {OVERRIDE: override}
         return arguments | {"transformer_options": options}
 
+    def can_cut(self, arguments: dict[str, Any]) -> bool:
+        options = arguments.get("transformer_options")
+        return isinstance(options, dict) and _has_foreign_attention(options) and _patches_stay_outside(options)
 
-def replaces_attention(device: torch.device) -> bool:
-    """The host's default on a CPU asks for free memory on every call, which cuts a block into many graphs."""
-    return device.type == "cpu" and attention.optimized_attention is attention.attention_sub_quad
+    @contextlib.contextmanager
+    def cutting(self, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        options = arguments["transformer_options"]
+        with outside_the_graph(options) as override:
+            kept = {key: value for key, value in options.items() if key not in BOOKKEEPING}
+            yield arguments | {"transformer_options": kept | {OVERRIDE: override}}
+
+    def graph_refusal(self, arguments: dict[str, Any], optional: bool) -> str | None:
+        options = arguments.get("transformer_options")
+        override = options.get(OVERRIDE) if isinstance(options, dict) else None
+        if self.device.type == "cuda" and not launches_on_our_stream(override):
+            return "its attention cannot be captured"
+        if optional and "multigpu_thread_device" in self._options:
+            return "several GPUs sample at once"
+        steps = len(self._options.get("sample_sigmas", ())) - 1
+        return "the run has too few steps to gain" if optional and steps < _STEPS_FOR_GRAPHS else None
 
 
-def _pytorch_attention(_: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return attention.attention_pytorch(*args, **kwargs)
+def _has_foreign_attention(options: dict[str, Any]) -> bool:
+    return OVERRIDE in options and not getattr(options[OVERRIDE], "quench_stateless", False)
 
 
-_pytorch_attention.quench_stateless = True  # type: ignore[attr-defined] # so a package may hold it
+def _patches_stay_outside(options: dict[str, Any]) -> bool:
+    return {*options.get("patches", ()), *options.get("patches_replace", ())} <= OUTSIDE_BLOCKS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from typing import Any
 
@@ -13,11 +14,12 @@ from ...compile.blocks import find_blocks, find_units
 from ...compile.headers import prepare_headers
 from ...compile.options import CompileOptions
 from ...compile.runner import Compiler
-from ...compile.toolchain import check_device, priority_note
+from ...compile.toolchain import check_device, graphs_note
 from ...errors import QuenchError
 from ...families import TRACEABLE_PARTS
 from ...kernels.dispatch import backend_for
-from .blocks import CPU_ATTENTION, replaces_attention
+from .blocks import CPU_ATTENTION
+from .overrides import replaces_attention
 from .plan import change_plan, fetched_whole
 
 
@@ -44,8 +46,9 @@ def compile_model(source: Any, settings: CompileOptions, optional: bool = False)
     if out.get_wrappers(WrappersMP.APPLY_MODEL, COMPILE_KEY):
         out.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, COMPILE_KEY)
         notes.append("Quench Compile replaced the setting of an earlier TorchCompileModel node.")
-    if note := priority_note(settings, device):
+    if note := graphs_note(settings, device, whole=fetches_inside):
         notes.append(note)
+        settings = dataclasses.replace(settings, cuda_graphs=False)
     if eager:
         logging.info("Quench: nothing is compiled: %s", eager)
     elif replaces_attention(device):

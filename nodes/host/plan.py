@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from ...compile.blocks import find_blocks, find_units, holder_of
 from ...compile.marks import mark_layers
 from ...compile.runner import Compiler, Runner
 from ...compile.swap import swapped
+from ...errors import QuenchError
+from ...kernels.gpu.probe import lost_context
 from ...kernels.trace import Trace, recording
 from ...quant.routing import Route, route
 from .blocks import ComfyHost
@@ -45,8 +48,8 @@ class Plan:
             return executor(x, *args, **kwargs)
         model = executor.class_obj
         layout = self._layout(model)
-        layout.host.device, layout.host.dtype = x.device, model.get_dtype_inference()
-        layout.host.hooked = model.current_patcher is None or bool(model.current_patcher.hook_patches)
+        given = dict(zip(_ARGUMENTS[1:], args, strict=False)) | kwargs
+        layout.host.begin_call(model, x.device, given.get("transformer_options") or {})
         if self.compiler is not None and layout.eager:
             for name in layout.units:
                 self.compiler.history.ran(name, "eager", layout.eager)
@@ -81,9 +84,11 @@ class Plan:
             layout = self._layouts[model] = Layout(self, model.diffusion_model, patcher)
         return layout
 
-    def release(self, model: Any) -> None:
+    def release(self, patcher: Any) -> None:
         """Free what was kept on the device from one call to the next."""
-        if layout := self._layouts.get(model):
+        if self.compiler is not None:
+            self.compiler.replayer.release(patcher.load_device)
+        if layout := self._layouts.get(patcher.model):
             layout.host.release()
 
 
@@ -125,8 +130,9 @@ def plan_of(patcher: Any) -> Plan:
 
 def change_plan(patcher: Any, **changes: Any) -> None:
     plan = dataclasses.replace(plan_of(patcher), record=record_of(patcher), **changes)
-    patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
-    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, plan)
+    for kind, wrapper in ((WrappersMP.APPLY_MODEL, plan), (WrappersMP.OUTER_SAMPLE, _naming_a_lost_card)):
+        patcher.remove_wrappers_with_key(kind, KEY)
+        patcher.add_wrapper_with_key(kind, KEY, wrapper)
     for event, callback in (
         (CallbacksMP.ON_PRE_RUN, _before_sampling),
         (CallbacksMP.ON_CLEANUP, _after_sampling),
@@ -142,6 +148,21 @@ def set_feature(patcher: Any, key: str, feature: Feature | None) -> None:
     change_plan(patcher, features=features | ({key: feature} if feature else {}))
 
 
+def _naming_a_lost_card(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around loading and sampling: CUDA reports a fault at whatever call comes next, and at every one after it."""
+    try:
+        return executor(*args, **kwargs)
+    except RuntimeError as error:
+        if not lost_context(error):
+            raise
+        message = (
+            "Restart ComfyUI: after this CUDA error the card takes no work from it, so every later prompt will fail "
+            f"too. If it comes back, run quench doctor. CUDA said: {str(error).strip().splitlines()[0]}"
+        )
+        logging.error("Quench: %s", message)  # the host's own clean-up fails too, and its error may replace ours
+        raise QuenchError(message) from error
+
+
 def _before_sampling(patcher: Any) -> None:
     plan = plan_of(patcher)
     if plan.compiler:
@@ -154,9 +175,9 @@ def _after_sampling(patcher: Any) -> None:
     plan = plan_of(patcher)
     for feature in plan.features.values():
         feature.end(patcher)
-    plan.release(patcher.model)
+    plan.release(patcher)
 
 
 def _after_unloading(patcher: Any, unpatched: bool) -> None:
     if unpatched:  # else a clone takes the weights over, or this one is being collected
-        plan_of(patcher).release(patcher.model)
+        plan_of(patcher).release(patcher)

@@ -44,6 +44,7 @@ def build_report(patcher: Any) -> dict[str, Any]:
         "blocks_eager": [{"name": name, "reason": reason} for name, reason in blocks.items() if reason],
         "recompiles": list(history.recompiles),
         "blocks_by_runner": dict(collections.Counter(history.ways.values())),
+        "cuda_graphs": history.graph_report(),
         "packages_built": history.packages_built,
         "packages_loaded": history.packages_loaded,
         "steps_skipped": features.get("step_cache", {}).get("steps_skipped", 0),
@@ -106,6 +107,7 @@ def readable(report: dict[str, Any]) -> str:
         )
     for reason, count in collections.Counter(block["reason"] for block in report["blocks_eager"]).items():
         lines.append(f"Blocks not compiled: {count} ({reason})")
+    lines += report["cuda_graphs"]["summary"].splitlines()
     lines += [report[key]["summary"] for key in ORDER if key in report]
     lines += [f"Recompiled at {entry['block']}: {entry['guard']}" for entry in report["recompiles"][-3:]]
     return "\n".join(lines + [f"Note: {note}" for note in report["notes"]])

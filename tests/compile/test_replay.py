@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from comfyui_quench import QuenchError, compile_blocks, quantize
-from comfyui_quench.compile import toolchain
 from support import error
 from support.graphs import BACKEND
 from support.networks import Network
@@ -18,11 +17,15 @@ def card(request, monkeypatch):
         yield ("cpu" if request.param == "simulated" else "cuda"), captures
 
 
+def history_of(model):
+    return model.stages[0].forward.quench_runner.compiler.history
+
+
 def test_captured_once_per_shape_and_again_when_weights_move(card):
     device, captures = card
     eager = quantize(Network().to(device))
     model = compile_blocks(eager, backend="none", cuda_graphs=True)
-    history = model.stages[0].forward.quench_runner.compiler.history
+    history = history_of(model)
 
     def check(rows, times):
         inputs = [torch.randn(rows, 16, device=device) for _ in range(times)]
@@ -48,18 +51,52 @@ def test_a_block_with_a_hook_runs_eagerly_and_says_why(card):
     for _ in range(3):
         model(torch.randn(4, 16, device=device))
     assert (len(seen), len(captures)) == (3, 11)
-    assert "a hook" in model.stages[1].forward.quench_runner.compiler.history.blocks["stages.1"]
+    assert "a hook" in history_of(model).blocks["stages.1"]
 
 
-def test_declined_up_front_with_the_remedy(monkeypatch):
+def test_declined_up_front_with_the_remedy():
     with pytest.raises(QuenchError, match=r"cuda_graphs: CUDA graphs need an NVIDIA or AMD card.*turn cuda_graphs off"):
         compile_blocks(Network(), backend="none", cuda_graphs=True)
-    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")  # simulated
-    assert "--disable-cuda-malloc" in toolchain.graph_refusal(torch.device("cuda", 0))
-
-
-def test_torch_compile_takes_priority():
-    with pytest.warns(UserWarning, match="torch.compile takes priority"):
+    with pytest.warns(UserWarning, match="cuda_graphs is not used: CUDA graphs need an NVIDIA or AMD card"):
         model = compile_blocks(Network(), backend=BACKEND, cuda_graphs=True)
     model(torch.randn(4, 16))
-    assert set(model.stages[0].forward.quench_runner.compiler.history.ways.values()) == {"torch.compile"}
+    assert set(history_of(model).ways.values()) == {"torch.compile"}
+
+
+def test_torchs_own_graphs_take_priority():
+    with pytest.warns(UserWarning, match="torch.compile takes priority"):
+        compile_blocks(Network(), backend="cudagraphs", cuda_graphs=True)
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_an_unknown_block_that_is_compiled_must_be_traced_whole(fullgraph, card):
+    device, captures = card
+    eager = Network().to(device)
+    model = compile_blocks(eager, backend=BACKEND, fullgraph=fullgraph, cuda_graphs=True)
+    for _ in range(4):
+        x = torch.randn(4, 16, device=device)
+        assert error(model(x), eager(x)) < 1e-5
+    reasons = {None if fullgraph else "its code is not known to be free of side effects"}
+    assert len(captures) == 12 * fullgraph and set(history_of(model).graphs.values()) == reasons
+
+
+def test_a_block_whose_weights_keep_moving_is_given_up(card):
+    device, captures = card
+    eager = Network().to(device)
+    model, x, kept = compile_blocks(eager, backend="none", cuda_graphs=True), torch.randn(4, 16, device=device), []
+    for _ in range(6):
+        kept.append(eager.stages[3].norm.weight * 1.5)
+        for each in (eager, model):
+            each.stages[3].norm.weight.data = kept[-1]
+        assert all(error(model(x), eager(x)) < 1e-5 for _ in range(2))
+    assert len(captures) == 11 + 3 and history_of(model).graphs["stages.3"] == "its weights keep moving"
+
+
+def test_only_so_many_shapes_have_graphs(card):
+    device, captures = card
+    eager = Network().to(device)
+    model = compile_blocks(eager, keys="stages.0", backend="none", cuda_graphs=True)
+    for rows in range(1, 20):
+        x = torch.randn(rows, 16, device=device)
+        assert all(error(model(x), eager(x)) < 1e-5 for _ in range(3))
+    assert len(captures) == 16 and history_of(model).graphs["stages.0"] == "16 other shapes have graphs"

@@ -8,10 +8,14 @@ from comfyui_quench.compile import replay, toolchain
 from comfyui_quench.kernels.attention.ops import checksum_on
 
 
-class Recorder(TorchDispatchMode):
+class Operators(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.steps = []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # else torch.compile steps aside
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         # Aliases, as a real graph holds addresses and not the Parameter objects, whose memory `.data` can replace.
@@ -28,19 +32,33 @@ class Recorder(TorchDispatchMode):
 
 def count_captures(monkeypatch, simulated=True):
     """A list that grows with each capture."""
-    captures, real = [], replay.capture
+    captures = []
 
-    def capture(run, device, pool):
-        captures.append(device)
-        if device.type == "cuda":
-            return real(run, device, pool)
-        before = checksum_on(device).clone()
-        with Recorder() as recorder:
+    class Counting(replay.Recorder):
+        def capture(self, run):
+            captures.append(run)
+            return super().capture(run)
+
+    class Simulated:
+        def __init__(self, device):
+            self.device = device
+
+        def rehearse(self, run):
             run()
-        checksum_on(device).copy_(before)  # a real capture runs nothing, and this one has read blank inputs
-        return recorder.replay
+            return True
 
-    monkeypatch.setattr(replay, "capture", capture)
+        def capture(self, run):
+            captures.append(self.device)
+            before = checksum_on(self.device).clone()
+            with Operators() as operators:
+                run()
+            checksum_on(self.device).copy_(before)  # a real capture runs nothing
+            return operators.replay
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(replay, "Recorder", Simulated if simulated else Counting)
     if simulated:
         monkeypatch.setattr(toolchain, "graph_refusal", lambda device: None)
     return captures

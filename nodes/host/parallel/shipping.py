@@ -7,7 +7,7 @@ import pickle
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -162,6 +162,6 @@ def _ship_block(
     rests = [packer.rest(rank, specs, layout) for rank, specs in enumerate(shipment.weights[name].specs)]
     sent["patch_bytes_sent"] += sum(map(len, rests))
     compiler = plan.compiler if name in layout.units and not layout.eager else None
-    compiling = compiler and (compiler.settings, compiler.optional)
+    compiling = compiler and (replace(compiler.settings, cuda_graphs=False), compiler.optional)
     shared = [POOL.share(each) for each in rests]
     return [POOL.call(rank, "keep_block", shipment.key, name, shared[rank % grid.tp], compiling) for rank in ranks]
