@@ -5,11 +5,12 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..compile.options import BACKENDS, DYNAMIC, MODES, SCOPES, CompileOptions
+from .host.faults import RefusesALostCard
 from .host.version import require_versions
 from .schema import choice, option, schema
 
 
-class QuenchCompile(io.ComfyNode):
+class QuenchCompile(RefusesALostCard, io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return schema(

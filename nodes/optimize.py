@@ -5,11 +5,12 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from ..goals import GOALS
+from .host.faults import RefusesALostCard
 from .host.version import require_versions
 from .schema import choice, schema
 
 
-class QuenchOptimize(io.ComfyNode):
+class QuenchOptimize(RefusesALostCard, io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return schema(

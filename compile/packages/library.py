@@ -37,7 +37,7 @@ class Library:
             delegate, inputs = self.find(block, args, kwargs, dims, host)
             return _from_json(delegate.outputs, iter(delegate(*inputs)))
         tensors: list[torch.Tensor] = []
-        arguments = flatten((args, kwargs), tensors)
+        arguments = flatten(args, tensors, "argument"), flatten(kwargs, tensors)
 
         def prepare() -> tuple[Delegate, list[torch.Tensor]]:
             delegate, inputs = self.find(block, args, kwargs, dims, host)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import logging
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,12 +20,11 @@ from ...compile.blocks import find_blocks, find_units, holder_of
 from ...compile.marks import mark_layers
 from ...compile.runner import Compiler, Runner
 from ...compile.swap import swapped
-from ...errors import QuenchError
-from ...kernels.gpu.probe import lost_context
 from ...kernels.trace import Trace, recording
 from ...quant.routing import Route, route
 from .blocks import ComfyHost
 from .branches import holding_branches
+from .faults import naming_a_lost_card
 from .features import ORDER, Call, Feature
 from .record import KEY, Record, record_of
 
@@ -130,7 +128,7 @@ def plan_of(patcher: Any) -> Plan:
 
 def change_plan(patcher: Any, **changes: Any) -> None:
     plan = dataclasses.replace(plan_of(patcher), record=record_of(patcher), **changes)
-    for kind, wrapper in ((WrappersMP.APPLY_MODEL, plan), (WrappersMP.OUTER_SAMPLE, _naming_a_lost_card)):
+    for kind, wrapper in ((WrappersMP.APPLY_MODEL, plan), (WrappersMP.OUTER_SAMPLE, naming_a_lost_card)):
         patcher.remove_wrappers_with_key(kind, KEY)
         patcher.add_wrapper_with_key(kind, KEY, wrapper)
     for event, callback in (
@@ -146,21 +144,6 @@ def set_feature(patcher: Any, key: str, feature: Feature | None) -> None:
     """Replace an earlier setting of this kind, or remove it."""
     features = {name: other for name, other in plan_of(patcher).features.items() if name != key}
     change_plan(patcher, features=features | ({key: feature} if feature else {}))
-
-
-def _naming_a_lost_card(executor: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around loading and sampling: CUDA reports a fault at whatever call comes next, and at every one after it."""
-    try:
-        return executor(*args, **kwargs)
-    except RuntimeError as error:
-        if not lost_context(error):
-            raise
-        message = (
-            "Restart ComfyUI: after this CUDA error the card takes no work from it, so every later prompt will fail "
-            f"too. If it comes back, run quench doctor. CUDA said: {str(error).strip().splitlines()[0]}"
-        )
-        logging.error("Quench: %s", message)  # the host's own clean-up fails too, and its error may replace ours
-        raise QuenchError(message) from error
 
 
 def _before_sampling(patcher: Any) -> None:

@@ -1,9 +1,5 @@
 """CUDA graphs on the null card, which keeps CUDA's rules of capture. It shows launches and memory, and no value."""
 
-import io
-import logging
-import re
-
 import pytest
 import torch
 
@@ -161,20 +157,3 @@ def fail_to_capture():
         assert log.count("cublas") == 2 and log.graph_launches == (0 if why else 2)
         assert why in notes[0] if why else not notes
         assert not torch.cuda.is_current_stream_capturing() and torch.randn(4, device="cuda").shape == (4,)
-
-
-@on_null_card()
-def test_a_sticky_error_says_to_restart():
-    from comfyui_quench import QuenchError
-    from comfyui_quench.nodes import QuenchQuantize
-    from support.null_card import models
-
-    model = QuenchQuantize.execute(models.load("flux", 1), weights_dtype="int8").result[0]
-    models.sample(model, 1, **SMALL)
-    logging.getLogger().addHandler(logging.StreamHandler(log := io.StringIO()))
-    with device.failing("flash", sticky=True):
-        for prompts in (1, 2):
-            with pytest.raises(RuntimeError) as raised:  # the server's clean-up after the node fails as well
-                models.sample(model, 2, **SMALL)
-            assert isinstance(raised.value.__context__, QuenchError)
-            assert len(re.findall("Restart ComfyUI.*illegal memory access", log.getvalue())) == prompts

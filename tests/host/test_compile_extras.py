@@ -86,10 +86,10 @@ def test_fused_projections_keep_a_lora_on_q_alone(family, only, joined, weights_
     eager = quantize(build(family), weights_dtype, matmul="off")
     model, lora = compiled(eager, backend=BACKEND, fullgraph=True, fuse_qkv=True), make_lora(family, only=only, size=1)
     plain, count = sample(model), len(graphs)
+    assert model.model_size() == model.loaded_size() == eager.model_size()
     expected = sample(with_lora(eager, lora))
     assert error(sample(with_lora(model, lora)), expected) < 1e-5 < error(plain, expected) / 100
     assert len(graphs) == count and calls(graphs[-1], "quench.joined_linear") == joined
-    assert model.model_size() == model.loaded_size() == eager.model_size()
     assert all(layer["kernel"] for layer in report(model)["layers"])
 
 

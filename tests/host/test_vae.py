@@ -15,7 +15,6 @@ import comfy.sd
 from comfyui_quench.errors import QuenchError
 from comfyui_quench.kernels.trace import recording
 from comfyui_quench.nodes import QuenchCompileVAE, QuenchLoadVAE, QuenchQuantizeVAE
-from comfyui_quench.nodes.host import parts
 from comfyui_quench.nodes.host.weights import is_packed
 from support.graphs import BACKEND, calls, graphs, start_counting
 from support.offload import CARD, SimulatedPaging, limit_memory
@@ -119,8 +118,7 @@ def test_quantizing(wan, monkeypatch):
 
 def test_dynamic_vram(wan, monkeypatch):
     """comfy-aimdo's native library and the card are simulated."""
-    expected, paging, holding = decode(quantize(wan), 1), SimulatedPaging(monkeypatch), parts.holding
-    monkeypatch.setattr(parts, "holding", lambda block, modules, _, dtype: holding(block, modules, CARD, dtype))
+    expected, paging = decode(quantize(wan), 1), SimulatedPaging(monkeypatch)
     monkeypatch.setattr(management, "vae_device", lambda: CARD)
     monkeypatch.setattr(management, "vae_dtype", lambda *_: torch.float32)
     vae = compiled(load("wan", weights_dtype="int8"), keys="decoder.middle.0", fullgraph=True)
