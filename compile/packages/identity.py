@@ -70,8 +70,8 @@ def read_code(classes: frozenset[type], skip: Callable[[str], bool]) -> Code:
     for cls in classes:
         visit(cls)
     homes = {str(value.__globals__.get("__name__")) for value in found if isinstance(value, types.FunctionType)}
-    packages = frozenset(home.partition(".")[0] for home in homes) - _SETTLED
-    return Code(digest(sorted(found.values())), frozenset(names), packages)
+    packages = frozenset(home.partition(".")[0] for home in homes if not home.startswith("namedtuple_"))
+    return Code(digest(sorted(found.values())), frozenset(names), packages - _SETTLED)
 
 
 def _package(value: Any) -> str:
