@@ -53,11 +53,10 @@ class Results(NamedTuple):
 
 
 class GroupPlan:
-    def __init__(self, backend: Backend, text: str, few: bool, *dtypes: torch.dtype) -> None:
-        """`dtypes` are those of the op's inputs."""
-        members, self.prologue = load_group(text)
-        dtype = getattr(torch, self.prologue.dtype) if self.prologue else dtypes[0]
-        self.plans = [linear_plan(backend, one.specs, one.activations, dtype, one.bias, few) for one in members]
+    def __init__(
+        self, backend: Backend, text: str, plans: tuple[LinearPlan, ...], dtypes: tuple[torch.dtype, ...]
+    ) -> None:
+        (members, self.prologue), self.plans, dtype = load_group(text), plans, plans[0].dtype
         self.columns, self._places, at = self.plans[0].shape[1], [], 0
         for member, plan in zip(members, self.plans, strict=True):
             stop = at + sum(len(part.spec.planes) for part in plan.parts)
@@ -113,4 +112,12 @@ def _form(plan: LinearPlan) -> tuple[object, ...]:
     return tuple((part.layer, part.spec) for part in plan.parts)
 
 
-group_plan = functools.cache(GroupPlan)
+_group_plan = functools.cache(GroupPlan)
+
+
+def group_plan(backend: Backend, text: str, few: bool, *dtypes: torch.dtype) -> GroupPlan:
+    """`dtypes` are those of the op's inputs."""
+    members, prologue = load_group(text)
+    dtype = getattr(torch, prologue.dtype) if prologue else dtypes[0]
+    plans = [linear_plan(backend, one.specs, one.activations, dtype, one.bias, few) for one in members]
+    return _group_plan(backend, text, tuple(plans), dtypes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,7 @@ from .reference import Backend, LowRank, Ran, Rounding, Rows, flat
 from .spec import Matrix, Segment, Spec, load_specs, logical_shape, segments_of
 
 Tensor = torch.Tensor
+Verdict = tuple[str, str | None]  # the activations that a device gives a segment, and the reason for a fallback
 Rounded = dict[Rounding, Rows]  # what layers with one input share
 
 FEW_ROWS_REASON = f"fewer than {FEW_ROWS} rows run faster with float activations"
@@ -27,10 +28,10 @@ class _Part:
     """One segment of a linear weight."""
 
     def __init__(
-        self, backend: Backend, spec: Spec, start: int, activations: str, dtype: torch.dtype, bias: bool, few: bool
+        self, backend: Backend, spec: Spec, start: int, verdict: Verdict, dtype: torch.dtype, bias: bool, few: bool
     ) -> None:
         self.spec, self.start, self.dtype, self.wide = spec, start, dtype, backend.float_dtype(dtype)
-        self.activations, self.reason = activations_of(backend.device, activations, spec)
+        self.activations, self.reason = verdict
         if few and self.activations != "float":
             self.activations, self.reason = "float", FEW_ROWS_REASON
         self.layer = layer = Layer.stored_as(spec, self.activations, dtype, bias)._replace(few=few)
@@ -92,12 +93,12 @@ class _Part:
 
 class LinearPlan:
     def __init__(
-        self, backend: Backend, specs: str, activations: str, dtype: torch.dtype, bias: bool, few: bool
+        self, backend: Backend, specs: str, verdicts: tuple[Verdict, ...], dtype: torch.dtype, bias: bool, few: bool
     ) -> None:
         self.shape, self.parts, self.dtype = logical_shape(load_specs(specs)), list[_Part](), dtype
-        for spec in load_specs(specs):
+        for spec, verdict in zip(load_specs(specs), verdicts, strict=True):
             start = sum(part.layer.outputs for part in self.parts)
-            self.parts.append(_Part(backend, spec, start, activations, dtype, bias, few))
+            self.parts.append(_Part(backend, spec, start, verdict, dtype, bias, few))
         self.rounding = self.parts[0].rounding
         self.totals = any(part.totals for part in self.parts)
         # Whether, without a side branch, it needs more of its input than the first part's `rounding`.
@@ -128,13 +129,13 @@ class LinearPlan:
 
 class ConvPlan:
     def __init__(
-        self, backend: Backend, specs: str, activations: str, dtype: torch.dtype, bias: bool, *window: object
+        self, backend: Backend, specs: str, verdict: Verdict, dtype: torch.dtype, bias: bool, *window: object
     ) -> None:
         """`window` is the stride, the padding, the dilation and the groups."""
         self.backend, self.specs = backend, load_specs(specs)
         self.shape, spec = logical_shape(self.specs), self.specs[0]
         self.geometry = Geometry._make((self.shape[2:], *window))
-        activations, self.reason = conv_activations(backend.device, activations, spec.dtype)
+        activations, self.reason = verdict
         layer = Layer.stored_as(spec, "int8_conv", dtype, bias)._replace(geometry=self.geometry)
         self.int8 = None if activations == "float" else backend.prepare(layer)
 
@@ -153,5 +154,19 @@ class ConvPlan:
         return ran
 
 
-linear_plan = functools.cache(LinearPlan)
-conv_plan = functools.cache(ConvPlan)
+_linear_plan, _conv_plan = functools.cache(LinearPlan), functools.cache(ConvPlan)
+
+
+def linear_plan(
+    backend: Backend, specs: str, activations: str, dtype: torch.dtype, bias: bool, few: bool
+) -> LinearPlan:
+    """`few` is whether the input has under FEW_ROWS rows. Settings that come to the same share a plan."""
+    verdicts = tuple([activations_of(backend.device, activations, spec) for spec in load_specs(specs)])
+    return _linear_plan(backend, specs, verdicts, dtype, bias, few)
+
+
+def conv_plan(
+    backend: Backend, specs: str, activations: str, dtype: torch.dtype, bias: bool, *window: Hashable
+) -> ConvPlan:
+    verdict = conv_activations(backend.device, activations, load_specs(specs)[0].dtype)
+    return _conv_plan(backend, specs, verdict, dtype, bias, *window)
