@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .quant.api import quantize
     from .quant.calibration import Calibration, gather
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 __all__ = [
     "Calibration",
     "QuenchError",

@@ -11,7 +11,7 @@ import collections
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
@@ -94,10 +94,10 @@ def _fuse(graph: Graph, layers: Sequence[Node]) -> None:
         result.meta["val"] = value
     at = 0
     for layer, own in zip(layers, groups, strict=True):
-        for old, index in (
-            [(layer, 0)] if layer.target is ops.linear else [(user, user.args[1]) for user in layer.users]
-        ):
-            old.replace_all_uses_with(results[at + index])  # type: ignore[operator]
+        if layer.target is ops.linear:
+            layer.replace_all_uses_with(results[at])
+        for part in layer.users:
+            part.replace_all_uses_with(results[at + cast(int, part.args[1])])
         at += len(own.members)
     for old, new in zip(kept, results[at:], strict=True):
         old.replace_all_uses_with(new, lambda user: order.get(user, 0) > order[first])

@@ -14,7 +14,7 @@ from .decoding import dense, low_rank_factors, smoothed
 from .dispatch import activations_of, conv_activations
 from .hadamard import rotate
 from .layer import FEW_ROWS, Geometry, Layer
-from .reference import Backend, LowRank, Ran, Rounding, Rows, flat
+from .reference import Backend, LowRank, Matmul, Ran, Rounding, Rows, flat
 from .spec import Matrix, Segment, Spec, load_specs, logical_shape, segments_of
 
 Tensor = torch.Tensor
@@ -43,7 +43,7 @@ class _Part:
             self._quantize = backend.quantizer(
                 layer.columns, dtype, self.codes, spec.hadamard, spec.smooth, self.totals
             )
-            self._whole = self._steps
+            self._whole: Matmul = self._steps
         if self.rounding and self.activations == "int8":
             whole = layer._replace(activations="int8_whole", hadamard=spec.hadamard)
             self._whole = backend.prepare_whole(whole, self._steps)

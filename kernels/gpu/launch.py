@@ -24,12 +24,15 @@ class Watcher(Protocol):
 
 watcher: ContextVar[Watcher | None] = ContextVar("quench_launch_watcher", default=None)
 
+# On the current device, past the dispatcher, as in Inductor's code.
+allocate: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
 
 def empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """On the device of `like`, which must be the current one. It skips the dispatcher, as Inductor's code does."""
+    """On the device of `like`, which must be the current one."""
     if not like.is_cuda:
         return like.new_empty_strided(shape, strides, dtype=dtype)
-    tensor = torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
+    tensor = allocate(shape, strides, dtype)
     if watching := watcher.get():
         watching.allocated(tensor)
     return tensor
@@ -43,7 +46,7 @@ class Launch:
     """
 
     def __init__(
-        self, function: Any, views: Mapping[int, torch.dtype] | None = None, layers: int = 1, **fixed: object
+        self, function: Any, views: Mapping[int, torch.dtype] | None = None, layers: int = 1, /, **fixed: object
     ) -> None:
         self.function, self.views, self.layers, self.fixed = function, views or {}, layers, fixed
         self._ready: dict[object, Ready] = {}

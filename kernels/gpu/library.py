@@ -146,8 +146,8 @@ class IntMm(_Torch):
         return why_no_codes(gpu, layer) or lack or why_only_triton(gpu)
 
     def prepare(self, layer: Layer) -> Mapping[str, Apply]:
-        options = {"finish": self.device.finish, "contiguous": bool(self.device.contiguous)}
-        return self.unpacking(layer, functools.partial(unscaled_mm, **options))
+        finish, contiguous = self.device.finish, bool(self.device.contiguous)
+        return self.unpacking(layer, functools.partial(unscaled_mm, finish=finish, contiguous=contiguous))
 
 
 class RowwiseScaledMm(_Torch):

@@ -84,7 +84,7 @@ def fused_quantize_kernel(
     values = ()
     heads = (h0, h1, h2, h3, h4, h5, h6, h7)
     for index in tl.static_range(LENGTH):
-        values = values + (_step(STEPS[index], values, inputs, heads, column, COLUMNS),)  # noqa: RUF005
+        values = values + (_step(STEPS[index], values, inputs, heads, column, COLUMNS),)  # type: ignore[assignment]  # noqa: RUF005
     if kept0 is not None:
         _store(kept0, values[KEPT[0]], row, column, True, COLUMNS)
     if kept1 is not None:
@@ -115,7 +115,7 @@ def prepare(prologue: Prologue, rounding: Rounding | None, totals: bool) -> Call
     @functools.lru_cache(64)
     def launch_for(*layouts: tuple[torch.Size, tuple[int, ...]]) -> tuple[Launch, tuple[int, ...], tuple[int, ...]]:
         """With the shape and the strides of a result."""
-        lead, strides = layouts[prologue.like][0][: prologue.lead], {}
+        lead, strides = layouts[prologue.like][0][: prologue.lead], dict[str, int]()
         for slot in range(MOST_INPUTS):
             shape, steps = layouts[slot] if slot < len(layouts) else ((), ())
             walked = [0, 0, 0, 0, *(step if size > 1 else 0 for size, step in zip(shape, steps, strict=True))]

@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..reference import Outcome
-from .launch import Ready, watcher
+from .launch import Ready, allocate, watcher
 from .probe import lost_context, out_of_memory
 
 Tensor = torch.Tensor
@@ -90,7 +90,7 @@ class _Recording:
         bases = [tensor.data_ptr() for tensor in arguments]
         if functools.reduce(operator.or_, bases) & 15 or torch._C._cuda_getDevice() != self.device:
             return None
-        allocate, stream = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getCurrentRawStream(self.device)
+        stream = torch._C._cuda_getCurrentRawStream(self.device)
         made = [allocate(*allocation) for allocation in self.allocations]
         bases += [tensor.data_ptr() for tensor in made]
         pointers: list[int | None] = [bases[base] + offset for base, offset in self.pointers]

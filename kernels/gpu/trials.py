@@ -215,12 +215,15 @@ def _codes(backend: Backend, layer: Layer, random: Random) -> Trial:
 
 def joined(backend: Backend, layer: Layer) -> Trial:
     random, kind = Random(backend.device), backend.codes(layer.activations.removesuffix("_joined"))
-    matrices, biases = ([make(layer) for _ in range(layer.parts)] for make in (random.matrix, random.bias))
+    matrices, biases = (
+        [random.matrix(layer) for _ in range(layer.parts)],
+        [random.bias(layer) for _ in range(layer.parts)],
+    )
     rows = random.rows(_ROWS, layer.columns, kind)
 
     def agrees(ran: Any) -> bool:
-        every = zip(ran[0], matrices, biases, strict=True)
-        return all(_close(out, Backend.matmul(backend, rows, *own, None, torch.float32).out) for out, *own in every)
+        right = (Backend.matmul(backend, rows, *own, None, torch.float32) for own in zip(matrices, biases, strict=True))
+        return all(_close(out, expected.out) for out, expected in zip(ran[0], right, strict=True))
 
     def timed(count: int) -> tuple[Any, ...]:
         return random.rows(_timed_rows(layer, count), layer.columns, kind), matrices, biases, None
