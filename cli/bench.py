@@ -1,4 +1,4 @@
-"""`quench bench`: check the kernels on this device, then time them against float layers."""
+"""`quench bench`: check the kernels on this device, then time them against float layers and stock ComfyUI."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ import torch
 
 from ..errors import QuenchError
 from ..kernels.dispatch import backend_for
-from . import bench_attention
+from . import bench_attention, bench_step
 from .bench_device import BOUND, ceilings, check, find_device, half_dtype, hardware
 from .bench_timing import Limits, race, race_table, summarize, table
 from .bench_work import NAMES, Work, block_work, conv_work, linear_work, lineup
 
-FORMAT_VERSION = 1
-_DEADLINE = 360  # seconds after which nothing more is started, so that a slow machine still ends within 8 minutes
+FORMAT_VERSION = 2
+_DEADLINE = 360  # seconds after which nothing more is started, but for the whole step, which has its own
 
 
 def positive(text: str) -> int:
@@ -36,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU if there is one)")
     parser.add_argument("--json", type=Path, default=Path("quench-bench.json"), help="default: %(default)s")
     parser.add_argument("--rounds", type=positive, default=7, help="timed calls of each entry (default: %(default)s)")
-    parser.add_argument("--quick", action="store_true", help="tiny sizes and no compiling: a check, not a measurement")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes: a check, not a measurement")
+    parser.add_argument("--comfyui", type=Path, help="its folder (default: COMFYUI_PATH, or the one around the pack)")
+    parser.add_argument("--no-step", action="store_true", help="leave out the whole step, which needs ComfyUI")
 
 
 def _works(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[tuple[str, Callable[[], Work]]]:
@@ -86,7 +88,7 @@ def _check_target(path: Path) -> None:
 def run(args: argparse.Namespace) -> int:
     limits = Limits(args.rounds, 1 if args.quick else 40, time.monotonic() + _DEADLINE)
     _check_target(args.json)
-    device = find_device(args.device)
+    device, host = find_device(args.device), None if args.no_step else bench_step.find_host(args.comfyui)
     dtype, facts = half_dtype(device), hardware(device)
     print(table(["Hardware", ""], facts.items()), flush=True)
     checks = check(device, dtype)
@@ -106,6 +108,7 @@ def run(args: argparse.Namespace) -> int:
     benchmarks: list[dict[str, Any]] = []
     report |= {"ceilings": {kind: rate / 1e9 for kind, rate in rates.items()}, "benchmarks": benchmarks}
     report["attention"] = attention = list[dict[str, Any]]()
+    step: dict[str, Any] = {"skipped": "--no-step was given" if args.no_step else "the run ended before it"}
     try:
         for shape in bench_attention.shapes(device, args.quick):
             attention.append(found := bench_attention.measure(shape, device, dtype, limits._replace(seconds=10)))
@@ -116,11 +119,15 @@ def run(args: argparse.Namespace) -> int:
                 continue
             benchmarks.append(found := _measure(kind, make(), rates, limits, args.quick))
             print(f"\n{found['title']}\n\n{race_table(found['results'])}", flush=True)
+        if not args.no_step:
+            step = bench_step.measure(host, device, args.rounds, args.quick)
+            print(f"\n{bench_step.text(step)}", flush=True)
     except torch.OutOfMemoryError as error:
         raise QuenchError(f"{device} ran out of memory. Close other programs that use it, or try --quick.") from error
     finally:  # what was measured is kept, also after an interrupt
-        _write(args.json, report)
+        _write(args.json, report | {"step": step})
     print(f"\nWritten to {args.json}.")
-    if failed := sorted({row["name"] for found in attention + benchmarks for row in found["results"] if row["failed"]}):
+    failed = sorted({row["name"] for found in attention + benchmarks for row in found["results"] if row["failed"]})
+    if failed := failed + bench_step.failures(step):
         print(f"quench bench: these failed, as their notes say: {'; '.join(failed)}.", file=sys.stderr)
     return int(bool(failed))

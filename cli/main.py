@@ -13,7 +13,7 @@ from .. import __version__
 from ..errors import QuenchError
 
 COMMANDS = {
-    "bench": "check the kernels on this device, then time them against float layers",
+    "bench": "check the kernels on this device, then time them against float layers and stock ComfyUI",
     "demo": "sample a small real model in float and with Quench, and compare",
     "doctor": "show what this machine can do, and why not the rest",
     "inspect": "show a checkpoint's types, bits per weight and size",

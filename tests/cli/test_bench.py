@@ -6,11 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from comfyui_quench.cli import bench_device, bench_work
+from comfyui_quench.cli import bench_device, bench_step, bench_work
 from comfyui_quench.cli.bench_timing import Contender, Entry, Limits, race, race_table, summarize
 from comfyui_quench.cli.bench_work import Blocks, block_work, lineup
 from comfyui_quench.cli.main import main
 from comfyui_quench.kernels.reference import Backend
+from support.host import require_host
 
 CPU = torch.device("cpu")
 
@@ -22,9 +23,9 @@ def bench(path, *more):
 def test_a_quick_run_checks_times_and_reports(tmp_path, capsys):
     path = tmp_path / "bench.json"
     path.write_text('{"ceilings": {}}')  # an earlier report
-    assert bench(path) == 0
+    assert bench(path, "--no-step") == 0
     report, printed = json.loads(path.read_text()), capsys.readouterr().out
-    assert report["format_version"] == 1 and report["quick"] and report["hardware"]["processor"] in printed
+    assert report["format_version"] == 2 and report["quick"] and report["hardware"]["processor"] in printed
     assert len(report["checks"]) == 20 and all(found["passed"] for found in report["checks"])
     assert {"bf16", "fp32"} <= set(report["ceilings"])
     assert [found["kind"] for found in report["benchmarks"]] == ["linear", "one_row", "conv", "block"]
@@ -39,7 +40,36 @@ def test_a_quick_run_checks_times_and_reports(tmp_path, capsys):
     assert found["title"] in printed and set(found["refused"]) == {"sage", "flash", "kitchen"}
     assert [row["name"] for row in found["results"]] == ["sdpa, bf16", "fp32", "quench"]
     assert found["results"][2]["kernels"][0].startswith("int16_cpu") and found["results"][2]["error"] < 0.005
-    assert list(tmp_path.iterdir()) == [path]
+    assert list(tmp_path.iterdir()) == [path] and report["step"] == {"skipped": "--no-step was given"}
+
+
+@pytest.mark.slow
+def test_a_whole_step_runs_in_the_real_host(tmp_path, capsys):
+    path = tmp_path / "bench.json"
+    assert bench(path, "--comfyui", str(require_host()), "--rounds", "2") == 0
+    step, printed = json.loads(path.read_text())["step"], capsys.readouterr().out
+    stock, theirs, ours = step["results"]
+    assert [row["name"] for row in step["results"]] == ["stock float", "ComfyUI int8", "Quench Optimize"]
+    assert step["title"] in printed and "against ComfyUI int8" in printed and "Goal balanced" in printed
+    assert ours["speedup_over_host_int8"] == pytest.approx(theirs["ms"] / ours["ms"]) and ours["kernels"]
+    assert stock["error"] == 0 and all(row["rounds"] == 2 for row in step["results"])
+    assert all(
+        1e-3 < row["error"] < 0.03 and row["weight_bytes"] < 0.7 * stock["weight_bytes"] for row in (theirs, ours)
+    )
+
+
+def test_a_step_that_cannot_be_measured_says_why(tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("COMFYUI_PATH", raising=False)
+    monkeypatch.setattr(bench_step, "_ROOT", tmp_path / "custom_nodes" / "quench")
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    step = bench_step.measure(bench_step.find_host(None), CPU, 1, True)
+    assert "no ComfyUI was found. Name its folder" in bench_step.text(step) and not bench_step.failures(step)
+    step = bench_step.measure(tmp_path, CPU, 1, True)
+    assert "cannot start ComfyUI (No module named 'comfy')" in bench_step.text(step) and not bench_step.failures(step)
+    monkeypatch.setattr(bench_step, "_SCRIPT", tmp_path / "absent.py")
+    assert bench_step.failures(bench_step.measure(tmp_path, CPU, 1, True)) == ["the whole step"]
+    assert bench(tmp_path / "bench.json", "--comfyui", str(tmp_path)) == 1 and "--comfyui" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("factor", [1.05, math.nan])

@@ -1,0 +1,1 @@
+"""A whole step of Flux on stock ComfyUI and with Quench, for `quench bench`."""
