@@ -97,7 +97,7 @@ def speedups(form: Form, stock: Stock) -> dict[str, float]:
     """
     device, base = form.device, baseline(form, stock)
     bound = max(BOUND, trials.verdict(base, form).error if base.rounds else 0)
-    kernels = {}
+    kernels: dict[str, Kernel] = {}
     for backend in (*KERNELS, "sdpa") if device.type == "cpu" else KERNELS:
         if (kernel := kernel_of(backend, device, stock)) is not None and kernel is not base:
             error, problem = trials.verdict(kernel, form)

@@ -7,19 +7,23 @@ where no float16 sum can overflow. Scores are kept in bits, for exp2.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ..gpu.card import Card
+from ..gpu.card import Card, selected
+from ..gpu.launch import Launch, empty
 from ..gpu.rounding import magnitude, power_of_two, round_codes, scale_for
-from .kernel import Inputs, dense_rows
+from .kernel import Apply, Inputs, Tensor, dense_rows
 
 _PADDING = 128  # keys are padded to a multiple of this, which every tile divides
 _PEAK = tl.constexpr(256.0)  # of a value: a tile's sum stays within 256 * _PADDING
-_LOG2E = tl.constexpr(math.log2(math.e))
+_BITS = math.log2(math.e)
+_LOG2E = tl.constexpr(_BITS)
+_CHUNK = tl.constexpr(32)  # channels that one program summarizes
+_ROWS = tl.constexpr(128)  # tokens that it reads at a time
 
 
 class Tile(NamedTuple):
@@ -59,9 +63,48 @@ def _mask_in_bits(mask):
     return tl.where((mask < -2e38) & (mask > float("-inf")), -2e38, mask) * _LOG2E
 
 
+@triton.jit
+def _over_tokens(start, tokens, stride, channel, inside, PEAK: tl.constexpr):
+    """Each channel's sum, or its largest magnitude."""
+    row = tl.arange(0, _ROWS)[:, None].to(tl.int64)
+    found = tl.zeros((_ROWS, _CHUNK), tl.float32)
+    for first in range(0, tokens, _ROWS):
+        x = tl.load(start + (first + row) * stride + channel[None, :], (first + row < tokens) & inside[None, :], 0.0)
+        found = tl.maximum(found, tl.abs(x.to(tl.float32))) if PEAK else found + x.to(tl.float32)
+    return tl.max(found, 0) if PEAK else tl.sum(found, 0)
+
+
+@triton.jit(do_not_specialize=["queries", "keys", "key_heads", "sharing"])
+def summarize_kernel(
+    q, k, v, summary, queries, keys, key_heads, sharing,
+    q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """summary[head of keys] = the queries' mean, the keys' mean and the values' peak, for each channel."""
+    chunks: tl.constexpr = (WIDTH + _CHUNK - 1) // _CHUNK
+    line = (tl.program_id(0) // chunks).to(tl.int64)
+    batch, head = line // 3 // key_heads, line // 3 % key_heads
+    channel = tl.program_id(0) % chunks * _CHUNK + tl.arange(0, _CHUNK)
+    inside = channel < WIDTH
+    found = tl.zeros((_CHUNK,), tl.float32)
+    if line % 3 == 0:
+        for each in range(sharing):
+            start = q + batch * q_batch + (head * sharing + each) * q_head
+            found += _over_tokens(start, queries, q_row, channel, inside, False) / queries / sharing
+    elif line % 3 == 1:
+        found = _over_tokens(k + batch * k_batch + head * k_head, keys, k_row, channel, inside, False) / keys
+    else:
+        found = _over_tokens(v + batch * v_batch + head * v_head, keys, v_row, channel, inside, True)
+    tl.store(summary + line * WIDTH + channel, found, inside)
+
+
+@triton.jit
+def _summarized(summary, group, line, channel, WIDTH: tl.constexpr):
+    return tl.load(summary + (3 * group + line) * WIDTH + channel, channel < WIDTH, 0.0)
+
+
 @triton.jit(do_not_specialize=["keys", "blocks", "key_heads", "mask_batch"])
 def prepare_kernel(
-    k, v, mask, q_mean, k_mean, v_peak, codes, values, steps, biases, scale, keys, blocks, key_heads,
+    k, v, mask, summary, codes, values, steps, biases, scale, keys, blocks, key_heads,
     k_batch, k_head, k_row, v_batch, v_head, v_row, mask_batch,
     WIDTH: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
@@ -74,9 +117,9 @@ def prepare_kernel(
     place = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
 
     centred = tl.load(k + batch * k_batch + head * k_head + key[:, None] * k_row + channel, inside, 0.0).to(tl.float32)
-    centred -= tl.load(k_mean + group * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
+    centred -= _summarized(summary, group, 1, channel, WIDTH)
     rounded, step = _round_tokens(centred)
-    bias = tl.sum(centred * tl.load(q_mean + group * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32), 1) * scale
+    bias = tl.sum(centred * _summarized(summary, group, 0, channel, WIDTH), 1) * scale
     if mask is not None:
         bias += _mask_in_bits(tl.load(mask + batch * mask_batch + key, key < keys, 0.0))
     tl.store(codes + place[:, None] * BLOCK_D + channel, rounded)
@@ -84,13 +127,13 @@ def prepare_kernel(
     tl.store(biases + place, tl.where(key < keys, bias, float("-inf")))
 
     value = tl.load(v + batch * v_batch + head * v_head + key[:, None] * v_row + channel, inside, 0.0).to(tl.float32)
-    peak = tl.load(v_peak + group * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
+    peak = _summarized(summary, group, 2, channel, WIDTH)
     tl.store(values + place[:, None] * BLOCK_D + channel, value * (_PEAK / tl.maximum(peak, 1e-30)))
 
 
 @triton.jit(do_not_specialize=["queries", "keys", "heads", "sharing", "mask_batch", "mask_head", "mask_row"])
 def attention_kernel(
-    q, mask, q_mean, v_peak, codes, values, steps, biases, out, scale, queries, keys, padded, heads, sharing,
+    q, mask, summary, codes, values, steps, biases, out, checksum, scale, queries, keys, padded, heads, sharing,
     q_batch, q_head, q_row, mask_batch, mask_head, mask_row,
     WIDTH: tl.constexpr, HALF_SUMS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
@@ -103,7 +146,7 @@ def attention_kernel(
     inside = (row < queries) & (channel < WIDTH)
 
     centred = tl.load(q + batch * q_batch + head * q_head + row * q_row + channel, inside, 0.0).to(tl.float32)
-    centred -= tl.load(q_mean + group * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
+    centred -= _summarized(summary, group, 0, channel, WIDTH)
     rounded, step = _round_tokens(centred)
     step *= scale
 
@@ -128,31 +171,65 @@ def attention_kernel(
             sums = tl.dot(weights.to(tl.float16), value, sums * fade[:, None])
         top = higher
 
-    peak = tl.load(v_peak + group * WIDTH + channel, channel < WIDTH, 0.0).to(tl.float32)
+    peak = _summarized(summary, group, 2, channel, WIDTH)
     sums = sums / tl.where(total == 0, 1.0, total)[:, None] * (peak / _PEAK)  # zeros for a query that sees no key
     tl.store(out + ((batch * queries + row) * heads + head) * WIDTH + channel, sums, inside)
+    real = (tl.program_id(0) % blocks) * BLOCK_M + tl.arange(0, BLOCK_M) < queries
+    tl.atomic_add(checksum, tl.sum(tl.where(real, tl.sum(sums, 1), 0.0)), sem="relaxed")
 
 
-def attend(x: Inputs, tile: Tile, half_sums: bool) -> torch.Tensor:
-    q, k, v = map(dense_rows, x[:3])
+def prepare(like: Inputs, tile: Tile, half_sums: bool, checksum: Tensor | None = None) -> Apply:
+    """For inputs of these shapes and strides. The sum of each result is added to `checksum`."""
+    q, k, v = map(dense_rows, like[:3])
     (batches, heads, queries, width), (_, key_heads, keys, _) = q.shape, k.shape
-    mask, kind, scale = x.additive_mask(), x.mask_kind(), x.scale * math.log2(math.e)
-    mask_strides = (0, 0, 0) if mask is None else mask.stride()[:3]
+    mask, kind, device, dtype = like.additive_mask(), like.mask_kind(), q.device, q.dtype
     padded, block_d = -(-keys // _PADDING) * _PADDING, max(64, power_of_two(width))
-    # Any vector would do for a mean, so its rounding to the inputs' type costs nothing.
-    q_mean, k_mean = q.unflatten(1, (key_heads, -1)).mean((2, 3)).contiguous(), k.mean(2).contiguous()
-    v_peak = torch.linalg.vector_norm(v, math.inf, 2).contiguous()
-    count = batches * key_heads * padded
-    prepared = [q.new_empty((count, block_d), dtype=dtype) for dtype in (torch.int8, torch.float16)]
-    prepared += [q.new_empty(count, dtype=torch.float32) for _ in range(2)]
-    prepare_kernel[(count // 32,)](
-        k, v, mask if kind == "keys" else None, q_mean, k_mean, v_peak, *prepared, scale, keys, padded // 32, key_heads,
-        *k.stride()[:3], *v.stride()[:3], mask_strides[0], WIDTH=width, BLOCK_D=block_d, BLOCK_N=32, num_warps=4,
-    )  # fmt: skip
-    out = q.new_empty((batches, queries, heads, width))
-    attention_kernel[(batches * heads * -(-queries // tile.queries),)](
-        q, mask if kind == "full" else None, q_mean, v_peak, *prepared, out, scale, queries, keys, padded, heads,
-        heads // key_heads, *q.stride()[:3], *mask_strides, WIDTH=width, HALF_SUMS=half_sums, BLOCK_D=block_d,
-        BLOCK_M=tile.queries, BLOCK_N=tile.keys, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
-    return out
+    groups, count = batches * key_heads, batches * key_heads * padded
+    known: dict[str, Any] = {
+        "queries": queries,
+        "keys": keys,
+        "padded": padded,
+        "blocks": padded // 32,
+        "scale": like.scale * _BITS,
+        "heads": heads,
+        "key_heads": key_heads,
+        "sharing": heads // key_heads,
+        "WIDTH": width,
+        "BLOCK_D": block_d,
+        "HALF_SUMS": half_sums,
+    }
+    for name, part in (("q", q), ("k", k), ("v", v), ("mask", mask)):
+        strides = (0, 0, 0) if part is None else part.stride()[:3]
+        known |= {f"{name}_{axis}": stride for axis, stride in zip(("batch", "head", "row"), strides, strict=True)}
+
+    def launcher(kernel, **settings) -> Launch:
+        return Launch(kernel, None, **{name: known[name] for name in kernel.arg_names if name in known}, **settings)
+
+    summarize = launcher(summarize_kernel, num_warps=8)
+    round_keys = launcher(prepare_kernel, BLOCK_N=32, num_warps=4)
+    sweep = launcher(
+        attention_kernel, BLOCK_M=tile.queries, BLOCK_N=tile.keys, num_warps=tile.warps, num_stages=tile.stages
+    )
+    chunks, tiles = 3 * groups * -(-width // _CHUNK.value), batches * heads * -(-queries // tile.queries)
+    scratch = (
+        *((3 * groups * width, torch.float32), (count * block_d, torch.int8), (count * block_d, torch.float16)),
+        *((count, torch.float32), (count, torch.float32)),
+    )
+    shape, out_strides = (batches, queries, heads, width), (queries * heads * width, heads * width, width, 1)
+
+    def apply(x: Inputs) -> Tensor:
+        q, k, v, mask = dense_rows(x.q), dense_rows(x.k), dense_rows(x.v), x.additive_mask()
+        with selected(device):
+            prepared = [empty(q, (size,), (1,), kept_as) for size, kept_as in scratch]
+            out = empty(q, shape, out_strides, dtype)
+            total = empty(q, (), (), torch.float32) if checksum is None else checksum
+            summarize(chunks, (q, k, v, prepared[0]))
+            round_keys(count // 32, (k, v, mask if kind == "keys" else None, *prepared))
+            sweep(tiles, (q, mask if kind == "full" else None, *prepared, out, total))
+        return out
+
+    return apply
+
+
+def attend(x: Inputs, tile: Tile, half_sums: bool) -> Tensor:
+    return prepare(x, tile, half_sums)(x)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from ..gpu.card import Card, selected
+from ..gpu.card import Card
 from ..gpu.probe import triton_version
 from ..gpu.tuning import Trial, Tuner
 from . import trials
@@ -37,7 +38,7 @@ class TritonAttention(Kernel):
         self.tuner = Tuner(device, f"{card.name} {card.arch} torch {torch.__version__} {self.version}")
         self._best: dict[trials.Form, str] = {}
         self._tiles = {
-            str(tile): functools.partial(flash.attend, tile=tile, half_sums=flash.sums_in_half(card))
+            str(tile): functools.partial(flash.prepare, tile=tile, half_sums=flash.sums_in_half(card))
             for tile in flash.tiles_for(card)
         }
 
@@ -45,10 +46,16 @@ class TritonAttention(Kernel):
         return half_refusal(x, 128) or length_refusal(x)
 
     def prepare(self, x: Inputs) -> Apply:
+        return self._fastest(x)(x)
+
+    def prepare_summing(self, x: Inputs, checksum: Tensor) -> Apply:
+        return self._fastest(x)(x, checksum=checksum)
+
+    def _fastest(self, x: Inputs) -> Callable[..., Apply]:
         form = trials.Form.of(x)
         if form not in self._best:  # so that other strides need no trial, which a CUDA graph could not capture
             self._best[form] = self._tune(form)
-        return functools.partial(_on_its_device, self._tiles[self._best[form]])
+        return self._tiles[self._best[form]]
 
     def _tune(self, form: trials.Form) -> str:
         key, sample = ("attention", form.width, form.dtype, form.mask, form.mask_dtype), form.odd(FEW_TOKENS + 45)
@@ -57,14 +64,22 @@ class TritonAttention(Kernel):
             lambda out: trials.error(out, sample) <= BOUND,
             lambda tokens: (form._replace(queries=tokens, keys=tokens).timed(),),
         )
-        if ran := self.tuner.run(key, self._tiles, lambda: trial, (sample,), form.queries):
+        calls = {name: _prepared_once(prepare) for name, prepare in self._tiles.items()}
+        if ran := self.tuner.run(key, calls, lambda: trial, (sample,), form.queries):
             return ran[0]
         raise Declined(f"its Triton kernel does not work here: {self.tuner.failure(key)}")
 
 
-def _on_its_device(apply: Apply, x: Inputs) -> Tensor:
-    with selected(x.q.device):
-        return apply(x)
+def _prepared_once(prepare: Callable[[Inputs], Apply]) -> Apply:
+    """For each of the tuner's samples, so that it times the kernels alone."""
+    ready: dict[torch.Size, Apply] = {}
+
+    def call(x: Inputs) -> Tensor:
+        if x.q.shape not in ready:
+            ready[x.q.shape] = prepare(x)
+        return ready[x.q.shape](x)
+
+    return call
 
 
 def create(device: torch.device) -> TritonAttention:

@@ -63,6 +63,16 @@ class Kernel:
         """What to call for all inputs of these shapes, strides, types and scale. It keeps none of the tensors."""
         return self
 
+    def prepare_summing(self, x: Inputs, checksum: Tensor) -> Apply:
+        """The same, and each call adds the sum of its result to `checksum`. A kernel may do that in passing."""
+        apply, dtype = self.prepare(x), torch.float32 if x.q.dtype == torch.float16 else None
+
+        def summing(x: Inputs) -> Tensor:
+            checksum.add_((out := apply(x)).sum(dtype=dtype))
+            return out
+
+        return summing
+
     def __call__(self, x: Inputs) -> Tensor:
         """[batch, tokens, heads, width]. It leaves its inputs as they were. A kernel defines this or `prepare`."""
         return self.prepare(x)(x)

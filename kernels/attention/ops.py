@@ -12,7 +12,7 @@ import torch
 
 from .choice import PYTORCH, Stock
 from .kernel import Inputs, Tensor
-from .plans import Plan, failures, make_plan, next_plan
+from .plans import Plan, Request, failures, make_plan, next_plan
 
 _PLANS_KEPT = 1024  # each length of a prompt has its own
 
@@ -59,7 +59,7 @@ def _attention(
     What the backend refuses runs on the next kernel. So does a `precise` call, if the backend rounds.
     """
     watch = current_watch.get()
-    stock = watch.stock if watch else PYTORCH
+    stock = watch.stock if watch else None
     key = (backend, precise, scale, stock, _layout(q), _layout(k), _layout(v), mask is not None and _layout(mask))
     with torch._C._DisableAutocast():
         if (found := _plans.get(key)) is None:
@@ -67,7 +67,7 @@ def _attention(
             if len(_plans) >= _PLANS_KEPT:
                 _plans.clear()
             converts = x.k is not k or x.v is not v or x.mask is not mask
-            found = _plans[key] = make_plan(x, backend, precise, stock), x.scale, converts
+            found = _plans[key] = make_plan(x, _request(x, backend, precise, stock)), x.scale, converts
         else:
             x = _checked(q, k, v, mask, scale) if found[2] else Inputs(q, k, v, mask, found[1])
         plan = found[0]
@@ -76,13 +76,18 @@ def _attention(
                 out = plan.apply(x).contiguous()
                 break
             except Exception as failure:
-                plan = next_plan(plan, failure, x, backend, precise, stock)
+                plan = next_plan(plan, failure, x, _request(x, backend, precise, stock))
                 _plans.clear()  # others may hold that kernel
                 _plans[key] = plan, *found[1:]
         if watch:
             watch.ran[plan.entry] = None
-            checksum_on(q.device).add_(out.sum(dtype=torch.float32 if out.dtype == torch.float16 else None))
+            if not plan.sums and q.is_cuda and torch.cuda.is_current_stream_capturing():
+                checksum_on(q.device).add_(1)  # the only sign that a replay has reached this op
     return out
+
+
+def _request(x: Inputs, backend: str, precise: bool, watched: Stock | None) -> Request:
+    return Request(backend, precise, watched or PYTORCH, checksum_on(x.q.device) if watched else None)
 
 
 def _layout(x: Tensor) -> tuple[object, ...]:

@@ -8,22 +8,31 @@ from typing import NamedTuple
 from ..gpu.probe import warn_once
 from . import choice, trials
 from .choice import Stock
-from .kernel import Apply, Declined, Inputs, Kernel
+from .kernel import Apply, Declined, Inputs, Kernel, Tensor
 from .trials import Form
+
+
+class Request(NamedTuple):
+    backend: str
+    precise: bool  # whether the model asks for full precision
+    stock: Stock
+    checksum: Tensor | None  # where the watch for NaN wants the sum of each result
 
 
 class Plan(NamedTuple):
     kernel: Kernel
     apply: Apply
     entry: tuple[str, str | None]  # for the report: the kernel's name, and why no better one runs
+    sums: bool
 
 
 # How a kernel has failed on calls of some shapes. Other strides, as in a CUDA graph, must not try it again.
 failures: dict[tuple[object, ...], str] = {}
 
 
-def make_plan(x: Inputs, backend: str, precise: bool, stock: Stock) -> Plan:
+def make_plan(x: Inputs, request: Request) -> Plan:
     """With the first kernel that takes the call, has passed its trial and can be prepared. PyTorch's is the last."""
+    backend, precise, stock, _ = request
     reasons: list[str] = []
     for label, kernel, objection in _candidates(x, backend, precise, stock):
         objection = objection or failures.get(_case(kernel, x)) or _refusal(kernel, x, precise)
@@ -31,22 +40,30 @@ def make_plan(x: Inputs, backend: str, precise: bool, stock: Stock) -> Plan:
             _warn(x, objection)
         if not objection:
             try:
-                return Plan(kernel, kernel.prepare(x), (kernel.name, next(iter(reasons), None)))
+                return _prepared(kernel, x, request, reasons)
             except Exception as failure:
                 objection = trials.blame(kernel, failure, x.q.device)
                 if not isinstance(failure, Declined):
                     _warn(x, objection)
         reasons.append(f"{label}: {objection}")
-    return Plan(stock.sdpa, stock.sdpa.prepare(x), (stock.sdpa.name, next(iter(reasons), None)))
+    return _prepared(stock.sdpa, x, request, reasons)
 
 
-def next_plan(plan: Plan, failure: Exception, x: Inputs, backend: str, precise: bool, stock: Stock) -> Plan:
+def _prepared(kernel: Kernel, x: Inputs, request: Request, reasons: list[str]) -> Plan:
+    """A call that falls back to an exact stock kernel gives what it would without Quench, so it is not summed."""
+    entry = kernel.name, next(iter(reasons), None)
+    if request.checksum is None or (kernel in request.stock and not kernel.rounds and request.backend != "sdpa"):
+        return Plan(kernel, kernel.prepare(x), entry, False)
+    return Plan(kernel, kernel.prepare_summing(x, request.checksum), entry, True)
+
+
+def next_plan(plan: Plan, failure: Exception, x: Inputs, request: Request) -> Plan:
     """After the plan's kernel has raised."""
-    if plan.kernel is stock.sdpa:
+    if plan.kernel is request.stock.sdpa:
         raise failure
     _warn(x, reason := trials.blame(plan.kernel, failure, x.q.device))
     failures[_case(plan.kernel, x)] = reason
-    return make_plan(x, backend, precise, stock)
+    return make_plan(x, request)
 
 
 def _case(kernel: Kernel, x: Inputs) -> tuple[object, ...]:

@@ -38,6 +38,7 @@ def test_each_row_runs_without_waiting_and_can_be_captured():
     for backend, name, launch in (("quench", "int8_triton", OURS), ("kitchen", "int8_kitchen", KITCHEN)):
         log, ran = _run(backend)
         assert log.count(launch) == 1 and ran == [(name, None)]
+    assert _run("quench")[0].count() == 3
     assert _run("sdpa")[0].count(PYTORCH) == 1
 
     with mock.patch("comfyui_quench.kernels.attention.choice.best_times", _times({KITCHEN: 1, OURS: 2, PYTORCH: 3})):

@@ -191,6 +191,16 @@ def test_the_op_does_what_it_declares_on_every_backend(card, backend, monkeypatc
     assert [(kernel == "sdpa", reason) for kernel, reason in watch.ran] == [(backend == "sdpa", None)]
 
 
+def test_the_watch_sums_all_but_what_stock_attention_would_have_given(card):
+    card(flash=flash_attn_func)
+    x = make_inputs(20, 33, 8, dtype=torch.float16)
+    x.v[0, 0, 0, 0] = math.nan
+    masked = x._replace(mask=torch.zeros(1, 1, 1, 33).half())
+    for case, backend, summed in ((x, "flash", True), (masked, "flash", False), (masked, "sdpa", True)):
+        with watching(CPU, Watch({})) as checksum:
+            assert attention(*case, backend, False).isnan().any() and checksum.isnan() == summed
+
+
 def test_a_second_call_checks_and_chooses_nothing(card, monkeypatch):
     card(flash=flash_attn_func)
     first, second = (make_inputs(20, 33, 8, dtype=torch.float16) for _ in range(2))

@@ -62,14 +62,29 @@ def test_a_nan_is_never_rounded_away(part):
         assert not attend(x, tile=-1)[0, 7].isfinite().all()
 
 
+@on_device
+def test_the_kernel_adds_up_its_results_for_the_watch():
+    from comfyui_quench.kernels.attention import flash
+
+    x, checksum = small(width=40), torch.zeros((), device=DEVICE)
+    apply = flash.prepare(x, flash.tiles_for(CARD)[0], False, checksum)
+    other = small(width=40)
+    other.v.add_(1)
+    assert_close(apply(other).cpu(), formula(other), 0.012)
+    assert float(checksum) == pytest.approx(float(formula(other).sum()), rel=0.005)
+    x.v[0, 0, 7, 5] = math.nan
+    apply(x)
+    assert checksum.isnan()
+
+
 @pytest.mark.slow
 @on_device
 def test_a_variant_runs_only_after_it_has_passed_on_the_device():
     from comfyui_quench.kernels.attention import flash, gpu
 
-    x, right = make_inputs(256, 260, 64, "bool", torch.float16, (1, 1), 1, device=DEVICE), flash.attend
+    x, right = make_inputs(256, 260, 64, "bool", torch.float16, (1, 1), 1, device=DEVICE), flash.prepare
     with mock.patch.object(flash, "tiles_for", lambda card: [flash.Tile(128, 64, 8, 1)]):
-        with mock.patch.object(flash, "attend", lambda x, **options: right(x._replace(mask=None), **options)):
+        with mock.patch.object(flash, "prepare", lambda x, **options: right(x._replace(mask=None), **options)):
             broken = gpu.TritonAttention(DEVICE, Card("broken", CARD.arch))
         with pytest.raises(Declined, match="differs from the reference"):
             broken(x)
@@ -111,11 +126,11 @@ def test_every_tile_compiles_to_matrix_instructions_and_fits(arch):
     with compiling(arch) as (_, built):
         count = compile_for(arch, 4608, 4608, 128)
         compile_for(arch, 4133, 517, 128)  # another prompt or size builds nothing
-        assert len(built) == 1 + count
+        assert len(built) == 2 + count
         for one in built:
             assert one.kernel.metadata.shared <= TARGETS[arch].shared, one.constants
             assert one.resources()[1] == 0, f"{one.constants} spills"
-        for one in built[1:]:
+        for one in built[2:]:
             assert re.search(f"{TARGETS[arch].int8}|{TARGETS['sm_80'].int8}", one.code)
             if arch in ("sm_80", "sm_86", "sm_89", "sm_120"):  # a row of scores stays in one warp's registers
                 assert re.findall(r"nvidia_mma<.*warpsPerCTA = (\[.*?\])", one.kernel.asm["ttgir"]) == ["[8, 1]"]
@@ -128,7 +143,7 @@ def test_masks_and_narrow_heads_compile(arch="sm_86"):
     with compiling(arch) as (_, built):
         count = compile_for(arch, 4133, 517, 40, empty(1, 1, 4133, 517))
         compile_for(arch, 4133, 517, 64, empty(2, 1, 1, 517, dtype=torch.bool))
-    assert len(built) == 2 + 2 * count and all(one.kernel.metadata.shared <= TARGETS[arch].shared for one in built)
+    assert len(built) == 4 + 2 * count and all(one.kernel.metadata.shared <= TARGETS[arch].shared for one in built)
 
 
 @pytest.mark.gpu

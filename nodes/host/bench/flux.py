@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import timeit
 from typing import NamedTuple
 
 import comfy.ldm.flux.model
@@ -15,6 +16,7 @@ TEXT_WIDTH, POOLED_WIDTH, CHANNELS = 4096, 768, 16
 _DOUBLE_BLOCKS = 19
 _ROTATED = 256  # columns in a group, in ComfyUI's int8 files
 _WORKING = 3e9  # bytes of a card that are left for activations, the CUDA context and the desktop
+_CPU_SECONDS = 20  # for the slowest step
 _COPIES = 4  # in RAM, in sizes of the float model: it, two of half its size, and what ComfyUI pins or converts
 
 
@@ -31,7 +33,16 @@ class Size(NamedTuple):
 
 
 QUICK = Size(256, 1, 1, 256, 64)
-ON_CPU = Size(3072, 1, 1, 256, 64)
+
+
+def on_cpu() -> tuple[Size, str]:
+    """Two blocks, and as large a picture as ComfyUI's int8 gets through in seconds: without VNNI it is very slow."""
+    left, right = (torch.ones(rows, 1024, dtype=torch.int8) for rows in (128, 1024))
+    seconds = min(timeit.repeat(lambda: torch._int_mm(left, right.t()), number=1, repeat=3))
+    tokens = _CPU_SECONDS / seconds * left.shape[0] * right.numel() / (24 * 3072**2)
+    side = next((side for side in (512, 256, 128) if 1.25 * (side // 16) ** 2 <= tokens), 64)
+    size = Size(3072, 1, 1, side, max(16, side**2 // 1024))
+    return size, "On a CPU it has 2 of Flux's 57 blocks, and a picture that is small enough for a step to take seconds."
 
 
 def fitting(card_bytes: float, ram_bytes: float) -> tuple[Size, str]:

@@ -55,7 +55,7 @@ def report(device: str, rounds: int, quick: bool) -> dict[str, object]:
     if quick:
         size, note = flux.QUICK, ""
     elif found.type == "cpu":
-        size, note = flux.ON_CPU, "On a CPU it has 2 of Flux's 57 blocks, and a small picture."
+        size, note = flux.on_cpu()
     else:
         size, note = flux.fitting(management.get_free_memory(found), management.get_free_memory(torch.device("cpu")))
     with torch.inference_mode():
@@ -166,7 +166,7 @@ def _row(entry: Entry, in_float: Entry, host_int8: Entry) -> dict[str, object]:
         failure = failure or "its result is not finite"
     elif entry.change is not None and in_float.change is not None:
         error = float((entry.change - in_float.change).norm() / in_float.change.norm())
-    row = {
+    row: dict[str, object] = {
         "name": entry.name,
         "ms": ours and 1000 * ours,
         "speedup": speedups[0],
