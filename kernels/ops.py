@@ -66,6 +66,7 @@ def _linear(
     label: str,
 ) -> Tensor:
     """`rounded` is empty, or what `quantize_rows` gave for `x`."""
+    rounded = rounded or ()  # a saved package passes None for an empty list
     backend, tensors = backend_for(device := x.device), [x, *rounded, *planes]
     shift, side = None, branch is not None and branch.numel()
     if bias is not None:
