@@ -23,8 +23,8 @@ class QuenchOptimize(RefusesALostCard, io.ComfyNode):
                 choice(
                     "goal",
                     GOALS,
-                    "balanced takes 8 bits if they fit or stream in time. fastest also rounds attention. smallest takes "
-                    "4 bits. closest rounds only the weights, and never below 8 bits.",
+                    "balanced takes 8 bits if they fit or stream in time. fastest also rounds attention. smallest "
+                    "takes 4 bits. closest rounds only the weights, and never below 8 bits.",
                     advanced=False,
                 ),
             ],

@@ -89,7 +89,7 @@ class HostStorage(Storage):
             return None
         if (signature := model_vbar.vbar_fault(state["_v"])) is None:
             return None
-        if not model_vbar.vbar_signature_compare(signature, state["_v_signature"]):
+        if bytes(signature) != bytes(state["_v_signature"]):  # many times faster than the host's comparison
             model_vbar.vbar_unpin(state["_v"])
             return None
         loans.append((model_vbar.vbar_unpin, (state["_v"],)))

@@ -179,7 +179,8 @@ class KeepsCodes:
         everything, layers = self.patches, self._patched_layers()
         held = {key: everything[key] for key in layers}
         visible = {key: patches for key, patches in everything.items() if key not in held}
-        dynamic, paged = self.is_dynamic(), {}
+        dynamic = self.is_dynamic()
+        paged: dict[Any, list[lora.Patch]] = {}
         for key, layer in layers.items() if dynamic else ():  # it pages layers by itself, and merges as it pages in
             parts = self._split(key, layer, held[key], resident=False)
             record_of(self).loras[key] = parts.label

@@ -107,7 +107,7 @@ class _Kept:
         """False, with nothing pinned, if dynamic VRAM has evicted a page since. Its content is then gone."""
         for count, module in enumerate(self.paged):
             signature = model_vbar.vbar_fault(module._v)
-            if not model_vbar.vbar_signature_compare(signature, module._v_signature):
+            if signature is None or bytes(signature) != bytes(module._v_signature or b""):  # faster than the host's way
                 _unpin(self.paged[: count + (signature is not None)])
                 return False
         return True

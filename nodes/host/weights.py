@@ -111,7 +111,7 @@ def moved(buffer: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) ->
     """`move(buffer)`. Back in RAM it is the buffer that it came from, if a sibling or the cache of fits kept that."""
     origin = getattr(buffer.untyped_storage(), "_quench_origin", lambda: None)()
     if origin is not None and move(buffer[:0]).is_cpu:
-        return torch.empty(0, dtype=torch.uint8).set_(origin, 0, buffer.shape)
+        return torch.empty(0, dtype=torch.uint8).set_(origin, 0, buffer.shape, (1,))
     result = move(buffer)
     if buffer.is_cpu and not result.is_cpu and not result.is_meta and not buffer.storage_offset():
         result.untyped_storage()._quench_origin = weakref.ref(buffer.untyped_storage())  # type: ignore[attr-defined]

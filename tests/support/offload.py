@@ -1,5 +1,7 @@
 """Make the real host offload on a machine without a GPU."""
 
+import ctypes
+
 import comfy.model_management as management
 import comfy.model_patcher
 import comfy.ops
@@ -33,7 +35,7 @@ class SimulatedPaging:
 
     def __init__(self, monkeypatch):
         self.capacity, self.resident, self.pinned, self.faults = float("inf"), {}, set(), 0
-        paging = self
+        self.serials, paging = {}, self
 
         class Vbar:
             def __init__(self, size, device):
@@ -54,7 +56,7 @@ class SimulatedPaging:
 
             def free_memory(self, size):
                 freed = min(self.loaded_size(), int(size))  # the native library takes an integer
-                paging.evict()
+                paging.evict(self)
                 return freed
 
             def prioritize(self):
@@ -75,7 +77,6 @@ class SimulatedPaging:
 
         for module, name, value in (
             (comfy_aimdo.model_vbar, "ModelVBAR", Vbar),
-            (comfy_aimdo.model_vbar, "vbar_signature_compare", lambda a, b: a is not None and a is b),
             (comfy_aimdo.torch, "aimdo_to_tensor", lambda page, device: self.resident[page]),
             (comfy_aimdo.host_buffer, "HostBuffer", HostBuffer),
             (comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcherDynamic),
@@ -92,13 +93,14 @@ class SimulatedPaging:
             if sum(other[2] for other in self.resident) + page[2] > self.capacity:
                 return None
             self.resident[page] = torch.full((page[2],), 0x7F, dtype=torch.uint8)
+            self.serials[page] = self.faults
         self.pinned.add(page)
-        return self.resident[page]
+        return (ctypes.c_uint32 * 1)(self.serials[page])
 
-    def evict(self):
-        for memory in self.resident.values():
-            memory.fill_(0x7F)
-        self.resident.clear()
+    def evict(self, vbar=None):
+        for page in [page for page in self.resident if vbar in (None, page[0])]:
+            self.resident.pop(page).fill_(0x7F)
+            del self.serials[page]
 
     def dynamic(self, patcher):
         management.archive_model_dtypes(patcher.model)
