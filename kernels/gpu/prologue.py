@@ -18,47 +18,50 @@ Tensor = torch.Tensor
 
 
 @triton.jit
-def _step(STEP: tl.constexpr, values, inputs, heads, column, COLUMNS: tl.constexpr):
+def _step(
+    NAME: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
+    values, inputs, heads, column, COLUMNS: tl.constexpr,
+):  # fmt: skip
     """[1, BLOCK_K] or [1, 1]. Outside the columns that a value is for, it may be anything."""
-    if STEP[0] == "load":
-        if STEP[3] == 1:
-            value = tl.load(inputs[STEP[1]] + tl.zeros((1, 1), tl.int32)).to(tl.float32)
+    if NAME == "load":
+        if C == 1:
+            value = tl.load(inputs[A] + tl.zeros((1, 1), tl.int32)).to(tl.float32)
         else:
-            inside = (column >= STEP[2]) & (column < STEP[2] + STEP[3])
-            value = tl.load(inputs[STEP[1]] + (column - STEP[2]), inside, 0.0).to(tl.float32)
-    elif STEP[0] == "heads":
-        own = column - STEP[2]
-        inside = (own >= 0) & (own < STEP[3])
-        own = column + (STEP[4] - STEP[2] % STEP[4])  # never negative, and one head too far
-        at = (own // STEP[4] - (STEP[2] // STEP[4] + 1)).to(tl.int64) * heads[STEP[1]] + own % STEP[4]
-        value = tl.load(inputs[STEP[1]] + at, inside, 0.0).to(tl.float32)
-    elif STEP[0] == "constant":
-        value = tl.full((1, 1), STEP[1], tl.float32)
-    elif STEP[0] == "add":
-        value = values[STEP[1]] + values[STEP[2]]
-    elif STEP[0] == "sub":
-        value = values[STEP[1]] - values[STEP[2]]
-    elif STEP[0] == "mul":
-        value = values[STEP[1]] * values[STEP[2]]
-    elif STEP[0] == "div":
-        value = values[STEP[1]] / values[STEP[2]]
-    elif STEP[0] == "cat":
-        value = tl.where(column < STEP[4], values[STEP[1]], values[STEP[2]])
-    elif STEP[0] == "mean":
-        value = tl.sum(tl.where(column < COLUMNS, values[STEP[1]], 0.0), 1, keep_dims=True) * (1.0 / COLUMNS)
-    elif STEP[0] == "exp":
-        value = tl.exp(values[STEP[1]])
-    elif STEP[0] == "tanh":  # its absolute error is one fp32 rounding
-        value = 1.0 - 2.0 / (tl.exp(2.0 * values[STEP[1]]) + 1.0)
-    elif STEP[0] == "erf":
-        value = tl.erf(values[STEP[1]])
-    elif STEP[0] == "sigmoid":
-        value = 1.0 / (1.0 + tl.exp(-values[STEP[1]]))
-    elif STEP[0] == "rsqrt":
-        value = tl.rsqrt(values[STEP[1]])
+            inside = (column >= B) & (column < B + C)
+            value = tl.load(inputs[A] + (column - B), inside, 0.0).to(tl.float32)
+    elif NAME == "heads":
+        own = column - B
+        inside = (own >= 0) & (own < C)
+        own = column + (D - B % D)  # never negative, and one head too far
+        at = (own // D - (B // D + 1)).to(tl.int64) * heads[A] + own % D
+        value = tl.load(inputs[A] + at, inside, 0.0).to(tl.float32)
+    elif NAME == "constant":
+        value = tl.full((1, 1), A, tl.float32)
+    elif NAME == "add":
+        value = values[A] + values[B]
+    elif NAME == "sub":
+        value = values[A] - values[B]
+    elif NAME == "mul":
+        value = values[A] * values[B]
+    elif NAME == "div":
+        value = values[A] / values[B]
+    elif NAME == "cat":
+        value = tl.where(column < D, values[A], values[B])
+    elif NAME == "mean":
+        value = tl.sum(tl.where(column < COLUMNS, values[A], 0.0), 1, keep_dims=True) * (1.0 / COLUMNS)
+    elif NAME == "exp":
+        value = tl.exp(values[A])
+    elif NAME == "tanh":  # its absolute error is one fp32 rounding
+        value = 1.0 - 2.0 / (tl.exp(2.0 * values[A]) + 1.0)
+    elif NAME == "erf":
+        value = tl.erf(values[A])
+    elif NAME == "sigmoid":
+        value = 1.0 / (1.0 + tl.exp(-values[A]))
+    elif NAME == "rsqrt":
+        value = tl.rsqrt(values[A])
     else:
-        tl.static_assert(STEP[0] == "relu")
-        value = tl.where(values[STEP[1]] < 0, 0.0, values[STEP[1]])  # a maximum would drop a NaN
+        tl.static_assert(NAME == "relu")
+        value = tl.where(values[A] < 0, 0.0, values[A])  # a maximum would drop a NaN
     return value
 
 
@@ -83,8 +86,13 @@ def fused_quantize_kernel(
     )  # fmt: skip
     values = ()
     heads = (h0, h1, h2, h3, h4, h5, h6, h7)
-    for index in tl.static_range(LENGTH):
-        values = values + (_step(STEPS[index], values, inputs, heads, column, COLUMNS),)  # type: ignore[assignment]  # noqa: RUF005
+    for at in tl.static_range(0, LENGTH, 5):
+        values = values + (  # type: ignore[assignment]  # noqa: RUF005
+            _step(
+                tl.constexpr(STEPS[at]), STEPS[at + 1], STEPS[at + 2], STEPS[at + 3], STEPS[at + 4],
+                values, inputs, heads, column, COLUMNS,
+            ),
+        )  # fmt: skip
     if kept0 is not None:
         _store(kept0, values[KEPT[0]], row, column, True, COLUMNS)
     if kept1 is not None:
@@ -106,8 +114,9 @@ def prepare(prologue: Prologue, rounding: Rounding | None, totals: bool) -> Call
     columns, dtype, block_k = prologue.columns, getattr(torch, prologue.dtype), power_of_two(prologue.columns)
     codes, hadamard = rounding or (torch.int8, 0)
     kept_dtypes, unkept = [getattr(torch, name) for _, name in prologue.kept], [None] * (MOST_KEPT - len(prologue.kept))
+    flat = tuple(part for step in prologue.steps for part in (*step, 0, 0, 0)[:5])  # Triton 3.6 takes no nested names
     constants = dict(
-        STEPS=prologue.steps, LENGTH=len(prologue.steps), RESULT=prologue.result,
+        STEPS=flat, LENGTH=len(flat), RESULT=prologue.result,
         KEPT=(*(step for step, _ in prologue.kept), 0), COLUMNS=columns, BLOCK_K=block_k,
         num_warps=min(16, max(1, block_k // 512)), **target(codes), **rotation(hadamard),
     )  # fmt: skip
