@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import graphlib
 import os
 import re
 import shutil
@@ -105,6 +106,21 @@ def importers(*modules):
 
     starts, every = tuple(f"{module}." for module in modules), statements(ast.Import, ast.ImportFrom)
     return {name.as_posix() for name, found in every if any(module.startswith(starts) for module in imported(found))}
+
+
+def test_the_kernels_have_no_import_circle():
+    """Also by imports inside functions."""
+    graph = {}
+    for path in (ROOT / "kernels").rglob("*.py"):
+        graph[path] = set()
+        for found in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(found, ast.ImportFrom) and found.level:
+                source = path.parents[found.level - 1].joinpath(*(found.module or "").split("."))
+                for alias in found.names:
+                    files = source / f"{alias.name}.py", source / alias.name / "__init__.py", source.with_suffix(".py")
+                    graph[path].add(next((file for file in files if file.exists()), source / "__init__.py"))
+    assert ROOT / "kernels/gpu/backend.py" in graph[ROOT / "kernels/gpu/triton_backend.py"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_the_wheel_lists_every_package():

@@ -16,7 +16,7 @@ from ..reference import THREE_BY_THREE, Backend, Joined, LowRank, Matmul, Ran, R
 from ..spec import Matrix
 from ..store import remembered
 from ..table import Apply, MatmulKernel, TableBackend
-from . import library, table, trials
+from . import kitchen, library, table, trials
 from .card import Card, selected
 from .kernel import Gpu
 from .probe import Problem, brief, lost_context, out_of_memory
@@ -38,7 +38,7 @@ class GpuBackend(TableBackend):
         self.fp8_dtype = card.fp8 or Backend.fp8_dtype
         self.triton_mm, self.tensorwise, self.contiguous = chosen = [switches.switch(name) for name in switches.ALL]
         self.machine = f"{card.name} {card.arch} torch {torch.__version__} {self._toolchain()} {chosen}"
-        self.tuner = Tuner(device, self.machine)
+        self.tuner = Tuner(device, f"{self.machine} comfy-kitchen {kitchen.version()}")
         self._verdicts: dict[str, str | None] = {}
 
     def _toolchain(self) -> str:

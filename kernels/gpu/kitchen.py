@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
+import contextlib
+import importlib.metadata
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,6 +25,12 @@ def _kitchen(module: str, name: str) -> Any:
         return getattr(importlib.import_module(f"comfy_kitchen.{module}"), name)
     except Exception:  # a build for another torch raises anything
         return None
+
+
+def version() -> str:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version("comfy-kitchen")
+    return "none"
 
 
 def _refusal(gpu: Gpu, layer: Layer, backends: tuple[str, ...]) -> str | None:
