@@ -212,7 +212,10 @@ def _operands(layer: HostStorage, device: torch.device, dtype: torch.dtype) -> O
     assert branch is not None
     branch = as_argument(branch)
     torch._dynamo.maybe_mark_dynamic(branch, 0)
-    return Operands(specs, planes, None if bias is None else as_argument(bias.to(dtype)), branch, dense)
+    bias = None if bias is None else as_argument(bias.to(dtype))
+    for tensor in planes if bias is None else (*planes, bias):
+        torch._dynamo.mark_static(tensor)  # or a second width makes every size a variable, which each call then reads
+    return Operands(specs, planes, bias, branch, dense)
 
 
 def _fetch_float(module: Any, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]:
