@@ -22,7 +22,7 @@ _STAGES = 16  # each holds a copy of a block's inputs and outputs
 _FORGOTTEN = 4096  # calls, after which a stage that none of them used gives way to a new one
 _STALE = 512  # graphs that are kept only because the others live
 _PAYS, _STRIKES = 3, 3  # a block whose graphs end this often, before this many replays, gets no more
-# Free memory that a stage needs, unasked. Dynamic VRAM does not see a graph's scratch, and cannot evict in a capture.
+# Free memory that a stage needs. Dynamic VRAM does not see a graph's scratch, and cannot evict in a capture.
 _ROOM_BYTES, _ROOM_PER_INPUT_BYTE = 1 << 29, 32
 
 Call = Callable[[Any, Any], Any]  # runs the block on positional and keyword arguments
@@ -183,7 +183,7 @@ class _Card:
                     self.clear()
                 raise Unsupported(f"{_STAGES} other shapes have graphs")
             needed = _ROOM_BYTES + _ROOM_PER_INPUT_BYTE * sum(tensor.nbytes for tensor in inputs)
-            if self._pace is not None and torch.cuda.mem_get_info(self._device)[0] < needed:
+            if self._must_have_room() and torch.cuda.mem_get_info(self._device)[0] < needed:
                 self._failed[form] = f"the card has less than the {needed / 1e9:.1f} GB free that they may need"
                 raise Unsupported(self._failed[form])
             blanks = [
@@ -193,6 +193,12 @@ class _Card:
             stage = self._stages[form, result] = _Stage(blanks[0], blanks[1], result[0])
         stage.used = self._calls
         return stage
+
+    def _must_have_room(self) -> bool:
+        """Under torch's own allocator, a capture that runs out of memory fails cleanly, so the user may try."""
+        if self._device.type != "cuda":
+            return False
+        return self._pace is not None or torch.cuda.get_allocator_backend() == "cudaMallocAsync"
 
 
 def _call_with(call: Call, form: Any, inputs: list[torch.Tensor]) -> Any:

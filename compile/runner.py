@@ -61,7 +61,8 @@ class Compiler:
     def compiled(self, function: Callable[..., Any], whole: bool = True) -> Callable[..., Any]:
         """Unless `whole`, it may be cut into several graphs, whatever the settings say."""
         if (function, whole) not in self._functions:
-            arguments = self.settings.torch_arguments() | ({} if whole else {"fullgraph": False})
+            arguments = self.settings.torch_arguments()
+            arguments["fullgraph"] &= whole
             self._functions[function, whole] = torch.compile(function, **arguments)
         return self._functions[function, whole]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -10,10 +11,13 @@ from typing import Any
 import comfy.ldm.modules.attention as host
 import torch
 
+from ...kernels.attention.ops import current_watch
+
 OVERRIDE = "optimized_attention_override"
 
 # The host's functions that call native code of their own, or ask for free memory.
 _UNTRACEABLE = ("attention_sage", "attention3_sage", "attention_split", "attention_sub_quad")
+_UNSAFE = re.compile("sage|split|sub_quad", re.IGNORECASE)
 _UNDERSTOOD = frozenset(
     {"scale", "enable_gqa", "low_precision_attention", "transformer_options", "_inside_attn_wrapper"}
 )
@@ -39,7 +43,8 @@ def launches_on_our_stream(override: Any) -> bool:
     """A CUDA graph would leave out a kernel that goes to the default stream, as SageAttention's do."""
     if override is None:
         return not _is_untraceable()
-    return override is not _opaque_attention and "sage" not in getattr(override, "backend", "")
+    watch = current_watch.get()  # it has the kernels that Quench Attention has run, as a block runs before its capture
+    return override is not _opaque_attention and not (watch and any(_UNSAFE.search(name) for name, _ in watch.ran))
 
 
 def _is_untraceable() -> bool:
@@ -71,7 +76,7 @@ def _opaque_attention(
 
 
 for _override in (_pytorch_attention, _opaque_attention):
-    _override.quench_stateless = True  # type: ignore[attr-defined] # so a package may hold it
+    vars(_override).update(quench_stateless=True)  # so a package may hold it
 
 
 @torch.library.custom_op("quench::host_attention", mutates_args=())

@@ -157,3 +157,13 @@ def fail_to_capture():
         assert log.count("cublas") == 2 and log.graph_launches == (0 if why else 2)
         assert why in notes[0] if why else not notes
         assert not torch.cuda.is_current_stream_capturing() and torch.randn(4, device="cuda").shape == (4,)
+
+
+@on_null_card()
+def test_the_goal_fastest_replays_its_attention():
+    from comfyui_quench.nodes import QuenchOptimize
+    from support.null_card import models
+
+    model = QuenchOptimize.execute(models.load("flux", DEPTH), goal="fastest").result[0]
+    assert_replayed(models.sample(model, **SMALL))
+    assert not models.report(model)["attention"]["bypassed"]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from support import error
 from support.models import build, compiled, make_lora, quantize, report, sample, with_lora
 from support.stepcache import CAPPED, cached, run, skipped, smooth
 
@@ -11,7 +12,8 @@ import comfy.model_management as management
 
 from comfyui_quench.nodes import QuenchAttention, QuenchOffload
 from support.cpu import compiler
-from support.offload import on_card
+from support.graphs import BACKEND, start_counting
+from support.offload import SimulatedPaging, on_card
 from support.replay import count_captures
 
 
@@ -42,6 +44,21 @@ def test_streamed_blocks_are_captured_once_in_a_run(weights_dtype, captures, mon
         assert torch.equal(sample(patch(streamed), steps=4), expected)
         assert report(streamed)["blocks_by_runner"] == {"cuda graph": 6}
         assert len(captures) <= 6 and len(buffers) == 2 * runs
+
+
+def test_compiled_blocks_follow_loras_sizes_and_evictions(captures, monkeypatch):
+    start_counting()
+    paging, lora = SimulatedPaging(monkeypatch), make_lora("wan")
+    eager = quantize(paging.dynamic(build("wan")), "uint4")
+    model = compiled(eager, backend=BACKEND, fullgraph=True, cuda_graphs=True)
+    for strength, size in ((1.0, 16), (0.3, 16), (0.3, 24)):
+        options = {"steps": 6, "size": size, "callback": lambda step, *_: step == 2 and paging.evict()}
+        expected = sample(with_lora(eager, lora, strength), **options)
+        captures.clear()
+        assert error(sample(with_lora(model, lora, strength), **options), expected) < 1e-5
+        result = report(model)
+        assert len(captures) >= result["cuda_graphs"]["blocks"] == result["blocks_by_runner"]["torch.compile"] == 3
+    management.unload_all_models()
 
 
 @pytest.mark.parametrize("method", ["teacache", "first_block"])

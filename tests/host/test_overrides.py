@@ -11,6 +11,8 @@ import comfy.ldm.flux.math
 import comfy.ldm.modules.attention as host
 
 from comfyui_quench.compile.options import CompileOptions
+from comfyui_quench.kernels.attention.ops import Watch, watching
+from comfyui_quench.nodes.host.attention import HostKernel, Override
 from comfyui_quench.nodes.host.compile import compile_model
 from comfyui_quench.nodes.host.overrides import OVERRIDE, default_override, launches_on_our_stream
 from support.graphs import BACKEND, calls, graphs, start_counting
@@ -59,6 +61,9 @@ def test_the_compiler_knows_the_shape_of_its_result(skip_reshape, skip_output_re
 
 def test_sage_attention_is_never_captured(sage):
     assert not launches_on_our_stream(None) and not launches_on_our_stream(default_override(torch.device("cuda")))
+    for kernel, safe in (("sdpa", True), (HostKernel(host.attention_sage).name, False)):
+        with watching(torch.device("cpu"), Watch({(kernel, None): None})):
+            assert launches_on_our_stream(Override("auto")) == safe
 
 
 def test_another_nodes_override_runs_between_two_graphs(sage):
