@@ -11,13 +11,6 @@ SMALL = {"latent": (16, 64, 64)}
 DEPTH, BLOCKS = 6, 12
 
 
-def optimized(name="flux", depth=DEPTH):
-    from comfyui_quench.nodes import QuenchOptimize
-    from support.null_card import models
-
-    return QuenchOptimize.execute(models.load(name, depth), goal="balanced").result[0]
-
-
 def assert_replayed(logs, blocks=BLOCKS):
     assert sum(log.captures for log in logs) == blocks
     assert (logs[-1].graph_launches, logs[-1].captures, logs[-1].waits) == (blocks, 0, 0)
@@ -28,7 +21,7 @@ def test_optimize_replays_blocks_while_the_card_waits_for_python():
     from support.null_card import models
 
     assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
-    model = optimized()
+    model = models.optimized(models.load("flux", DEPTH))
     with device.busy():
         plain = models.sample(model, **SMALL)
     assert not any(log.captures for log in plain) and plain[-1].waits == 0
@@ -59,7 +52,7 @@ def test_no_graph_is_replayed_over_evicted_weights_or_outlives_a_cancel():
 
     from support.null_card import models
 
-    model, logs = optimized(), []
+    model, logs = models.optimized(models.load("flux", DEPTH)), []
     models.sample(model, **SMALL)
     left = device.allocated_bytes()
 
@@ -82,26 +75,22 @@ def test_no_graph_is_replayed_over_evicted_weights_or_outlives_a_cancel():
 
 
 @on_null_card(gb=8)
-def test_optimize_leaves_a_full_card_alone():
+def test_optimize_declines_on_a_full_card_and_with_another_packs_code():
+    import comfy.ldm.flux.layers as layers
+
     from support.null_card import models
 
-    model = optimized()
+    model = models.optimized(models.load("flux", DEPTH), "fastest")
     assert_replayed(models.sample(model, **SMALL))
+    assert not models.report(model)["attention"]["bypassed"]
+
     crowd = torch.empty(torch.cuda.mem_get_info()[0] - (700 << 20), dtype=torch.uint8, device="cuda")
     assert not any(log.captures for log in models.sample(model, **SMALL))
     assert "GB free that they may need" in models.report(model)["cuda_graphs"]["summary"]
     del crowd
 
-
-@on_null_card()
-def test_code_from_another_pack_is_not_captured_unasked():
-    import comfy.ldm.flux.layers as layers
-
-    from support.null_card import models
-
     attention = layers.attention
     layers.attention = lambda *args, **kwargs: attention(*args, **kwargs)
-    model = optimized()
     assert not any(log.captures for log in models.sample(model, **SMALL))
     assert models.report(model)["cuda_graphs"]["without"] == {f"it may run code from {__name__}": BLOCKS}
 
@@ -157,13 +146,3 @@ def fail_to_capture():
         assert log.count("cublas") == 2 and log.graph_launches == (0 if why else 2)
         assert why in notes[0] if why else not notes
         assert not torch.cuda.is_current_stream_capturing() and torch.randn(4, device="cuda").shape == (4,)
-
-
-@on_null_card()
-def test_the_goal_fastest_replays_its_attention():
-    from comfyui_quench.nodes import QuenchOptimize
-    from support.null_card import models
-
-    model = QuenchOptimize.execute(models.load("flux", DEPTH), goal="fastest").result[0]
-    assert_replayed(models.sample(model, **SMALL))
-    assert not models.report(model)["attention"]["bypassed"]

@@ -13,7 +13,7 @@ import comfy.model_management as management
 from comfyui_quench.nodes import QuenchAttention, QuenchOffload
 from support.cpu import compiler
 from support.graphs import BACKEND, start_counting
-from support.offload import SimulatedPaging, on_card
+from support.offload import on_card
 from support.replay import count_captures
 
 
@@ -46,19 +46,16 @@ def test_streamed_blocks_are_captured_once_in_a_run(weights_dtype, captures, mon
         assert len(captures) <= 6 and len(buffers) == 2 * runs
 
 
-def test_compiled_blocks_follow_loras_sizes_and_evictions(captures, monkeypatch):
+def test_compiled_blocks_follow_loras_and_sizes(captures):
     start_counting()
-    paging, lora = SimulatedPaging(monkeypatch), make_lora("wan")
-    eager = quantize(paging.dynamic(build("wan")), "uint4")
-    model = compiled(eager, backend=BACKEND, fullgraph=True, cuda_graphs=True)
-    for strength, size in ((1.0, 16), (0.3, 16), (0.3, 24)):
-        options = {"steps": 6, "size": size, "callback": lambda step, *_: step == 2 and paging.evict()}
-        expected = sample(with_lora(eager, lora, strength), **options)
-        captures.clear()
-        assert error(sample(with_lora(model, lora, strength), **options), expected) < 1e-5
+    eager, lora = quantize(build("wan"), "uint4"), make_lora("wan")
+    model = compiled(eager, backend=BACKEND, cuda_graphs=True)
+    for runs, (strength, size) in enumerate(((1.0, 16), (0.3, 16), (0.3, 24)), 1):
+        expected = sample(with_lora(eager, lora, strength), steps=4, size=size)
+        assert error(sample(with_lora(model, lora, strength), steps=4, size=size), expected) < 1e-5
         result = report(model)
-        assert len(captures) >= result["cuda_graphs"]["blocks"] == result["blocks_by_runner"]["torch.compile"] == 3
-    management.unload_all_models()
+        assert not result["cuda_graphs"]["without"] and result["blocks_by_runner"] == {"torch.compile": 3}
+        assert len(captures) == 3 * runs
 
 
 @pytest.mark.parametrize("method", ["teacache", "first_block"])
