@@ -4,6 +4,7 @@ It needs no GPU, and says nothing of a kernel's speed. comfy-kitchen's and cuDNN
 """
 
 import argparse
+import contextlib
 import json
 import math
 import statistics
@@ -25,10 +26,11 @@ from support.null_card import Card, build, device
 
 MODELS = ("sdxl", "zimage", "flux", "wan")
 WARM_STEPS, TIMED_STEPS = 3, 5  # of each turn
+NO_GRAPHS = "optimize_no_graphs"  # Optimize captures none while the card is busy
 MATMULS = "matmul|weight_only|cublas|cutlass|int8_linear|flash|sdpa|attention_kernel"
 
 
-def step_times(name, depth, rounds):
+def step_times(name, depth, rounds, without_graphs):
     """Median milliseconds a step, for each variant."""
     from support.null_card import models
 
@@ -36,10 +38,13 @@ def step_times(name, depth, rounds):
     variants = {"float": source, "host_int8": models.load(name, depth, host_int8=True)}
     variants["optimize"] = models.optimized(source)
     variants["optimize_lora"] = models.with_lora(variants["optimize"])
+    if without_graphs:
+        variants[NO_GRAPHS] = variants["optimize"]
     seconds = {variant: [] for variant in variants}
     for _ in range(rounds):
         for variant, model in variants.items():
-            seconds[variant] += models.step_seconds(model, WARM_STEPS + TIMED_STEPS)[-TIMED_STEPS:]
+            with device.busy() if variant == NO_GRAPHS else contextlib.nullcontext():
+                seconds[variant] += models.step_seconds(model, WARM_STEPS + TIMED_STEPS)[-TIMED_STEPS:]
     return {variant: round(1e3 * statistics.median(times), 2) for variant, times in seconds.items()}
 
 
@@ -120,6 +125,7 @@ def main():
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the milliseconds a step here")
     parser.add_argument("--rounds", type=positive, default=3, help="turns that each variant takes")
     parser.add_argument("--depth", type=positive, help="shorten each list of blocks to this")
+    parser.add_argument("--without-graphs", action="store_true", help="also time Optimize without CUDA graphs")
     parser.add_argument("--steps-only", action="store_true", help="leave out the layer call and the Flux block")
     args = parser.parse_args()
     if unknown := set(args.models) - set(MODELS):
@@ -128,7 +134,7 @@ def main():
         sys.exit(f"Cannot measure: {reason}.")
 
     card = Card(gb=96)  # all variants fit at once, so none streams its weights
-    steps = {name: card.run(step_times, name, args.depth, args.rounds) for name in args.models}
+    steps = {name: card.run(step_times, name, args.depth, args.rounds, args.without_graphs) for name in args.models}
     if steps:
         rows = [[name, *(f"{ms:.1f}" for ms in times.values())] for name, times in steps.items()]
         print(table(["Host ms a step", *steps[args.models[0]]], rows), end="\n\n", flush=True)

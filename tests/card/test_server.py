@@ -31,3 +31,6 @@ def test_optimize_and_a_stock_lora(tmp_path):
     assert len(packed) == 303 and all("lora" in layer for layer in packed)
     matmuls = [layer for layer in packed if "mod" not in layer["name"]]  # modulation has one row
     assert len(matmuls) == 228 and all("int8" in layer["kernel"] for layer in matmuls), report["kernels"]
+    assert all("fused" in layer.get("fused", "") for layer in matmuls)
+    assert {"fused_norm_modulation_quantize", "fused_gelu_quantize"} <= report["fused_kernels"].keys()
+    assert report["cuda_graphs"]["without"] == {}

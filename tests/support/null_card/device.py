@@ -25,7 +25,7 @@ class Log:
     copied_bytes: Counter = field(default_factory=Counter)
     waits: int = 0  # times that the host waited for the device
     allocations: int = 0
-    peak_bytes: int = 0  # allocated at once, without what dynamic VRAM has paged in
+    peak_bytes: int = 0  # allocated at once, without what dynamic VRAM has paged in or a replayed graph uses
     events: list = field(default_factory=list, repr=False)  # all of it in order: kind, name, bytes
 
     @property
