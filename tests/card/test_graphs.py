@@ -135,8 +135,12 @@ def fail_to_capture():
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("not in a capture")
 
-    x = torch.zeros(8, 16, device="cuda")
-    for fault, why in ((lambda hidden: hidden.sum().item(), "it waits for the card"), (refuse, "not in a"), (id, None)):
+    def spoil(hidden):
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize()
+
+    x, waits = torch.zeros(8, 16, device="cuda"), lambda hidden: hidden.sum().item()
+    for fault, why in ((waits, "it waits for the card"), (refuse, "not in a"), (spoil, "is capturing"), (id, None)):
         network = torch.nn.Sequential(Block(fault), Block(fault)).cuda()
         model = compile_blocks(network, backend="none", cuda_graphs=True)
         for _ in range(3):
