@@ -17,7 +17,7 @@ from .card import selected
 # For builds of torch whose metadata names no Triton, as on Windows.
 _TRITON_FOR_TORCH = {"2.10": "3.6", "2.11": "3.6", "2.12": "3.7", "2.13": "3.7", "2.14": "3.8"}
 _STICKY = re.compile(
-    "illegal memory access|illegal instruction|misaligned address|unspecified launch failure|device-side assert"
+    "illegal memory access|illegal instruction|misaligned address|unspecified launch failure|device-side assert\\b"
     "|launch timed out|hardware stack error|invalid program counter|uncorrectable ECC error"
 )
 
