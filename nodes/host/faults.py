@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 from typing import Any, ClassVar
 
+import torch
+
 from ...errors import QuenchError
 
 
@@ -25,7 +27,7 @@ def naming_a_lost_card(executor: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return executor(*args, **kwargs)
     except RuntimeError as error:
-        if not lost_context(error):
+        if not lost_context(error) or _card_answers():
             raise
         remedy = RefusesALostCard.remedy = (
             "Restart ComfyUI: after this CUDA error the card takes no more work from it. If the error comes back, "
@@ -33,3 +35,13 @@ def naming_a_lost_card(executor: Any, *args: Any, **kwargs: Any) -> Any:
         )
         logging.error("Quench: %s", remedy)  # the host's own clean-up fails too, and its error may replace ours
         raise QuenchError(remedy) from error
+
+
+def _card_answers() -> bool:
+    """The same words may come from a worker's card, or from a compiler."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True

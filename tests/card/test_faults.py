@@ -4,6 +4,7 @@ import asyncio
 import io
 import logging
 import re
+from unittest.mock import Mock
 
 import pytest
 
@@ -28,6 +29,8 @@ def test_it_says_to_restart_at_once_and_for_every_later_prompt():
 
     model, said = QuenchQuantize.execute(models.load("flux", 1), weights_dtype="int8").result[0], "Restart ComfyUI"
     models.sample(model, 1, latent=(16, 64, 64))
+    with pytest.raises(RuntimeError, match="in a worker"):
+        models.run_sampler(model, 1, Mock(side_effect=RuntimeError("illegal memory access in a worker")))
     assert said not in refusal(QuenchOptimize)
     logging.getLogger().addHandler(logging.StreamHandler(log := io.StringIO()))
     with device.failing("flash", sticky=True), pytest.raises(RuntimeError) as raised:
