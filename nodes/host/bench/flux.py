@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import comfy.ldm.flux.model
 import comfy.quant_ops
+import comfy_kitchen
 import torch
 
 Tensors = dict[str, torch.Tensor]
@@ -37,12 +38,12 @@ QUICK = Size(256, 1, 1, 256, 64)
 
 def on_cpu() -> tuple[Size, str]:
     """Two blocks, and as large a picture as ComfyUI's int8 gets through in seconds: without VNNI it is very slow."""
-    left, right = (torch.ones(rows, 1024, dtype=torch.int8) for rows in (128, 1024))
-    seconds = min(timeit.repeat(lambda: torch._int_mm(left, right.t()), number=1, repeat=3))
-    tokens = _CPU_SECONDS / seconds * left.shape[0] * right.numel() / (24 * 3072**2)
+    x, codes, scales = torch.ones(64, 3072), torch.ones(256, 3072, dtype=torch.int8), torch.ones(256, 1)
+    seconds = min(timeit.repeat(lambda: comfy_kitchen.int8_linear(x, codes, scales, None, x.dtype), number=1, repeat=3))
+    tokens = _CPU_SECONDS / seconds * len(x) * codes.numel() / (24 * 3072**2)  # by the weights that a token meets
     side = next((side for side in (512, 256, 128) if 1.25 * (side // 16) ** 2 <= tokens), 64)
     size = Size(3072, 1, 1, side, max(16, side**2 // 1024))
-    return size, "On a CPU it has 2 of Flux's 57 blocks, and a picture that is small enough for a step to take seconds."
+    return size, "On a CPU it has 2 of Flux's 57 blocks, and a picture that is small for the sake of the slowest."
 
 
 def fitting(card_bytes: float, ram_bytes: float) -> tuple[Size, str]:

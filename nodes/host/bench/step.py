@@ -28,7 +28,7 @@ from ..version import require_versions
 from . import flux
 
 FLOAT, HOST_INT8, QUENCH = "stock float", "ComfyUI int8", "Quench Optimize"
-_SECONDS = 90  # after the first round, no other begins once this many have passed
+_SECONDS = 90  # for the rounds after the first
 
 
 @dataclass
@@ -89,11 +89,17 @@ def measure(size: flux.Size, device: torch.device, rounds: int) -> list[dict[str
                     raise
                 entry.failure = f"failed: {brief(error)}"
         deadline = min(deadline, time.monotonic() + _SECONDS)
-        if time.monotonic() >= deadline:
+        needed = sum(_steps(device)) * sum(entry.seconds[-1] for entry in entries if entry.seconds)
+        if time.monotonic() + needed > deadline:
             break
     rows = [_row(entry, *entries[:2]) for entry in entries]
     _unload()
     return rows
+
+
+def _steps(device: torch.device) -> tuple[int, int]:
+    """Those that load, compile, tune and capture, and those that are timed."""
+    return (1, 1) if device.type == "cpu" else (4, 4)
 
 
 def _take_turn(entry: Entry, size: flux.Size, device: torch.device) -> None:
@@ -103,9 +109,8 @@ def _take_turn(entry: Entry, size: flux.Size, device: torch.device) -> None:
         print(f"  preparing {entry.name}", file=sys.stderr, flush=True)
         entry.model = entry.make()
     model, marks = entry.model, []
-    # The first steps load, compile, tune and capture. In the first turn, one more refills the allocator after them.
-    warm, timed = (1, 1) if device.type == "cpu" else (4, 4)
-    start = warm + (first and device.type == "cuda")
+    warm, timed = _steps(device)
+    start = warm + (first and device.type == "cuda")  # one more step refills the allocator after it was emptied
 
     def after_step(step: int, *_: object) -> None:
         if step + 1 == warm and first and device.type == "cuda":
