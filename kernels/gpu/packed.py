@@ -101,7 +101,8 @@ class Int8(MatmulKernel[Gpu]):
 
     def prepare(self, layer: Layer) -> Mapping[str, Apply]:
         # Each tile of the weight is unpacked once for every tile of rows, so these are tall.
-        tiles = [Tile(128, 64, 64, 8, 2), *([Tile(256, 64, 64, 8, 2)] if 0 < self.device.card.sm < 90 else [])]
+        sm, short, tall = self.device.card.sm, Tile(128, 64, 64, 8, 2), Tile(256, 64, 64, 8, 2)
+        tiles = [tall] if sm >= 120 else [short, tall] if 0 < sm < 90 else [short]  # the others would spill
         return {str(tile): self._apply(layer, tile) for tile in tiles}
 
     def _apply(self, layer: Layer, tile: Tile) -> Apply:
