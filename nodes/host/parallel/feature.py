@@ -37,14 +37,15 @@ from .lanes import is_patched, side_by_side
 from .loading import decoded_layers, without_blocks
 
 _COUNTS = ("weight_bytes_sent", "patch_bytes_sent", "round_trips", "bytes_to_workers", "bytes_from_workers")
+_KEY = f"{KEY}_parallel"  # the plan replaces the wrappers and callbacks that have its own key
 
 
 def set_parallel(source: Any, sizes: Sizes) -> Any:
     out, feature = source.clone(), None
     wrappers = {WrappersMP.OUTER_SAMPLE: _sample, WrappersMP.CALC_COND_BATCH: side_by_side}
     for kind in wrappers:
-        out.remove_wrappers_with_key(kind, KEY)
-    out.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
+        out.remove_wrappers_with_key(kind, _KEY)
+    out.remove_callbacks_with_key(CallbacksMP.ON_DETACH, _KEY)
     if sizes.workers > 1:
         drop_chosen_offload(out)
         grid_for(blocks_of(source), sizes)
@@ -53,8 +54,8 @@ def set_parallel(source: Any, sizes: Sizes) -> Any:
         given_address()
         shipping.adopt(out.model, feature := Parallel(sizes))
         for kind, wrapper in wrappers.items():
-            out.add_wrapper_with_key(kind, KEY, wrapper)
-        out.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, card.on_detach)
+            out.add_wrapper_with_key(kind, _KEY, wrapper)
+        out.add_callback_with_key(CallbacksMP.ON_DETACH, _KEY, card.on_detach)
     if feature or "parallel" in plan_of(out).features:
         set_feature(out, "parallel", feature)
     return out
