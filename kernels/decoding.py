@@ -22,7 +22,7 @@ def dense(
     for segment in segments:
         spec, planes = segment
         plain = not (spec.rank or spec.hadamard or spec.smooth or branch)
-        part = spec.from_matrix(backend.decode(segment.matrix, dtype if plain else torch.float32))
+        part = spec.from_matrix(backend.decode(segment.matrix_by(backend.decode), dtype if plain else torch.float32))
         if spec.rank:
             part = torch.addmm(part, planes["up"].float(), planes["down"].float())
         parts.append(unfolded(part, segment))

@@ -7,8 +7,8 @@ import functools
 import torch
 
 from ..errors import QuenchError
-from .algorithms import TABLE
 from .encodings import encoding
+from .formats import FORMATS
 from .reference import Backend
 from .spec import Spec
 
@@ -50,7 +50,7 @@ def activations_of(device: torch.device, matmul: str, spec: Spec) -> tuple[str, 
     if matmul == "auto" and spec.algorithm:
         return _follow(backend_for(device), spec.algorithm)
     activations, reason = choose_activations(device, matmul, spec.dtype)
-    if activations == "fp8" and spec.algorithm == "FP8_BLOCK_SCALES":
+    if activations == "fp8" and spec.algorithm and spec.block_activations == "fp8_block":
         emulated = device.type != "cuda"  # either kind, so there is no reason to round the weight again
         return "fp8_block" if emulated or not backend_for(device).lacks("fp8_block") else "fp8", reason
     return activations, reason
@@ -59,9 +59,9 @@ def activations_of(device: torch.device, matmul: str, spec: Spec) -> tuple[str, 
 @functools.cache
 def _follow(backend: Backend, algorithm: str) -> tuple[str, str | None]:
     """The user asked for these activations, so only the hardware decides, never a timing."""
-    found, missing = "float", None
-    for activations in TABLE[algorithm].activations:
-        if (lack := backend.lacks(activations)) is None:
+    form, found, missing = FORMATS[algorithm], "float", None
+    for activations in form.activations or ():
+        if (lack := backend.lacks(activations) or (backend.lacks(form.needs) if form.needs else None)) is None:
             found = activations
             break
         missing = missing or lack

@@ -11,6 +11,7 @@ import torch
 FP8_NAMES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 
 _INTEGER = re.compile(r"(int|uint|codebook)(\d+)")
+_GRID = re.compile(r"w([3-6])a8")
 _MINIFLOAT = re.compile(r"float(\d+)_e(\d+)m(\d+)fn(u?)(_sdnq)?(_nosub)?")
 
 
@@ -24,6 +25,8 @@ class Encoding:
         fp8: the bit pattern of the torch dtype of the same name.
         minifloat: sign, exponent and mantissa, with no infinity or NaN.
         codebook: the weight is entry `code` of the group's own table, which takes the place of its scale.
+        grid: `round(levels[code] * scale)`, clamped to int8, times the row's outer scale. The layer has one table of
+            levels. Above 4 bits that is always `code - 2**(bits-1)`, which kernels compute instead.
     """
 
     name: str
@@ -47,9 +50,14 @@ class Encoding:
         return not self.signed and self.kind != "codebook"
 
     @property
+    def looks_up(self) -> bool:
+        """Whether kernels must read a grid's levels."""
+        return self.kind == "grid" and self.bits <= 4
+
+    @property
     def offset(self) -> int:
         """What to subtract from an unpacked integer code to get its value."""
-        return 2 ** (self.bits - 1) if self.kind == "int" and self.bits != 8 else 0
+        return 2 ** (self.bits - 1) if self.kind in ("int", "grid") and self.bits != 8 else 0
 
 
 @functools.cache
@@ -59,6 +67,8 @@ def encoding(name: str) -> Encoding:
         return Encoding(name, "fp8", 8, True)
     if (match := _INTEGER.fullmatch(name)) and 1 + (match[1] == "int") <= int(match[2]) <= 16:
         return Encoding(name, match[1], int(match[2]), match[1] == "int")
+    if match := _GRID.fullmatch(name):
+        return Encoding(name, "grid", int(match[1]), True)
     if match := _MINIFLOAT.fullmatch(name):
         bits, exponent, mantissa, signed = int(match[1]), int(match[2]), int(match[3]), not match[4]
         if bits == signed + exponent + mantissa <= 16 and 1 <= exponent <= 7:

@@ -1,4 +1,4 @@
-"""Rounding to the narrow float types, e4m3 and e2m1, in plain arithmetic: it needs no fp8 type of the device."""
+"""Rounding to the narrow float types in plain arithmetic: it needs no fp8 type of the device."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import torch
 
 from .encodings import value_range, value_table
 
-E4M3, E2M1 = "float8_e4m3fn", "float4_e2m1fn"
+E4M3, E5M2, E2M1, E8M0 = "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "float8_e8m0fnu"
 TINY = torch.finfo(torch.float32).tiny
 
-_LAYOUTS = {E4M3: (8, 3, 121), E2M1: (4, 1, 127)}  # bits, mantissa, and the fp32 exponent field of the least normal
+# Bits, mantissa, and the fp32 exponent field of the least normal.
+_LAYOUTS = {E4M3: (8, 3, 121), E5M2: (8, 2, 113), E2M1: (4, 1, 127)}
 
 
 def largest(name: str) -> float:
@@ -43,6 +44,8 @@ def encode(values: torch.Tensor, name: str, noise: torch.Tensor | None = None) -
 
 def values_of(codes: torch.Tensor, name: str) -> torch.Tensor:
     """fp32 values of unpacked uint8 codes."""
+    if name == E8M0:
+        return (codes.int() << 23).view(torch.float32)
     if name == E4M3 and codes.is_cuda:
         return codes.view(torch.float8_e4m3fn).float()
     return value_table(name, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)

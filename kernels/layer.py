@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from .algorithms import BY_BLOCKS
 from .encodings import Encoding, encoding
+from .formats import BY_BLOCKS
 from .spec import Matrix, Spec
 
 # Below this, time goes into reading the weights: rounding activations would add error and save nothing.
@@ -68,7 +68,8 @@ class Layer(NamedTuple):
     @classmethod
     def stored_as(cls, spec: Spec, activations: str, dtype: torch.dtype, bias: bool) -> Layer:
         (outputs, columns), stored = spec.matrix_shape, spec.planes["scale"][1]
-        scale_dtype = stored if stored.is_floating_point else torch.float32  # as `Segment.matrix` gives them
+        as_stored = stored.is_floating_point or "levels" in spec.planes
+        scale_dtype = stored if as_stored else torch.float32  # as `Segment.matrix` gives them
         layer = cls(
             activations, encoding(spec.dtype), outputs, columns, columns // spec.group, scale_dtype, dtype, bias
         )

@@ -1,8 +1,8 @@
 """The `torch.ops.quench` ops. To the compiler they are opaque, so the choice of kernel never needs a new graph.
 
 Each takes a weight as `planes` and `specs` (see spec.py), a side `branch` (branch.py) and a `label` (trace.py).
-`activations` is `float`, `int8`, `fp8`, or `auto` to let the device and the weight's algorithm decide. A weight of
-FP8_BLOCK_SCALES also takes `fp8_block`, and one of NVFP4 `nvfp4`: any device can compute those, if slowly.
+`activations` is `float`, `int8`, `fp8`, or `auto` to let the device and the weight's algorithm decide. A weight
+also takes the activations that its format names (formats.py): any device can compute those, if slowly.
 """
 
 from __future__ import annotations

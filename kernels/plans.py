@@ -8,10 +8,10 @@ from collections.abc import Hashable, Sequence
 import torch
 import torch.nn.functional as F
 
-from .algorithms import BY_BLOCKS
 from .branch import Factors, unpack_branch
 from .decoding import dense, low_rank_factors, smoothed
 from .dispatch import activations_of, conv_activations
+from .formats import BY_BLOCKS, CODED_SCALES
 from .hadamard import rotate
 from .layer import FEW_ROWS, Geometry, Layer
 from .reference import Backend, LowRank, Matmul, Ran, Rounding, Rows, flat
@@ -38,7 +38,8 @@ class _Part:
         self.matmul, self.backend, self.codes = backend.prepare(layer), backend, backend.codes(self.activations)
         self.quantized, self.totals = self.activations in ("int8", "fp8"), layer.has_zero(self.codes)
         self.rounding = (self.codes, spec.hadamard) if self.quantized and not spec.smooth else None
-        self._plain, self._zero = spec.block == 1 and "outer" not in spec.planes, "zero" in spec.planes
+        self._plain = spec.block == 1 and spec.scale_dtype not in CODED_SCALES and not spec.outer_group
+        self._zero = "zero" in spec.planes
         if self.quantized:
             self._quantize = backend.quantizer(
                 layer.columns, dtype, self.codes, spec.hadamard, spec.smooth, self.totals
@@ -56,7 +57,7 @@ class _Part:
 
     def matrix(self, planes: Sequence[Tensor]) -> Matrix:
         if not self._plain:
-            return self._segment(planes).matrix
+            return self._segment(planes).matrix_by(self.backend.decode)
         return Matrix(self.layer.encoding, self.layer.columns, planes[0], planes[1], planes[2] if self._zero else None)
 
     def _low_rank(self, x: Tensor, planes: Sequence[Tensor], side: Factors | None) -> LowRank | None:
@@ -147,7 +148,7 @@ class ConvPlan:
             weight = dense(backend, segments, backend.float_dtype(x.dtype), side)
             out = backend.float_conv(x, weight, bias, geometry)
             return Ran(out, f"weight_only_{backend.name}", self.reason or backend.reason)
-        ran = self.int8(smoothed(x, segments[0]), segments[0].matrix, bias, None)
+        ran = self.int8(smoothed(x, segments[0]), segments[0].matrix_by(backend.decode), bias, None)
         if factors := low_rank_factors(segments[0], side, 0, x.dtype):
             left = backend.float_conv(x, factors[1].view(-1, *self.shape[1:]), None, geometry)
             ran.out.flatten(2).baddbmm_(factors[0].expand(len(x), -1, -1), left.flatten(2))

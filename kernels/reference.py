@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from . import floats
-from .encodings import value_range, value_table
+from .encodings import Encoding, value_range, value_table
 from .hadamard import rotate
 from .layer import Geometry, Layer
 from .packing import fields, pack, unpack
@@ -104,8 +104,15 @@ def is_direct(matrix: Matrix, dtype: torch.dtype) -> bool:
     return matrix.encoding.fits(dtype) and matrix.groups == 1
 
 
+def by_peaks(kind: Encoding, dtype: torch.dtype) -> bool:
+    """Whether a row's own peak sets its scale. An fp8 row may use a sliver of the range that its scales allow."""
+    return kind.kind == "fp8" and dtype == torch.int8
+
+
 def row_bounds(matrix: Matrix) -> torch.Tensor:
     """The largest magnitude that each row's scales allow, fp32 [N]. It needs no look at the codes."""
+    if matrix.outer is not None:
+        return 127 * matrix.outer[:, 0].abs()
     scale = matrix.scale.float()
     if matrix.encoding.kind == "codebook":
         return scale.abs().amax((1, 2))
@@ -115,7 +122,7 @@ def row_bounds(matrix: Matrix) -> torch.Tensor:
 
 
 def like_rows(spec: Spec, count: int) -> Spec:
-    """How `count` rows of activations are stored to meet a weight of FP8_BLOCK_SCALES or NVFP4."""
+    """How `count` rows of activations are stored to meet a weight whose format rounds them in blocks."""
     shape = (count, spec.shape[1])
     return Spec(spec.dtype, "linear", shape, spec.group, scale_dtype=spec.scale_dtype, algorithm=spec.algorithm)
 
@@ -221,6 +228,10 @@ class Backend:
         codes = unpack(matrix.codes, kind.bits, matrix.columns).unflatten(1, (matrix.groups, -1))
         if kind.kind == "codebook":
             return matrix.scale.gather(2, codes.long()).flatten(1).to(dtype)
+        if matrix.levels is not None and matrix.outer is not None:
+            scale = matrix.scale if matrix.scale.is_floating_point() else floats.values_of(matrix.scale, floats.E4M3)
+            values = matrix.levels[codes.int()] if kind.looks_up else codes.float().sub_(kind.offset)
+            return values.mul_(scale.unsqueeze(2)).round_().clamp_(-127, 127).flatten(1).mul_(matrix.outer).to(dtype)
         if kind.name == "int8":
             values = codes.view(torch.int8).float()
         elif kind.integer:
@@ -236,8 +247,10 @@ class Backend:
         """Direct codes keep their values. Any others are rounded again, to one scale for each row."""
         kind = matrix.encoding
         if not is_direct(matrix, dtype):
-            scale = (row_bounds(matrix) / limit(dtype)).clamp_min_(torch.finfo(torch.float32).tiny)
-            return RowScaled(round_to(self.decode(matrix, torch.float32).div_(scale[:, None]), dtype), scale, None)
+            weight = self.decode(matrix, torch.float32)
+            bounds = weight.abs().amax(1) if by_peaks(kind, dtype) else row_bounds(matrix)
+            scale = (bounds / limit(dtype)).clamp_min_(torch.finfo(torch.float32).tiny)
+            return RowScaled(round_to(weight.div_(scale[:, None]), dtype), scale, None)
         scale = matrix.scale[:, 0].float()
         if kind.signed and kind.bits == 8:
             return RowScaled(matrix.codes.view(dtype), scale, None)
@@ -273,7 +286,7 @@ class Backend:
     def round_blocks(self, x: torch.Tensor, spec: Spec) -> Segment:
         """Round a float [M, K] in the groups of a weight's `spec`. No token's result depends on another token."""
         spec = like_rows(spec, len(x))
-        if spec.algorithm != "NVFP4":
+        if "outer" not in spec.planes:
             rows = self.quantize_rows(x.reshape(-1, spec.group), torch.float8_e4m3fn, 0)
             codes = rows.codes.view(torch.uint8).view(spec.shape)
             return Segment(spec, {"codes": codes, "scale": rows.scale.view(len(x), -1)})
@@ -292,7 +305,7 @@ class Backend:
         rounded = self.decode(self.round_blocks(x, weight.spec).matrix, torch.float32)
         wide = None if low_rank is None else LowRank(low_rank.left.float(), low_rank.up.float())
         out = self.float_matmul(rounded, weight.matrix, None if bias is None else bias.float(), wide).out
-        return Ran(out.to(dtype), "nvfp4_torch" if weight.spec.algorithm == "NVFP4" else "fp8_block_torch", self.reason)
+        return Ran(out.to(dtype), f"{weight.spec.block_activations}_torch", self.reason)
 
     def float_matmul(self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, low_rank: LowRank | None) -> Ran:
         """A float [M, K] times the decoded weight."""

@@ -6,15 +6,18 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .encodings import Encoding, encoding
-from .floats import E4M3, values_of
-from .packing import row_bytes
+from .floats import E8M0, values_of
+from .formats import CODED_SCALES, FORMATS, ROW, Format
+from .packing import row_bytes, unpack
+
+SHARED = ("down", "smooth", "levels")  # the planes that all rows share
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,37 @@ class Spec:
     group: int
     hadamard: int = 0  # block size; see hadamard_matrix
     rank: int = 0
-    scale_dtype: str = "float32"  # e4m3 scales are kept as bytes, and multiplied by an `outer` scale for each row
+    scale_dtype: str = "float32"  # or the encoding of coded scales: a key of CODED_SCALES
     factor_dtype: str = "bfloat16"
     smooth: bool = False  # never on a transposed convolution
     block: int = 1  # rows that share their scales
-    algorithm: str = ""  # a key of algorithms.TABLE. It decides how the weight is rounded and what `auto` runs
+    algorithm: str = ""  # a key of FORMATS. It decides how the weight is rounded and what `auto` runs
+
+    @classmethod
+    def of(cls, form: Format, shape: tuple[int, ...], **changes: Any) -> Spec:
+        """A linear weight in a named format."""
+        group, algorithm = shape[1] if form.group == ROW else form.group, "" if form.activations is None else form.name
+        spec = cls(form.dtype, "linear", shape, group, 0, 0, form.scale_dtype, block=form.block, algorithm=algorithm)
+        return dataclasses.replace(spec, **changes)
+
+    @property
+    def block_activations(self) -> str:
+        """For a format whose activations are rounded in its own blocks: their name."""
+        return (FORMATS[self.algorithm].activations or ("",))[0]
+
+    @property
+    def outer_group(self) -> int:
+        """The columns that share an outer scale; 0 without one."""
+        if (outer := CODED_SCALES.get(self.scale_dtype)) is None and encoding(self.dtype).kind != "grid":
+            return 0
+        return self.matrix_shape[1] if outer is None or outer.columns == ROW else outer.columns
+
+    @property
+    def column_unit(self) -> int:
+        """The columns that the rotation or the coded scales hold together."""
+        outer = CODED_SCALES.get(self.scale_dtype)
+        shared = 1 if outer is None or outer.columns == ROW else outer.columns
+        return math.lcm(self.group if self.scale_dtype in CODED_SCALES else 1, abs(self.hadamard) or 1, shared)
 
     @functools.cached_property
     def matrix_shape(self) -> tuple[int, int]:
@@ -54,14 +83,19 @@ class Spec:
         """The shape and dtype of each plane, in the order that the ops take them."""
         kind, (rows, columns) = encoding(self.dtype), self.matrix_shape
         scales = (-(-rows // self.block), columns // self.group, *([2**kind.bits] if kind.kind == "codebook" else []))
-        planes = {
-            "codes": ((rows, row_bytes(columns, kind.bits)), torch.uint8),
-            "scale": (scales, torch.uint8 if self.scale_dtype == E4M3 else getattr(torch, self.scale_dtype)),
-        }
-        if self.scale_dtype == E4M3:
-            planes["outer"] = ((rows, 1), torch.float32)
+        planes = {"codes": ((rows, row_bytes(columns, kind.bits)), torch.uint8)}
+        if self.scale_dtype in CODED_SCALES:
+            bits = 8 if self.scale_dtype == E8M0 else encoding(self.scale_dtype).bits
+            planes["scale"] = ((scales[0], row_bytes(scales[1], bits)), torch.uint8)
+        else:
+            planes["scale"] = (scales, getattr(torch, self.scale_dtype))
+        if self.outer_group:
+            outer = CODED_SCALES.get(self.scale_dtype)
+            planes["outer"] = ((rows, columns // self.outer_group), outer.dtype if outer else torch.float32)
+        if kind.kind == "grid":
+            planes["levels"] = ((2**kind.bits,), torch.float32)
         if kind.has_zero_point:
-            planes["zero"] = planes["scale"]
+            planes |= {"zero": planes["scale"]} | ({"outer_zero": planes["outer"]} if self.outer_group else {})
         if self.rank:
             planes["up"] = ((self.shape[0], self.rank), getattr(torch, self.factor_dtype))
             planes["down"] = ((self.rank, math.prod(self.shape[1:])), getattr(torch, self.factor_dtype))
@@ -93,6 +127,8 @@ class Matrix(NamedTuple):
     codes: torch.Tensor  # uint8 [N, row_bytes]
     scale: torch.Tensor  # fp32, bf16 or fp16 [N, groups]; a codebook's is [N, groups, 2**bits]
     zero: torch.Tensor | None  # like scale
+    outer: torch.Tensor | None = None  # of a grid, fp32 [N, 1]. Its `scale` may be e4m3 bytes
+    levels: torch.Tensor | None = None  # of a grid
 
     @property
     def rows(self) -> int:
@@ -103,8 +139,9 @@ class Matrix(NamedTuple):
         return self.scale.shape[1]
 
     def narrow(self, start: int, stop: int) -> Matrix:
-        zero = None if self.zero is None else self.zero[start:stop]
-        return Matrix(self.encoding, self.columns, self.codes[start:stop], self.scale[start:stop], zero)
+        codes, scale = self.codes[start:stop], self.scale[start:stop]
+        zero, outer = (None if plane is None else plane[start:stop] for plane in (self.zero, self.outer))
+        return Matrix(self.encoding, self.columns, codes, scale, zero, outer, self.levels)
 
 
 class Segment(NamedTuple):
@@ -113,19 +150,30 @@ class Segment(NamedTuple):
 
     @property
     def matrix(self) -> Matrix:
-        """With float scales for every row, however they are stored."""
+        """With scales for every row and group, however they are stored."""
+        return self.matrix_by(_decoded_scales)
+
+    def matrix_by(self, decode: Callable[[Matrix, torch.dtype], torch.Tensor]) -> Matrix:
+        """Coded scales are a matrix of their own, so a backend's `decode` gives them in one kernel."""
         spec, planes = self
-        scale = planes["scale"]
+        kind, columns = encoding(spec.dtype), spec.matrix_shape[1]
+        codes, scale, zero = planes["codes"], planes["scale"], planes.get("zero")
+        if kind.kind == "grid":
+            return Matrix(kind, columns, codes, scale, None, planes["outer"], planes["levels"])
         if spec.block > 1:
             scale = scale.repeat_interleave(spec.block, 0)[: spec.shape[0]]
-        if "outer" in planes:
-            scale = values_of(scale, E4M3).mul_(planes["outer"])
-        return Matrix(encoding(spec.dtype), spec.matrix_shape[1], planes["codes"], scale, planes.get("zero"))
+        if spec.scale_dtype == E8M0:
+            scale = values_of(scale, E8M0)
+        elif "outer" in planes:
+            coded = encoding(spec.scale_dtype), columns // spec.group
+            scale = decode(Matrix(*coded, scale, planes["outer"], None), torch.float32)
+            zero = None if zero is None else decode(Matrix(*coded, zero, planes["outer_zero"], None), torch.float32)
+        return Matrix(kind, columns, codes, scale, zero)
 
     def take(self, rows: slice | torch.Tensor) -> Segment:
         """Some output channels, exactly. Blocks of scales are kept if the rows start at the edge of one."""
         spec, planes = self
-        cut = {name: p if name in ("down", "smooth", "scale") else p[rows] for name, p in planes.items()}
+        cut = {name: p if name in (*SHARED, "scale") else p[rows] for name, p in planes.items()}
         count, block = len(cut["codes"]), spec.block
         if block == 1:
             cut["scale"] = planes["scale"][rows]
@@ -134,6 +182,26 @@ class Segment(NamedTuple):
         else:
             cut["scale"], block = self.matrix.scale[rows].clone(), 1
         return Segment(dataclasses.replace(spec, shape=(count, *spec.shape[1:]), block=block), cut)
+
+
+def _decoded_scales(coded: Matrix, dtype: torch.dtype) -> torch.Tensor:
+    values = values_of(unpack(coded.codes, coded.encoding.bits, coded.columns), coded.encoding.name)
+    return values.unflatten(1, (coded.groups, -1)).mul_(coded.scale.unsqueeze(2)).flatten(1).to(dtype)
+
+
+def format_of(spec: Spec) -> Format | None:
+    """The named format whose codes and scales a spec has."""
+    if spec.algorithm or encoding(spec.dtype).kind == "grid":
+        return FORMATS.get(spec.algorithm or spec.dtype)
+    for form in FORMATS.values():
+        group = spec.matrix_shape[1] if form.group == ROW else form.group
+        if form.activations is None and (form.dtype, group, form.scale_dtype) == (
+            spec.dtype,
+            spec.group,
+            spec.scale_dtype,
+        ):
+            return form
+    return None
 
 
 def logical_shape(specs: Sequence[Spec]) -> tuple[int, ...]:

@@ -94,8 +94,8 @@ class TableBackend(Backend, abc.ABC):
     def block_matmul(
         self, x: Tensor, weight: Segment, bias: Tensor | None, low_rank: LowRank | None, dtype: torch.dtype
     ) -> Ran:
-        kind = "nvfp4" if weight.spec.algorithm == "NVFP4" else "fp8_block"
-        return self.prepare(Layer.stored_as(weight.spec, kind, dtype, bias is not None))(x, weight, bias, low_rank)
+        layer = Layer.stored_as(weight.spec, weight.spec.block_activations, dtype, bias is not None)
+        return self.prepare(layer)(x, weight, bias, low_rank)
 
     def int8_conv(self, x: Tensor, matrix: Matrix, bias: Tensor | None, geometry: Geometry) -> Ran:
         layer = Layer.of(matrix, "int8_conv", x.dtype, bias is not None, geometry=geometry)

@@ -35,6 +35,7 @@ class Part(nn.Linear):
     """A linear layer, or one rank's part of it. It travels without its weight, which `bind` gives it."""
 
     quench_operands: Any
+    padding: tuple[tuple[int, int, int], ...] = ()  # for each run of inputs: zeros before it, its length, zeros after
 
     def __init__(
         self,
@@ -65,6 +66,9 @@ class Part(nn.Linear):
         self.quench_operands = Operands(self.specs, [plane.detach() for plane in planes], self.bias, branch)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.padding:
+            runs = zip(input.split([length for _, length, _ in self.padding], -1), self.padding, strict=True)
+            input = torch.cat([F.pad(run, (before, after)) for run, (before, _, after) in runs], -1)
         out = super().forward(input)
         if self.combine == "sum":
             return tp_sum(out)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,9 +13,7 @@ from torch import nn
 
 from ..errors import QuenchError
 from ..kernels.branch import Factors, pack_branch
-from ..kernels.encodings import encoding
-from ..kernels.packing import pack, unpack
-from ..kernels.spec import Segment, Spec
+from ..kernels.spec import Spec, load_specs
 from ..quant.layers import Kernel
 from ..quant.packed import PackedWeight
 from .anatomy import Anatomy, among, sections
@@ -57,21 +55,25 @@ def slice_of(block: nn.Module, anatomy: Anatomy, name: str, shape: Sequence[int]
 
 def check_groups(name: str, specs: Sequence[Spec], cut: Slice, size: int) -> None:
     for spec in specs if cut.dim else ():
-        units = {"group_size": spec.group if spec.group < spec.shape[1] else 1, "hadamard": abs(spec.hadamard) or 1}
-        for option, unit in units.items():
-            if any(each.start % unit or len(each) % unit for each in cut.ranges):
-                raise QuenchError(
-                    f"tp_size {size} would cut {name} inside one of its groups of {unit} channels. Lower tp_size, "
-                    f"change {option} in Quench Quantize, or use fsdp_size, which cuts anywhere."
-                )
+        unit = spec.group if spec.group < spec.shape[1] else 1
+        if any(each.start % unit or len(each) % unit for each in covering(cut, specs).ranges):
+            raise QuenchError(
+                f"tp_size {size} would cut {name} inside one of its groups of {unit} channels. Lower tp_size, "
+                "change group_size in Quench Quantize, or use fsdp_size, which cuts anywhere."
+            )
+
+
+def covering(cut: Slice, specs: Sequence[Spec]) -> Slice:
+    """Inputs that a rotation holds together go to each rank that has any of them. It feeds zeros to the others."""
+    unit = math.lcm(*(spec.column_unit for spec in specs)) if cut.dim else 1
+    return cut._replace(ranges=[range(each.start // unit * unit, -(-each.stop // unit) * unit) for each in cut.ranges])
 
 
 def cut_weight(weight: Weight, cut: Slice) -> Weight:
     if isinstance(weight, torch.Tensor):
         return cut.of(weight)
     if cut.dim:
-        pieces = [weight.columns(each.start, each.stop).segments for each in cut.ranges]
-        return PackedWeight(tuple(_side_by_side(parts, whole) for whole, *parts in zip(weight.segments, *pieces)))  # noqa: B905
+        return weight.take_columns(covering(cut, weight.specs).ranges)
     if len(cut.ranges) == 1:
         return weight.rows(cut.ranges[0].start, cut.ranges[0].stop)
     rows, segments = cut.of(torch.arange(weight.shape[0], device=weight.planes[0].device)), []
@@ -81,20 +83,6 @@ def cut_weight(weight: Weight, cut: Slice) -> Weight:
             segments.append(segment.take(own))
         rows = rows - count
     return PackedWeight(tuple(segments))
-
-
-def _side_by_side(parts: Sequence[Segment], whole: Segment) -> Segment:
-    if len(parts) == 1:
-        return parts[0]
-    spec, planes = whole.spec, dict(parts[0].planes)
-    bits, width = encoding(spec.dtype).bits, sum(part.spec.shape[1] for part in parts)
-    grouped = spec.group < spec.shape[1]
-    planes["codes"] = pack(torch.cat([unpack(p.planes["codes"], bits, p.spec.shape[1]) for p in parts], 1), bits)
-    for name, dim in {"down": 1, "smooth": 0, **({"scale": 1, "zero": 1} if grouped else {})}.items():
-        if name in planes:
-            planes[name] = torch.cat([part.planes[name] for part in parts], dim)
-    spec = dataclasses.replace(spec, shape=(spec.shape[0], width), group=spec.group if grouped else width)
-    return Segment(spec, planes)
 
 
 def in_one_buffer(weights: Mapping[str, Weight]) -> Weights:
@@ -124,8 +112,13 @@ def part_of(
     """`place` is the rank and the size of tp."""
     if bias is not None:  # where outputs are summed, one rank adds it
         bias = cut.of(bias).clone() if not cut.dim else bias if place[0] == 0 else torch.zeros_like(bias)
-    factors = [(up, cut.of(down)) if cut.dim else (cut.of(up), down) for up, down in loras]
-    return Part(specs, bias, pack_branch(factors, dtype, torch.device("cpu")), kernel, cut.combine, place[1])
+    held = covering(cut, load_specs(specs) if specs else ())
+    factors = [(up, held.of(down)) if cut.dim else (cut.of(up), down) for up, down in loras]
+    part = Part(specs, bias, pack_branch(factors, dtype, torch.device("cpu")), kernel, cut.combine, place[1])
+    if held != cut:
+        pairs = zip(cut.ranges, held.ranges, strict=True)
+        part.padding = tuple((own.start - wide.start, len(own), wide.stop - own.stop) for own, wide in pairs)
+    return part
 
 
 def divide_the_rest(block: nn.Module, anatomy: Anatomy, rank: int, size: int) -> None:

@@ -10,9 +10,12 @@ import torch
 
 from ..errors import QuenchError
 from ..kernels.algorithms import TABLE
+from ..kernels.encodings import encoding
+from ..kernels.formats import CODED_SCALES, FORMATS
 from ..kernels.spec import Segment, Spec
 from .algorithms import algorithm_spec, smoothing, uncalibrated
 from .algorithms.scaled_floats import fit_scaled_floats
+from .fitting.coded import fit_coded
 from .fitting.rounding import fit_segment
 from .formats import make_spec
 from .packed import PackedWeight
@@ -53,7 +56,7 @@ def refit(weight: torch.Tensor, previous: PackedWeight, seed: int | None, name: 
     """
     if weight.shape != previous.shape:  # some LoRAs add input channels
         first, shape = previous.specs[0], tuple(weight.shape)
-        if first.algorithm:
+        if first.algorithm in TABLE:
             return fit(weight, [algorithm_spec(first.algorithm, shape, first.kind, calibrated=False)[0]], name)
         return fit(weight, [make_spec(shape, first.kind, first.dtype)], name)
     rng, segments = None if seed is None else torch.Generator(weight.device).manual_seed(seed), []
@@ -88,8 +91,10 @@ def _round(
 ) -> Segment:
     bare = dataclasses.replace(spec, smooth=False)
     weight = weight if smooth is None else smoothing.divided(weight, smooth)
-    if spec.algorithm and not TABLE[spec.algorithm].smoothing:
+    if spec.algorithm and not FORMATS[spec.algorithm].smoothing:
         planes = fit_scaled_floats(weight, bare, name, rng, previous).planes
+    elif spec.scale_dtype in CODED_SCALES and encoding(spec.dtype).integer:
+        planes = fit_coded(weight, bare, name, rng, previous).planes
     else:
         planes = fit_segment(weight, bare, name, rng, previous, **search).planes
     return Segment(spec, planes if smooth is None else {**planes, "smooth": smooth})

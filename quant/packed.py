@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,9 +12,10 @@ import torch
 from ..errors import QuenchError
 from ..kernels.decoding import dense
 from ..kernels.encodings import encoding
+from ..kernels.formats import CODED_SCALES, ROW
 from ..kernels.packing import pack, unpack
 from ..kernels.reference import Backend
-from ..kernels.spec import Segment, Spec, logical_shape, segments_of
+from ..kernels.spec import SHARED, Segment, Spec, logical_shape, segments_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,14 +85,19 @@ class PackedWeight:
 
     def columns(self, start: int, stop: int) -> PackedWeight:
         """Input channels `start` to `stop` of a linear weight, exactly."""
-        return PackedWeight(tuple(_cut_columns(segment, start, stop) for segment in self.segments))
+        return self.take_columns([range(start, stop)])
+
+    def take_columns(self, runs: Sequence[range]) -> PackedWeight:
+        """Several runs of them, side by side."""
+        return PackedWeight(tuple(_cut_columns(segment, runs) for segment in self.segments))
 
 
 def _continues(above: Segment, below: Segment) -> bool:
     first, second = (dataclasses.replace(segment.spec, shape=(), rank=0) for segment in (above, below))
     if first != second or above.spec.shape[0] % first.block:
         return False
-    return not first.smooth or torch.equal(above.planes["smooth"], below.planes["smooth"])
+    common = above.planes.keys() & {"smooth", "levels"}
+    return all(torch.equal(above.planes[name], below.planes[name]) for name in common)
 
 
 def _merge(run: list[Segment]) -> Segment:
@@ -98,10 +105,9 @@ def _merge(run: list[Segment]) -> Segment:
         return run[0]
     first = run[0].spec
     shape, rank = logical_shape([spec for spec, _ in run]), sum(spec.rank for spec, _ in run)
-    names = [name for name in first.planes if name not in ("up", "down", "smooth")]
+    names = [name for name in first.planes if name not in ("up", *SHARED)]
     planes = {name: torch.cat([segment.planes[name] for segment in run]) for name in names}
-    if first.smooth:
-        planes["smooth"] = run[0].planes["smooth"]
+    planes |= {name: plane for name, plane in run[0].planes.items() if name in ("smooth", "levels")}
     if rank:
         codes, dtype = planes["codes"], getattr(torch, first.factor_dtype)
         ups = [part.get("up", codes.new_empty(spec.shape[0], 0, dtype=dtype)) for spec, part in run]
@@ -110,23 +116,29 @@ def _merge(run: list[Segment]) -> Segment:
     return Segment(dataclasses.replace(first, shape=shape, rank=rank), planes)
 
 
-def _cut_columns(segment: Segment, start: int, stop: int) -> Segment:
+def _cut_columns(segment: Segment, runs: Sequence[range]) -> Segment:
     spec, planes = segment
-    width, bits = spec.shape[1], encoding(spec.dtype).bits
-    grouped = spec.group < width or "outer" in planes
-    units = [spec.group if grouped else 1, abs(spec.hadamard) or 1]
-    if spec.kind != "linear" or not 0 <= start < stop <= width or any(at % n for at in (start, stop) for n in units):
-        raise QuenchError(
-            f"Columns {start} to {stop} cannot be cut from a {spec.kind} weight of shape {spec.shape}: "
-            f"only linear weights can be cut, at multiples of {units[0]} (groups) and {units[1]} (rotation)."
-        )
-    cut = dict(planes, codes=pack(unpack(planes["codes"], bits, width)[:, start:stop].clone(), bits))
-    for name in ("scale", "zero") if grouped else ():
-        if name in cut:
-            cut[name] = cut[name][:, start // spec.group : stop // spec.group].contiguous()
-    if spec.rank:
-        cut["down"] = cut["down"][:, start:stop].contiguous()
-    if spec.smooth:
-        cut["smooth"] = cut["smooth"][start:stop].clone()
-    group = spec.group if grouped else stop - start
-    return Segment(dataclasses.replace(spec, shape=(spec.shape[0], stop - start), group=group), cut)
+    width = spec.shape[1]
+    unit = math.lcm(spec.column_unit, spec.group if spec.group < width else 1)
+    for run in runs:
+        if spec.kind != "linear" or not 0 <= run.start < run.stop <= width or run.start % unit or run.stop % unit:
+            raise QuenchError(
+                f"Columns {run.start} to {run.stop} cannot be cut from a {spec.kind} weight of shape {spec.shape}: "
+                f"only linear weights can be cut, at multiples of {unit} (groups and rotation)."
+            )
+
+    def taken(plane: torch.Tensor, step: int = 1, dim: int = 1) -> torch.Tensor:
+        return torch.cat([plane.narrow(dim, run.start // step, len(run) // step) for run in runs], dim)
+
+    def repacked(plane: torch.Tensor, name: str, step: int) -> torch.Tensor:
+        bits = encoding(name).bits
+        return pack(taken(unpack(plane, bits, width // step), step), bits)
+
+    outer, cut = CODED_SCALES.get(spec.scale_dtype), dict(planes, codes=repacked(planes["codes"], spec.dtype, 1))
+    grouped, count = spec.group < width or spec.scale_dtype in CODED_SCALES, sum(map(len, runs))
+    for name in planes.keys() & {"scale", "zero"} if grouped else ():
+        cut[name] = repacked(cut[name], spec.scale_dtype, spec.group) if outer else taken(cut[name], spec.group)
+    if outer and outer.columns != ROW:
+        cut |= {name: taken(cut[name], outer.columns) for name in planes.keys() & {"outer", "outer_zero"}}
+    cut |= {name: taken(cut[name], dim=-1) for name in planes.keys() & {"down", "smooth"}}
+    return Segment(dataclasses.replace(spec, shape=(spec.shape[0], count), group=spec.group if grouped else count), cut)

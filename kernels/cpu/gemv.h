@@ -52,7 +52,7 @@ INLINE void multiply_codes(int kind, int rows, const Gemv *job, i64 first, vf *s
             vf scale[GEMV_BAND], zero[GEMV_BAND];
             UNROLLED for (int n = 0; n < GEMV_BAND; n++) {
                 scale[n] = splat(groups[n].scale[g]);
-                zero[n] = splat(kind == UNSIGNED ? groups[n].zero[g] : 0);
+                zero[n] = splat(kind == UNSIGNED || kind == GRID ? groups[n].zero[g] : 0);
             }
             for (i64 i = from; i < to; i += LANES, ahead += pace) {
                 __builtin_prefetch((const void *)ahead);

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..encodings import Encoding, value_range, value_table
+from ..floats import E4M3
 from ..packing import row_bytes
 from ..reference import Geometry, LowRank, Rows, RowScaled
 from ..spec import Matrix
@@ -20,7 +21,7 @@ Tensor = torch.Tensor
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _CPU = torch.device("cpu")
-_INT8, _OFFSET, _UNSIGNED, _FP8, _TABLE, _FP4 = range(6)
+_INT8, _OFFSET, _UNSIGNED, _FP8, _TABLE, _FP4, _GRID = range(7)
 
 # The arguments before the number of threads: p for a pointer, i an integer, w a weight and r a result.
 _SIGNATURES = {
@@ -40,7 +41,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class _Weight(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "codes scale zero values"),
+        *_fields(c_void_p, "codes scale zero values outer scale_values"),
         *_fields(c_int64, "rows columns row_bytes group groups bits kind scale_dtype span direct"),
         *_fields(c_int64, "mantissa exponent_bias last_finite"),
         *_fields(c_double, "low high"),
@@ -52,7 +53,7 @@ class _Result(ctypes.Structure):
 
 
 def reads(kind: Encoding, scale_dtype: torch.dtype) -> bool:
-    return kind.bits <= 8 and kind.kind != "codebook" and scale_dtype in DTYPES
+    return kind.bits <= 8 and kind.kind != "codebook" and (scale_dtype in DTYPES or kind.kind == "grid")
 
 
 def serves(matrix: Matrix) -> bool:
@@ -85,20 +86,28 @@ def _meaning(kind: Encoding) -> tuple[Tensor, int, tuple[float, ...]]:
         mantissa = 3 if "e4m3" in kind.name else 2
         layout = (mantissa, 1 - round(math.log2(values[1 << mantissa])), int(values[:128].argmax()))
     other = _FP4 if kind.signed and kind.bits == 4 else _TABLE
-    code = {"int": _OFFSET if kind.offset else _INT8, "uint": _UNSIGNED, "fp8": _FP8}.get(kind.kind, other)
-    return values, code, (*layout, *value_range(kind.name))
+    kinds = {"int": _OFFSET if kind.offset else _INT8, "uint": _UNSIGNED, "fp8": _FP8, "grid": _GRID}
+    return values, kinds.get(kind.kind, other), (*layout, *value_range(kind.name))
 
 
 def _weight(matrix: Matrix, taps: int = 1) -> _Weight:
-    kind, columns, codes, scale, zero = matrix
+    kind, columns, codes, scale, zero, outer, levels = matrix
     (rows, groups), size = scale.shape, row_bytes(columns, kind.bits)
-    if columns % groups or (groups > 1 and groups % taps) or (zero is None) == kind.has_zero_point:
+    stray = (zero is not None and kind.signed) or not (outer is None) == (levels is None) == (kind.kind != "grid")
+    if columns % groups or (groups > 1 and groups % taps) or stray:
         raise RuntimeError(f"The scales {tuple(scale.shape)} do not fit a {kind.name} weight of {columns} columns.")
     values, code, rest = _meaning(kind)
+    if levels is not None and kind.looks_up:
+        values = levels if kind.bits == 4 else torch.cat([levels, levels])  # the kernels load 16
+        _address(values, (16,), torch.float32)
     planes = [_address(plane, (rows, groups), scale.dtype) for plane in (scale, zero)]
+    planes += [values.data_ptr(), _address(outer, (rows, 1), torch.float32)]
+    planes.append(value_table(E4M3, _CPU).data_ptr() if scale.dtype == torch.uint8 else None)
     shape = (rows, columns, size, columns // groups, groups)
-    form = (kind.bits, code, DTYPES[scale.dtype], columns // taps, kind.integer and groups <= taps)
-    return _Weight(_address(codes, (rows, size), torch.uint8), *planes, values.data_ptr(), *shape, *form, *rest)
+    form = (kind.bits, code, DTYPES.get(scale.dtype, 0), columns // taps, kind.integer and groups <= taps)
+    weight = _Weight(_address(codes, (rows, size), torch.uint8), *planes, *shape, *form, *rest)
+    weight.alive = values
+    return weight
 
 
 def _result(out: Tensor, bias: Tensor | None, low_rank: LowRank | None) -> _Result:

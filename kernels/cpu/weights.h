@@ -5,12 +5,13 @@
  */
 #define RUN 3072
 
-enum { INT8, OFFSET, UNSIGNED, FP8, TABLE, FP4 };
+enum { INT8, OFFSET, UNSIGNED, FP8, TABLE, FP4, GRID };
 
 typedef struct {
     const uint8_t *codes;
     const void *scale, *zero;
-    const float *values; /* of each code */
+    const float *values;               /* of each code */
+    const float *outer, *scale_values; /* of a grid: each row's scale, and the value of each byte if `scale` has bytes */
     i64 rows, columns, row_bytes, group, groups, bits, kind, scale_dtype;
     i64 span;   /* columns that share an int8 scale: the row, or one tap of a convolution */
     i64 direct; /* whether codes enter an int8 matmul with no second rounding */
@@ -84,7 +85,7 @@ INLINE void prefetch_run(const Weight *w, i64 row, i64 start, i64 count) {
     }
 }
 
-/* The scales and zero points of the groups that a run touches. */
+/* The scales and zero points of the groups that a run touches. A grid has its outer scale in place of zero points. */
 typedef struct {
     float scale[RUN + SLACK], zero[RUN + SLACK];
     i64 count, first_end; /* where the first group ends, counted from the start of the run */
@@ -95,7 +96,11 @@ INLINE void read_groups(Groups *groups, const Weight *w, i64 row, i64 start, i64
     groups->count = (start + count - 1) / w->group - first + 1;
     groups->first_end = (first + 1) * w->group - start;
     i64 whole = MIN(ROUND_UP(groups->count, LANES), w->rows * w->groups - at); /* whole vectors are faster to read */
-    read_floats(groups->scale, w->scale, at, whole, w->scale_dtype);
+    if (w->scale_values)
+        for (i64 g = 0; g < groups->count; g++) groups->scale[g] = w->scale_values[((const uint8_t *)w->scale)[at + g]];
+    else
+        read_floats(groups->scale, w->scale, at, whole, w->scale_dtype);
+    for (i64 g = 0; w->outer && g < groups->count; g += LANES) store(groups->zero + g, splat(w->outer[row]));
     if (w->zero) read_floats(groups->zero, w->zero, at, whole, w->scale_dtype);
 }
 
@@ -122,6 +127,21 @@ INLINE vf fp4_values(const float *values, const uint8_t *codes) {
     return (vf)((vu)permute(load(values), code & 7) | (vu)(code & 8) << 28);
 }
 
+/* `values` has 16 entries at least. */
+INLINE vf grid_levels(const Weight *w, const uint8_t *codes) {
+    vi code = load_uint8(codes);
+    if (w->bits > 4) return to_float(code - (1 << (w->bits - 1)));
+    if (LANES < 8) return table_values(w->values, codes, 15);
+    vf low = permute(load(w->values), code & (LANES - 1));
+    return LANES > 8 ? low : (vf)choose(code < 8, (vi)low, (vi)permute(load(w->values + 8), code & 7));
+}
+
+/* The nearest int8 but -128. */
+INLINE vf on_grid(vf v) {
+    vi top = (vi)splat(127), size = magnitude(v);
+    return to_float(nearest((vf)(choose(size > top, top, size) | ((vi)v ^ size))));
+}
+
 INLINE vf weights_of(const Weight *w, int kind, const uint8_t *codes, vf scale, vf zero, int exact) {
     switch (kind) {
     case INT8: return to_float(load_int8(codes)) * scale;
@@ -130,6 +150,7 @@ INLINE vf weights_of(const Weight *w, int kind, const uint8_t *codes, vf scale, 
         return exact ? to_float(load_uint8(codes)) * scale + zero : fmadd(to_float(load_uint8(codes)), scale, zero);
     case FP8: return fp8_values(w, codes) * scale;
     case FP4: return fp4_values(w->values, codes) * scale;
+    case GRID: return on_grid(grid_levels(w, codes) * scale) * zero;
     default: return table_values(w->values, codes, (1 << w->bits) - 1) * scale + zero;
     }
 }
@@ -141,11 +162,12 @@ INLINE vf weights_of(const Weight *w, int kind, const uint8_t *codes, vf scale, 
      : (w)->kind == UNSIGNED ? function(UNSIGNED, __VA_ARGS__) \
      : (w)->kind == FP8      ? function(FP8, __VA_ARGS__) \
      : (w)->kind == FP4      ? function(FP4, __VA_ARGS__) \
+     : (w)->kind == GRID     ? function(GRID, __VA_ARGS__) \
                              : function(TABLE, __VA_ARGS__))
 
 INLINE void scale_codes(int kind, Weight w, const Groups *groups, const uint8_t *codes, i64 count, float *out) {
     EACH_GROUP(*groups, w.group, count) {
-        vf scale = splat(groups->scale[g]), zero = splat(w.zero ? groups->zero[g] : 0);
+        vf scale = splat(groups->scale[g]), zero = splat(w.zero || kind == GRID ? groups->zero[g] : 0);
         for (i64 i = from; i < to; i += LANES) store(out + i, weights_of(&w, kind, codes + i, scale, zero, 1));
     }
 }
@@ -170,9 +192,15 @@ static void span_scale(const Weight *w, i64 row, i64 span, float *scale, float *
         if (w->zero) *zero = read_float(w->zero, at, w->scale_dtype) + (1 << (w->bits - 1)) * *scale;
         return;
     }
-    vi bound = {0};
-    for (i64 done = 0; done < w->span; done += RUN) {
+    vi bound = w->outer ? magnitude(splat(127 * w->outer[row])) : (vi){0};
+    for (i64 done = 0; !w->outer && done < w->span; done += RUN) {
         Groups groups;
+        if (w->kind == FP8) { /* by its peak */
+            decode_run(w, row, start + done, MIN(RUN, w->span - done), groups.scale);
+            for (i64 i = 0; i < MIN(RUN, w->span - done); i += LANES)
+                bound = larger(bound, magnitude(load(groups.scale + i)));
+            continue;
+        }
         read_groups(&groups, w, row, start + done, MIN(RUN, w->span - done));
         for (int g = 0; g < groups.count; g += LANES) {
             vf step = load(groups.scale + g), base = w->zero ? load(groups.zero + g) : splat(0);
@@ -192,10 +220,13 @@ static void round_levels(const Weight *w, i64 row, i64 start, i64 count, float s
     Groups groups;
     read_groups(&groups, w, row, start, count);
     read_floats(values, w->values, 0, 1 << w->bits, FLOAT32);
+    const float unit = w->outer ? w->outer[row] / step : 0;
     for (i64 g = 0; g < groups.count; g++) {
         vf scale = splat(groups.scale[g]), zero = splat(w->zero ? groups.zero[g] : 0);
-        UNROLLED for (int i = 0; i < 16; i += LANES)
-            store_int8(levels[g] + i, nearest((load(values + i) * scale + zero) / step));
+        UNROLLED for (int i = 0; i < 16; i += LANES) {
+            vf level = load(values + i) * scale;
+            store_int8(levels[g] + i, nearest(w->outer ? on_grid(level) * unit : (level + zero) / step));
+        }
     }
     const uint8_t *codes = read_codes(w, row, start, count, buffer);
     const i64 group = w->group;

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .. import switches
-from ..algorithms import BY_BLOCKS
 from ..encodings import encoding
+from ..formats import BY_BLOCKS
 from ..layer import Layer
 from ..reference import THREE_BY_THREE, Backend, Joined, LowRank, Matmul, Ran, Rows, RowScaled, is_direct, tiles
 from ..spec import Matrix

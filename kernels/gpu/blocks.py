@@ -134,7 +134,7 @@ def _apply(
     count, outputs, sides = rows.spec.shape[0], weight.spec.shape[0], (rows.planes, weight.planes)
     out = rows.planes["codes"].new_empty((count, outputs), dtype=dtype)
     fused = dtype != torch.float32  # matrix instructions would round fp32 factors
-    if weight.spec.algorithm == "NVFP4":
+    if "outer" in weight.planes:
         units = ("codes", tile.k // 2), ("scale", tile.k // 16), ("outer", 1)
         operands = [library.padded(side[name], 1, unit) for name, unit in units for side in sides]
     else:

@@ -100,7 +100,7 @@ class Int8(MatmulKernel[Gpu]):
             out_pixels = math.prod(out_size)
             if batches * max(out_pixels, math.prod(size)) > 2**31 - 256:  # offsets have 64 bits, but pixel numbers 32
                 raise OverflowError("an int8 convolution takes fewer than 2**31 pixels")
-            weight = matrix[2:] if in_place else row_scaled(by_tap(matrix, taps), torch.int8)
+            weight = matrix[2:5] if in_place else row_scaled(by_tap(matrix, taps), torch.int8)
             pixels, out = quantize(x), x.new_empty((batches, outputs, *out_size))
             programs = -(-outputs // block_n) * -(-batches * out_pixels // block_p)
             launch(programs, (*pixels, *weight, bias, out), batches, *_in_3d(size), *_in_3d(out_size)[1:], out_pixels)

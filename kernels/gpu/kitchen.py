@@ -18,6 +18,8 @@ from .library import add_low_rank, aligned
 
 Tensor = torch.Tensor
 
+_GRIDS = "backends.eager.w4a8_int8"
+
 
 def _kitchen(module: str, name: str) -> Any:
     """None where comfy-kitchen is absent or cannot be loaded, or this version of it has no such name."""
@@ -99,6 +101,42 @@ class WholeLayer(MatmulKernel[Gpu]):
             }
             if not found:
                 found.append(registry.get_implementation("int8_linear", kwargs=arguments))
+            return add_low_rank(found[0](**arguments), low_rank)
+
+        return {"": apply}
+
+
+class GridLayer(MatmulKernel[Gpu]):
+    """Its `w4a8_int8_linear`."""
+
+    name, activations = "w4a8_kitchen_linear", ("int8_whole",)
+
+    def refusal(self, layer: Layer) -> str | None:
+        if layer.encoding.kind != "grid" or layer.hadamard not in (16, 64, 256):
+            return "comfy-kitchen's W4A8 layer takes rotated grids"
+        if layer.encoding.bits != 4 and layer.encoding.bits not in (_kitchen(_GRIDS, "_SUPPORTED_BITS") or ()):
+            return f"this comfy-kitchen has no {layer.encoding.name}"
+        return _refusal(self.device, layer, ("cuda", "hip", "triton"))
+
+    def prepare(self, layer: Layer) -> Mapping[str, Apply]:
+        registry, found = _kitchen("registry", "registry"), list[Callable[..., Tensor]]()
+        group = layer.columns // layer.groups
+        fixed = {"out_dtype": layer.dtype, "group_size": group, "convrot_groupsize": layer.hadamard, "correction": None}
+
+        def apply(x: Tensor, matrix: Matrix, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
+            assert matrix.outer is not None and matrix.levels is not None
+            scale = aligned(matrix.scale)
+            arguments = {
+                "x": aligned(flat(x)),
+                "qdata": aligned(matrix.codes).view(torch.int8),
+                "s_rel": scale if scale.is_floating_point() else scale.view(torch.float8_e4m3fn),
+                "s_channel": aligned(matrix.outer).view(-1),
+                "codebook": aligned(matrix.levels) if layer.encoding.looks_up else None,
+                "bias": None if bias is None else aligned(bias),
+                **fixed,
+            }
+            if not found:
+                found.append(registry.get_implementation("w4a8_int8_linear", kwargs=arguments))
             return add_low_rank(found[0](**arguments), low_rank)
 
         return {"": apply}

@@ -191,7 +191,7 @@ class Int8(MatmulKernel[Gpu]):
 
         def apply(rows: Rows, matrix: Matrix, bias: torch.Tensor | None, low_rank: LowRank | None) -> torch.Tensor:
             x, row_scales, totals = rows
-            weight, scale, zero = matrix[2:] if in_place else row_scaled(matrix, codes)
+            weight, scale, zero = matrix[2:5] if in_place else row_scaled(matrix, codes)
             count = x.shape[0]
             out = empty(x, (count, outputs), (outputs, 1), dtype)
             left, up, rank = low_rank_arguments(low_rank if fused else None, out)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..layer import Layer
-from ..reference import LowRank, Rows
+from ..reference import LowRank, Rows, by_peaks
 from ..spec import Matrix
 from ..table import Apply, MatmulKernel
 from . import library, weights
@@ -24,7 +24,8 @@ Tensor = torch.Tensor
 
 @triton.jit(do_not_specialize=["count", "rank", "units"])
 def packed_matmul_kernel(
-    x, row_scales, totals, codes, scales, zeros, bias, out, left, up, rank, count, outputs, columns, units, groups,
+    x, row_scales, totals, codes, scales, zeros, outers, levels, bias, out, left, up,
+    rank, count, outputs, columns, units, groups,
     BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr, DIRECT: tl.constexpr,
     LOW: tl.constexpr, HIGH: tl.constexpr, LIMIT: tl.constexpr, LOWEST: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -33,13 +34,13 @@ def packed_matmul_kernel(
     top, side = tile_corner(count, outputs, BLOCK_M, BLOCK_N)
     token = ((top + tl.arange(0, BLOCK_M)) % count).to(tl.int64)
     row = ((side + tl.arange(0, BLOCK_N)) % outputs).to(tl.int64)
-    scale = row_scale(scales, zeros, row, groups, DIRECT, LOW, HIGH, LIMIT)
+    scale = row_scale(scales, zeros, outers, row, groups, DIRECT, LOW, HIGH, LIMIT)
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if LOWEST == 0 else tl.float32)
     for step in range(tl.cdiv(columns, BLOCK_K)):
         column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         a = tl.load(x + token[:, None] * columns + column, column < columns, 0.0)
         b = rescaled_tile(
-            codes, scales, zeros, scale, row, step, columns, units, groups,
+            codes, scales, zeros, outers, levels, scale, row, step, columns, units, groups,
             BITS, UNIT, SPAN, NUMBER, DIRECT, LOWEST, BLOCK_K,
         )  # fmt: skip
         if LOWEST == 0:
@@ -59,7 +60,7 @@ def packed_matmul_kernel(
 
 @triton.jit(do_not_specialize=["count", "rank", "units"])
 def weight_only_kernel(
-    x, codes, scales, zeros, bias, out, left, up, rank, count, outputs, columns, units, groups,
+    x, codes, scales, zeros, outers, levels, bias, out, left, up, rank, count, outputs, columns, units, groups,
     BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -72,7 +73,7 @@ def weight_only_kernel(
         column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         tile = tl.load(x + token[:, None] * columns + column, column < columns, 0.0)
         weight = decoded_tile(
-            codes, scales, zeros, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K
+            codes, scales, zeros, outers, levels, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K
         )
         result = tl.dot(tile, tl.trans(weight.to(tile.dtype)), result, input_precision="ieee")
     result = add_low_rank(result, left, up, token, row, rank)
@@ -95,6 +96,8 @@ class Int8(MatmulKernel[Gpu]):
             return why
         if layer.in_place(gpu.codes(layer.activations)):
             return "the weight needs no unpacking"
+        if by_peaks(layer.encoding, gpu.codes(layer.activations)):
+            return "each row must be read for its peak first"
         if layer.columns % 16 or not gpu.card.matrix_cores:
             return "unpacking inside a matmul needs matrix cores and a multiple of 16 columns"
         return None

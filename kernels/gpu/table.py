@@ -15,6 +15,7 @@ def rows(with_triton: bool) -> list[type[MatmulKernel[Gpu]]]:
         library.Nvfp4ScaledMm,
         kitchen.Matmul,
         kitchen.WholeLayer,
+        kitchen.GridLayer,
     ]
     if not with_triton:
         return others

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from ..encodings import encoding, value_range
+from ..encodings import encoding, value_range, value_table
+from ..floats import E4M3, encode
 from ..layer import Layer
 from ..packing import row_bytes
 from ..prologue import Prologue
@@ -55,6 +56,12 @@ class Random:
 
     def matrix(self, layer: Layer) -> Matrix:
         kind, rows, size = layer.encoding, layer.outputs, layer.columns**-0.5
+        if kind.kind == "grid":
+            scale = self.scales(rows, layer.groups, size=40 / kind.offset)  # some levels are clamped
+            scale = scale if layer.scale_dtype.is_floating_point else encode(scale, E4M3)
+            levels = value_table(kind.name, self.device) + (self.normal(2**kind.bits) / 4 if kind.looks_up else 0)
+            codes, outer = self.bytes(rows, row_bytes(layer.columns, kind.bits)), self.scales(rows, 1, size=size / 127)
+            return Matrix(kind, layer.columns, codes, scale, None, outer, levels)
         shape = rows, layer.groups, *([2**kind.bits] if kind.kind == "codebook" else [])
         scale = self.scales(*shape, size=size / value_range(kind.name)[1]).to(layer.scale_dtype)
         zero = self.scales(*shape, size=-size / 2).to(layer.scale_dtype) if kind.has_zero_point else None
@@ -76,9 +83,9 @@ class Random:
         return Matrix(encoding(str(dtype).removeprefix("torch.")), columns, codes, scale, None)
 
     def blocks(self, spec: Spec) -> Segment:
-        """Of FP8_BLOCK_SCALES or NVFP4, at a size that gives products near 1."""
+        """Of a format with activations in blocks, at a size that gives products near 1."""
         size, shapes = spec.shape[1] ** -0.25, {name: shape for name, (shape, _) in spec.planes.items()}
-        if spec.algorithm == "NVFP4":
+        if "outer" in shapes:
             scale = self.bytes(*shapes["scale"]) % 24 + 96  # from 32 to 240
             planes = self.bytes(*shapes["codes"]), scale, self.scales(*shapes["outer"], size=size / 600)
             return Segment(spec, dict(zip(shapes, planes, strict=True)))

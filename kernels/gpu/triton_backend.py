@@ -94,7 +94,7 @@ class TritonBackend(GpuBackend):
         return make
 
     def round_blocks(self, x: Tensor, spec: Spec) -> Segment:
-        if spec.algorithm == "NVFP4":
+        if spec.block_activations == "nvfp4":
             key, trial = ("round_blocks", x.shape[1], x.dtype), functools.partial(trials.round_blocks, x, spec)
             if ran := self.tuner.run(key, {"nvfp4_quantize_triton": blocks.quantize_nvfp4}, trial, (x, spec)):
                 return ran[1]

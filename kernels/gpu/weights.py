@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ..encodings import Encoding, value_range
 from ..packing import padded_columns
-from ..reference import RowScaled
+from ..reference import RowScaled, by_peaks
 from ..spec import Matrix
 from .launch import Launch, empty
 from .rounding import magnitude, new_rows, power_of_two, round_codes, scale_for, target
@@ -27,6 +27,7 @@ _FP8 = {
     "float8_e4m3fnuz": (3, 8, 127),
     "float8_e5m2fnuz": (2, 16, 127),
 }
+_E4M3 = tl.constexpr((1, 7, 3, 126, 2.0**120))  # as a NUMBER
 
 
 def refusal(kind: Encoding) -> str | None:
@@ -44,7 +45,7 @@ def rescaling(kind: Encoding, groups: int, codes: torch.dtype) -> dict[str, Any]
 @functools.cache
 def layout(kind: Encoding, columns: int, groups: int, block_k: int) -> dict[str, Any]:
     """The arguments of `_codes` and `decoded_tile` that describe a matrix."""
-    if kind.integer:
+    if kind.integer or kind.kind == "grid":
         flip = 128 if kind.name == "int8" else 0  # turns two's complement into an offset code
         number = (0, flip, flip or kind.offset, 0, 0.0)
     else:
@@ -110,19 +111,27 @@ def _per_column(plane, row, step, columns, groups, SPAN: tl.constexpr, BLOCK_K: 
     """A plane of [N, groups] spread over a block's columns."""
     column = step * BLOCK_K + tl.arange(0, BLOCK_K // SPAN) * SPAN
     group = tl.minimum(column // (columns // groups), groups - 1)
-    found = tl.load(plane + row[:, None] * groups + group[None, :]).to(tl.float32)
-    spread = tl.broadcast_to(found[:, :, None], (row.shape[0], BLOCK_K // SPAN, SPAN))
+    found = tl.load(plane + row[:, None] * groups + group[None, :])
+    if plane.dtype.element_ty == tl.uint8:
+        found = _values(found, _E4M3)
+    spread = tl.broadcast_to(found.to(tl.float32)[:, :, None], (row.shape[0], BLOCK_K // SPAN, SPAN))
     return tl.reshape(spread, (row.shape[0], BLOCK_K))
 
 
 @triton.jit
 def decoded_tile(
-    codes, scales, zeros, row, step, columns, units, groups,
+    codes, scales, zeros, outers, levels, row, step, columns, units, groups,
     BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Block `step` of each row in fp32. Rows must exist; columns past the end are finite but meaningless."""
-    weight = _values(_codes(codes, row, step, units, BITS, UNIT, BLOCK_K), NUMBER)
-    weight *= _per_column(scales, row, step, columns, groups, SPAN, BLOCK_K)
+    code = _codes(codes, row, step, units, BITS, UNIT, BLOCK_K)
+    weight = tl.load(levels + code.to(tl.int32)) if levels is not None and BITS <= 4 else _values(code, NUMBER)
+    scale = _per_column(scales, row, step, columns, groups, SPAN, BLOCK_K)
+    if outers is not None:  # clamping first also keeps the product from being fused with the addition that rounds it
+        _, weight = round_codes(tl.clamp(weight * scale, -127.0, 127.0), 0)
+        weight *= tl.load(outers + row)[:, None]
+    else:
+        weight *= scale
     if zeros is not None:
         weight += _per_column(zeros, row, step, columns, groups, SPAN, BLOCK_K)
     return weight
@@ -137,25 +146,30 @@ def _block_rows(block, count, BLOCK_N: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count", "units"])
 def decode_kernel(
-    codes, scales, zeros, out, count, columns, units, groups,
+    codes, scales, zeros, outers, levels, out, count, columns, units, groups,
     BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     steps = tl.cdiv(columns, BLOCK_K)
     row, live = _block_rows(tl.program_id(0) // steps, count, BLOCK_N)
     step = tl.program_id(0) % steps
-    weight = decoded_tile(codes, scales, zeros, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K)
+    weight = decoded_tile(
+        codes, scales, zeros, outers, levels, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K
+    )
     column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     tl.store(out + row[:, None] * columns + column, weight.to(out.dtype.element_ty), live[:, None] & (column < columns))
 
 
 @triton.jit
 def row_scale(
-    scales, zeros, row, groups, DIRECT: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, LIMIT: tl.constexpr
-):
+    scales, zeros, outers, row, groups,
+    DIRECT: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, LIMIT: tl.constexpr,
+):  # fmt: skip
     """Codes take values from LOW to HIGH, which bounds a row without reading it."""
     if DIRECT:
         scale = tl.load(scales + row).to(tl.float32)
+    elif outers is not None:
+        scale = scale_for(magnitude(127 * tl.load(outers + row)), LIMIT)
     else:
         largest = tl.zeros((row.shape[0], 32), tl.int32)
         for start in range(0, groups, 32):
@@ -172,7 +186,7 @@ def row_scale(
 
 @triton.jit
 def rescaled_tile(
-    codes, scales, zeros, scale, row, step, columns, units, groups,
+    codes, scales, zeros, outers, levels, scale, row, step, columns, units, groups,
     BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr,
     DIRECT: tl.constexpr, LOWEST: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -180,27 +194,52 @@ def rescaled_tile(
     if DIRECT:
         code = (_codes(codes, row, step, units, BITS, UNIT, BLOCK_K).to(tl.int32) - (1 << (BITS - 1))).to(tl.uint8)
     else:
-        tile = decoded_tile(codes, scales, zeros, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K)
+        tile = decoded_tile(
+            codes, scales, zeros, outers, levels, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K
+        )
         code, _ = round_codes(tile * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)[:, None], LOWEST)
     return code
 
 
 @triton.jit(do_not_specialize=["count", "units"])
 def row_scaled_kernel(
-    codes, scales, zeros, out, out_scales, out_zeros, count, columns, units, groups,
+    codes, scales, zeros, outers, levels, out, out_scales, out_zeros, count, columns, units, groups,
     BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr, DIRECT: tl.constexpr,
-    LOW: tl.constexpr, HIGH: tl.constexpr, LIMIT: tl.constexpr, LOWEST: tl.constexpr,
+    LOW: tl.constexpr, HIGH: tl.constexpr, LIMIT: tl.constexpr, LOWEST: tl.constexpr, PEAKS: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """`Backend.row_scaled`."""
     row, live = _block_rows(tl.program_id(0), count, BLOCK_N)
-    scale = row_scale(scales, zeros, row, groups, DIRECT, LOW, HIGH, LIMIT)
+    if PEAKS:  # columns past the end read as code 0
+        largest = tl.zeros((BLOCK_N, BLOCK_K), tl.int32)
+        for step in range(tl.cdiv(columns, BLOCK_K)):
+            tile = decoded_tile(
+                codes,
+                scales,
+                zeros,
+                outers,
+                levels,
+                row,
+                step,
+                columns,
+                units,
+                groups,
+                BITS,
+                UNIT,
+                SPAN,
+                NUMBER,
+                BLOCK_K,
+            )
+            largest = tl.maximum(largest, magnitude(tile))
+        scale = scale_for(tl.max(largest, 1), LIMIT)
+    else:
+        scale = row_scale(scales, zeros, outers, row, groups, DIRECT, LOW, HIGH, LIMIT)
     tl.store(out_scales + row, scale, live)
     if out_zeros is not None:
         tl.store(out_zeros + row, tl.load(zeros + row).to(tl.float32) + scale * (1 << (BITS - 1)), live)
     for step in range(tl.cdiv(columns, BLOCK_K)):
         code = rescaled_tile(
-            codes, scales, zeros, scale, row, step, columns, units, groups,
+            codes, scales, zeros, outers, levels, scale, row, step, columns, units, groups,
             BITS, UNIT, SPAN, NUMBER, DIRECT, LOWEST, BLOCK_K,
         )  # fmt: skip
         column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
@@ -230,10 +269,8 @@ def decoder(like: Matrix, dtype: torch.dtype) -> Callable[[Matrix], torch.Tensor
 def unpacker(like: Matrix, dtype: torch.dtype) -> Callable[[Matrix], RowScaled]:
     """The same for `row_scaled`. Not for signed 8-bit codes that are direct: a matmul reads those where they are."""
     blocks, how, columns = _blocks(like), rescaling(like.encoding, like.groups, dtype), like.columns
-    launch, zeros = (
-        Launch(row_scaled_kernel, {3: torch.uint8}, **blocks, **how),
-        how["DIRECT"] and like.zero is not None,
-    )
+    launch = Launch(row_scaled_kernel, {5: torch.uint8}, **blocks, **how, PEAKS=by_peaks(like.encoding, dtype))
+    zeros = how["DIRECT"] and like.zero is not None
 
     def unpack(matrix: Matrix) -> RowScaled:
         codes, scale, zero = new_rows(matrix.codes, matrix.rows, columns, dtype, zeros)

@@ -8,13 +8,11 @@ import math
 
 from ...errors import QuenchError
 from ...kernels.algorithms import TABLE
-from ...kernels.floats import E2M1, E4M3
+from ...kernels.formats import CODED_SCALES, FORMATS
 from ...kernels.spec import Spec
 from ..formats import make_spec
 
 ALGORITHMS = ("none", *TABLE)
-
-_SMALLEST_BLOCK = 16  # columns
 
 
 def algorithm_name(name: object) -> str:
@@ -53,14 +51,15 @@ def algorithm_spec(
     """
     algorithm = TABLE[name]
     if obstacle := _obstacle(name, shape, kind, calibrated):
-        dtype = "uint4" if algorithm.dtype == E2M1 else algorithm.dtype
+        dtype = algorithm.fallback or algorithm.dtype
         return make_spec(shape, kind, dtype, group_size, svd_rank, hadamard), f"{obstacle}, so it is plain {dtype}"
     group = group_size if algorithm.smoothing == "awq" and group_size else algorithm.group
     spec = make_spec(shape, kind, algorithm.dtype, group, svd_rank, hadamard)
     spec = dataclasses.replace(spec, algorithm=name, smooth=bool(algorithm.smoothing))
-    if name == "FP8_BLOCK_SCALES":  # where the last block is narrower, each scale is stored several times
-        return dataclasses.replace(spec, group=_block_width(shape[1], group), block=group), None
-    return dataclasses.replace(spec, scale_dtype=E4M3) if name == "NVFP4" else spec, None
+    if algorithm.block > 1:  # where the last block is narrower, each scale is stored several times
+        return dataclasses.replace(spec, group=_block_width(shape[1], group), block=algorithm.block), None
+    coded = algorithm.scale_dtype in CODED_SCALES
+    return dataclasses.replace(spec, scale_dtype=algorithm.scale_dtype) if coded else spec, None
 
 
 def algorithm_activations(spec: Spec, matmul: str) -> str:
@@ -73,7 +72,8 @@ def algorithm_activations(spec: Spec, matmul: str) -> str:
         return "float"
     if spec.kind == "linear":
         return matmul
-    return "int8" if matmul == "int8" or (matmul == "auto" and "int8" in TABLE[spec.algorithm].activations) else "float"
+    own = FORMATS[spec.algorithm].activations or ()
+    return "int8" if matmul == "int8" or (matmul == "auto" and "int8" in own) else "float"
 
 
 def _block_width(columns: int, size: int) -> int:
@@ -86,9 +86,9 @@ def _obstacle(name: str, shape: tuple[int, ...], kind: str, calibrated: bool) ->
         return f"{name} is not defined for transposed convolutions"
     if algorithm.smoothing and not calibrated:
         return f"{name} needs statistics, and this layer did not run during calibration"
-    if name == "FP8_BLOCK_SCALES" and kind != "linear":
+    if algorithm.block > 1 and kind != "linear":
         return f"{name} is not defined for convolutions"
-    ragged = name == "NVFP4" or (name == "FP8_BLOCK_SCALES" and shape[1] > algorithm.group)
-    if ragged and shape[1] % _SMALLEST_BLOCK:
-        return f"{name} needs a multiple of {_SMALLEST_BLOCK} input channels"
+    one_block = algorithm.block > 1 and shape[1] <= algorithm.group
+    if shape[1] % algorithm.multiple and not one_block:
+        return f"{name} needs a multiple of {algorithm.multiple} input channels"
     return None

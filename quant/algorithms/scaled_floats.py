@@ -1,4 +1,4 @@
-"""FP8, FP8_BLOCK_SCALES and NVFP4: float codes whose scales follow a published rule, with no search."""
+"""The formats of float codes whose scales follow a published rule, with no search."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from ...kernels import floats
-from ...kernels.algorithms import TABLE
 from ...kernels.encodings import encoding
+from ...kernels.formats import FORMATS
 from ...kernels.hadamard import rotate
 from ...kernels.packing import pack
 from ...kernels.reference import Backend
@@ -60,13 +60,17 @@ def _scales(peaks: torch.Tensor, spec: Spec, previous: Segment | None) -> dict[s
     def covering(key: str, scale: torch.Tensor) -> torch.Tensor:
         return scale.contiguous() if previous is None else torch.maximum(scale, previous.planes[key].to(scale.device))
 
-    if spec.algorithm == "FP8_BLOCK_SCALES":
-        repeats = max(1, TABLE[spec.algorithm].group // spec.group) if previous is None else 1
+    form = FORMATS[spec.algorithm]
+    if form.block > 1:
+        repeats = max(1, form.group // spec.group) if previous is None else 1
         blocks = F.max_pool2d(peaks[None], (spec.block, repeats), ceil_mode=True)[0]
         blocks = blocks.repeat_interleave(repeats, 1)[:, : peaks.shape[1]]
         return {"scale": covering("scale", blocks / floats.largest(spec.dtype))}
+    if form.scale_dtype == floats.E8M0:  # the next power of two
+        exponents = ((peaks / floats.largest(spec.dtype)).view(torch.int32) + (2**23 - 1)) >> 23
+        return {"scale": covering("scale", exponents.clamp_(1, 254).to(torch.uint8))}
     peak = peaks.amax().expand(len(peaks), 1) if previous is None else peaks.amax(1, keepdim=True)
-    if spec.algorithm == "FP8":
+    if "outer" not in spec.planes:
         return {"scale": covering("scale", peak.expand_as(peaks) / floats.largest(spec.dtype))}
     outer = covering("outer", floats.nvfp4_outer(peak))
     return {"scale": floats.nvfp4_scales(peaks, outer), "outer": outer}

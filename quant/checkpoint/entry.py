@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ...errors import QuenchError
+from ...kernels.encodings import encoding, value_table
+from ...kernels.floats import E4M3, E8M0
 from ...kernels.spec import Segment, Spec
 from ..packed import PackedWeight
 from .tensorfile import AGAIN, Stored, total_bytes
@@ -17,6 +19,15 @@ from .tensorfile import AGAIN, Stored, total_bytes
 Value = torch.Tensor | PackedWeight
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_CPU = torch.device("cpu")
+_PARTS = {
+    **dict.fromkeys(("scale", "outer"), "scales"),
+    **dict.fromkeys(("zero", "outer_zero"), "zero points"),
+    **dict.fromkeys(("up", "down"), "low-rank factors"),
+    "smooth": "smoothing factors",
+    "levels": "levels",
+}
 
 
 class Hint(NamedTuple):
@@ -88,23 +99,24 @@ def model_dtype(tensors: Iterable[Stored]) -> torch.dtype:
     return sizes.most_common(1)[0][0] if sizes else torch.float32
 
 
-def _finite(plane: torch.Tensor) -> bool:
-    if plane.dtype == torch.uint8:  # e4m3
-        return bool((plane & 127).max() < 127)
-    return all(extreme.isfinite() for extreme in torch.aminmax(plane))
+def _finite(plane: torch.Tensor, coded: str) -> bool:
+    if plane.dtype != torch.uint8:
+        return all(extreme.isfinite() for extreme in torch.aminmax(plane))
+    return bool((plane & 127).max() < 127) if coded == E4M3 else coded != E8M0 or bool(plane.max() < 255)
 
 
-def check_finite(planes: Mapping[str, torch.Tensor], what: str) -> None:
+def check_finite(planes: Mapping[str, torch.Tensor], what: str, scale_dtype: str = E4M3) -> None:
+    """`scale_dtype` says what scales mean that are bytes."""
     for name, plane in planes.items():
-        if name != "codes" and not _finite(plane):
-            part = {"scale": "scales", "outer": "scales", "zero": "zero points", "smooth": "smoothing factors"}.get(
-                name, "low-rank factors"
-            )
-            raise QuenchError(f"{what} has NaN or infinite {part}, which would give a black image. {AGAIN}")
+        if name != "codes" and not _finite(plane, scale_dtype):
+            raise QuenchError(f"{what} has NaN or infinite {_PARTS[name]}, which would give a black image. {AGAIN}")
 
 
 def checked_weight(segments: Iterable[Segment], what: str) -> PackedWeight:
     weight = PackedWeight(tuple(segments))
-    for segment in weight.segments:
-        check_finite(segment.planes, what)
+    for spec, planes in weight.segments:
+        check_finite(planes, what, spec.scale_dtype)
+        kind = encoding(spec.dtype)
+        if "levels" in planes and not kind.looks_up and not planes["levels"].equal(value_table(kind.name, _CPU)):
+            raise QuenchError(f"{what} has uneven levels, which {kind.name} cannot have. {AGAIN}")
     return weight

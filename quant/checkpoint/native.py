@@ -14,17 +14,17 @@ from typing import Any
 import torch
 
 from ...errors import QuenchError
-from ...kernels.algorithms import TABLE
 from ...kernels.encodings import encoding
 from ...kernels.floats import E4M3
-from ...kernels.spec import Segment, Spec, logical_shape
+from ...kernels.formats import CODED_SCALES, FORMATS
+from ...kernels.spec import Segment, Spec, format_of, logical_shape
 from ..packed import PackedWeight
 from .atomic import new_file
 from .entry import FLOAT_DTYPES, Contents, Entry, Hint, Item, Value, checked_weight, plain_items
 from .locate import Located, absolute
 from .tensorfile import AGAIN, Shapes, Stored, checked_shape, dtype_name, parse_object, total_bytes, write_tensors
 
-FORMAT_VERSION = 2  # the newest. A file that uses nothing new is written as format 1, which older releases read
+FORMAT_VERSION = 3  # the newest. A file gets the oldest format that can hold it, which older releases read
 MAX_HADAMARD = 8192  # its matrix takes 256 MB
 
 _PREFIX = "quench."
@@ -36,6 +36,7 @@ _FIELDS = {
     "scale_dtype": str, "factor_dtype": str,
 }  # fmt: skip
 _SINCE_2: dict[str, Any] = {"smooth": False, "block": 1, "algorithm": ""}  # left out where they have these values
+_ALGORITHMS_OF_2 = tuple(FORMATS)[:6]
 _PLANE = re.compile(r".*weight\.\d+\.codes")
 
 Progress = Callable[[int, int], None]
@@ -74,8 +75,7 @@ def save_checkpoint(
     header = {"format": "pt"} | {k: v for k, v in (metadata or {}).items() if not k.startswith(_PREFIX)}
     if not all(isinstance(value, str) for value in header.values()):
         raise QuenchError(f"{target} cannot be written: metadata values must be text.")
-    newer = any(_SINCE_2.keys() & segment for record in records.values() for segment in record["segments"])
-    header[_VERSION] = "2" if newer else "1"
+    header[_VERSION] = str(max((_version(spec) for entry in entries.values() for spec in entry.specs), default=1))
     for name, part in {"weights": records, "settings": settings, "config": config}.items():
         try:
             header[_PREFIX + name] = json.dumps(dict(part or {}), separators=(",", ":"))
@@ -159,6 +159,15 @@ def _shapes(key: str, entry: Entry) -> Shapes:
     return {f"{key}.{n}.{name}": plane for n, spec in enumerate(entry.specs) for name, plane in spec.planes.items()}
 
 
+def _version(spec: Spec) -> int:
+    """The first format that can hold it."""
+    if spec.algorithm:
+        return 2 if spec.algorithm in _ALGORITHMS_OF_2 else 3
+    if spec.scale_dtype in CODED_SCALES or encoding(spec.dtype).kind == "grid":
+        return 3
+    return 2 if spec.smooth else 1
+
+
 def _record(entry: Entry) -> dict[str, Any]:
     segments = [
         {name: kind(getattr(spec, name)) for name, kind in _FIELDS.items()}
@@ -194,7 +203,7 @@ def _spec(record: Any, what: str, version: int) -> Spec:
         encoding(spec.dtype[:64])
     except KeyError:
         raise QuenchError(f"{what} has the unknown type {spec.dtype!r:.64}. Update Quench.") from None
-    if spec.algorithm and spec.algorithm not in TABLE:
+    if spec.algorithm and (spec.algorithm not in FORMATS or FORMATS[spec.algorithm].activations is None):
         raise QuenchError(f"{what} has the unknown algorithm {spec.algorithm!r:.64}. Update Quench.")
     dims = {"linear": (2,), "conv": (3, 4, 5), "conv_transpose": (3, 4, 5)}.get(spec.kind, ())
     if len(spec.shape) not in dims or 0 in spec.shape:
@@ -206,20 +215,32 @@ def _spec(record: Any, what: str, version: int) -> Spec:
         "hadamard": not block
         or (2 <= block <= MAX_HADAMARD and block.bit_count() == 1 and math.prod(spec.shape[1:]) % block == 0),
         "rank": spec.rank >= 0,
-        "scale_dtype": spec.scale_dtype == E4M3 if spec.algorithm == "NVFP4" else spec.scale_dtype in _FLOATS,
+        "scale_dtype": spec.group > 0 and _has_its_scales(spec),
         "factor_dtype": spec.factor_dtype in _FLOATS,
         "smooth": not spec.smooth or spec.kind != "conv_transpose",
-        "block": spec.block == 1 or (spec.algorithm == "FP8_BLOCK_SCALES" and spec.block == 128),
+        "block": spec.block == 1 or (spec.algorithm and spec.block == FORMATS[spec.algorithm].block),
         "algorithm": not spec.algorithm or _follows_algorithm(spec),
     }
     for name, fits in valid.items():
         if not fits:
             raise QuenchError(f"{what} of shape {spec.shape} cannot have the {name} {record[name]!r:.40}. {AGAIN}")
+    if _version(spec) > version:
+        raise QuenchError(f"{what} has a segment that format {version} does not have, {record!r:.200}. {AGAIN}")
     return spec
 
 
+def _has_its_scales(spec: Spec) -> bool:
+    """Coded scales come only as a named format has them."""
+    form, columns = format_of(spec), spec.matrix_shape[1]
+    if encoding(spec.dtype).kind == "grid":
+        return spec.kind == "linear" and spec.scale_dtype in ("float32", E4M3)
+    if form is None or form.scale_dtype not in CODED_SCALES:
+        return spec.scale_dtype in _FLOATS
+    return spec.scale_dtype == form.scale_dtype and columns % (spec.outer_group or 1) == 0
+
+
 def _follows_algorithm(spec: Spec) -> bool:
-    algorithm = TABLE[spec.algorithm]
-    scales = spec.scale_dtype in ("float32", E4M3) or bool(algorithm.smoothing)
-    scales = scales and (spec.algorithm != "NVFP4" or spec.group == algorithm.group)
-    return spec.dtype == algorithm.dtype and spec.kind != "conv_transpose" and scales
+    form = FORMATS[spec.algorithm]
+    scales = spec.scale_dtype == form.scale_dtype or bool(form.smoothing)
+    scales = scales and (form.scale_dtype not in CODED_SCALES or spec.group == form.group)
+    return spec.dtype == form.dtype and spec.kind != "conv_transpose" and scales

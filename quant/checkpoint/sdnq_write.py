@@ -36,6 +36,8 @@ def sdnq_refusal(name: str, spec: Spec, config: Mapping[str, Any]) -> str | None
     """Why sdnq could not read a layer, or might not."""
     if spec.algorithm or spec.smooth:
         return f"the SDNQ format cannot hold {spec.algorithm or 'smoothing'}"
+    if spec.outer_group:
+        return f"the SDNQ format cannot hold {spec.dtype} with its two levels of scales"
     block = code_type(spec.dtype).block
     if math.prod(spec.shape) % block:
         return f"sdnq packs {spec.dtype} in blocks of {block} weights"

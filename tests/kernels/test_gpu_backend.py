@@ -361,3 +361,13 @@ def test_auto_times_int8_against_fp8_for_fp8_weights(monkeypatch, int8_seconds, 
     assert activations == expected and (reason == "int8 ran at 2.00x the speed of fp8 on this card") == (
         expected == "int8"
     )
+
+
+@pytest.mark.parametrize("scales", [torch.uint8, torch.float32])
+def test_comfy_kitchens_w4a8_layer_passes_the_check(scales):
+    """Its eager back end stands in for the card's."""
+    pytest.importorskip("comfy_kitchen")
+    backend = without_triton("sm_86")
+    layer = Layer("int8_whole", encoding("w4a8"), 48, 512, 32, scales, torch.bfloat16, True, hadamard=256)
+    trial, (apply,) = trials.for_layer(backend, layer), kitchen.GridLayer(backend).prepare(layer).values()
+    assert trial.agrees((apply(*trial.arguments),))

@@ -6,7 +6,9 @@ import re
 import pytest
 import torch
 
+from comfyui_quench.kernels.formats import FORMATS
 from comfyui_quench.kernels.reference import Geometry, LowRank, Rows
+from comfyui_quench.kernels.spec import Segment, Spec
 from comfyui_quench.quant.formats import WEIGHT_TYPES
 from support.gpu import matmul_candidates, needs_triton
 from support.gpu_targets import TARGETS, EveryCandidate, assert_fit, compiling, empty, empty_matrix
@@ -96,6 +98,21 @@ def test_matmuls_that_unpack_four_bits_on_their_way(arch):
     assert_fit(built, arch)
     assert {one.name for one in built} == {"packed_matmul_kernel", "weight_only_kernel"}
     assert all(re.search(int8_instruction(arch), one.code) for one in named(built, "packed_matmul"))
+
+
+@pytest.mark.parametrize("arch", WITH_MATRIX_CORES)
+@pytest.mark.parametrize("name", ["w4a8", pytest.param("w6a8", marks=slow)])
+def test_grids(arch, name):
+    spec = Spec.of(FORMATS[name], (WIDTH, WIDTH))
+    matrix = Segment(spec, {key: empty(*size, dtype=dtype) for key, (size, dtype) in spec.planes.items()}).matrix
+    with compiling(arch) as (backend, built):
+        backend.tuner = EveryCandidate("int8_triton_packed", "weight_only_triton", "row_scaled", "decode")
+        backend.matmul(rows_of(4096, WIDTH, torch.int8), matrix, empty(WIDTH), None, torch.bfloat16)
+        for count in (1, 4096):
+            backend.float_matmul(empty(count, WIDTH), matrix, empty(WIDTH), None)
+        backend.row_scaled(matrix, torch.int8)
+    assert_fit(built, arch)
+    assert {one.name for one in built} >= {"weight_only_kernel", "decode_kernel", "row_scaled_kernel"}
 
 
 def unpack_every_way(backend, name, dtype=torch.bfloat16, shape=(WIDTH, WIDTH)):

@@ -8,13 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comfyui_quench import QuenchError
-from comfyui_quench.parallel.shards import Slice, check_groups, cut_weight
+from comfyui_quench.kernels.spec import dump_specs
+from comfyui_quench.parallel.shards import Slice, check_groups, cut_weight, in_one_buffer, part_of
 from comfyui_quench.parallel.sizes import Sizes
 from comfyui_quench.parallel.tokens import Tokens
 from comfyui_quench.quant.fit import fit
 from comfyui_quench.quant.formats import make_spec
+from comfyui_quench.quant.layers import Kernel
 from comfyui_quench.quant.packed import PackedWeight
 from support import error
+from support.formats import random_weight
 
 
 @given(st.lists(st.integers(0, 20), min_size=1, max_size=3), st.integers(1, 8))
@@ -47,6 +50,22 @@ def test_a_rank_gets_exactly_its_ranges_of_a_packed_weight(dtype, options, dim):
     own = cut_weight(weight, cut)
     assert error(own.decode(), cut.of(weight.decode())) < 1e-6
     assert own.nbytes < 0.6 * weight.nbytes
+
+
+@pytest.mark.parametrize("name", ["int8", "w4a8", "Q4_K", "MXFP8"])
+def test_ranks_that_share_a_rotation_or_a_superblock_sum_to_the_whole(name):
+    weight, x = random_weight(name, (24, 1280)), torch.randn(5, 1280)
+    up, down = torch.randn(24, 2), torch.randn(2, 1280) / 100
+    total = 0
+    for rank in range(4):
+        cut = Slice(1, [range(80 * rank, 80 * rank + 80), range(320 + 240 * rank, 560 + 240 * rank)], None)
+        check_groups("linear2", weight.specs, cut, 4)
+        own = cut_weight(weight, cut)
+        part = part_of(dump_specs(own.specs), None, [(up, down)], Kernel("float", ""), cut, (rank, 4), torch.float32)
+        held = in_one_buffer({"own": own})
+        part.bind(held.buffer.view(), held.places["own"])
+        total = total + part(cut.of(x))
+    assert error(total, x @ (weight.decode() + up @ down).t()) < 1e-5
 
 
 def test_a_cut_inside_a_group_is_refused():

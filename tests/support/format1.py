@@ -1,4 +1,4 @@
-"""A decoder of formats 1 and 2 in plain numpy, written from docs/file-format.md. It shares no code with Quench."""
+"""A decoder of formats 1 to 3 in plain numpy, written from docs/file-format.md. It shares no code with Quench."""
 
 import json
 import re
@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 _STORAGE = {"U8": "u1", "I64": "<i8", "F16": "<f2", "F32": "<f4", "BF16": "<u2"}
-_PLANES = ("codes", "scale", "zero", "up", "down", "outer", "smooth")
+_PLANES = ("codes", "scale", "zero", "up", "down", "outer", "smooth", "outer_zero", "levels")
 
 
 def decode_file(path):
@@ -14,7 +14,7 @@ def decode_file(path):
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start])
     metadata, tensors = header.pop("__metadata__"), {}
-    assert metadata["quench.format_version"] in ("1", "2")
+    assert metadata["quench.format_version"] in ("1", "2", "3")
     for name, record in header.items():
         first, last = record["data_offsets"]
         array = np.frombuffer(data[start + first : start + last], _STORAGE[record["dtype"]]).reshape(record["shape"])
@@ -40,15 +40,18 @@ def unpack_rows(packed, bits, columns):
     return codes[:, :columns]
 
 
-def _segment(record, codes, scale, zero, up, down, outer, smooth):
+def _segment(record, codes, scale, zero, up, down, outer, smooth, outer_zero, levels):
     name, shape, kind = record["dtype"], record["shape"], record["kind"]
     columns = shape[0] if kind == "conv_transpose" else int(np.prod(shape[1:]))
     bits = int(re.search(r"\d+", name)[0])
     codes = unpack_rows(codes, bits, columns).reshape(len(codes), -1, record["group"])
     scale = np.repeat(scale, record.get("block", 1), 0)[: len(codes)]
-    if outer is not None:
-        scale = _values(record["scale_dtype"], 8, scale.astype(np.int64)) * outer
-    if name.startswith("codebook"):
+    if scale.dtype == np.uint8:
+        scale = _scales(record["scale_dtype"], scale, codes.shape[1], outer if levels is None else None)
+        zero = None if zero is None else _scales(record["scale_dtype"], zero, codes.shape[1], outer_zero)
+    if levels is not None:
+        matrix = np.clip(np.rint(levels[codes] * scale[..., None].astype(np.float32)), -127, 127) * outer[..., None]
+    elif name.startswith("codebook"):
         matrix = np.take_along_axis(scale, codes, 2).astype(np.float64)
     else:
         matrix = _values(name, bits, codes).astype(np.float64) * scale[..., None]
@@ -71,7 +74,15 @@ def _segment(record, codes, scale, zero, up, down, outer, smooth):
     return weight.reshape(shape)
 
 
+def _scales(name, packed, groups, outer):
+    bits = int(re.search(r"\d+", name)[0])
+    values = _values(name, bits, unpack_rows(packed, bits, groups))
+    return values if outer is None else values * np.repeat(outer.astype(np.float64), groups // outer.shape[1], 1)
+
+
 def _values(name, bits, codes):
+    if name == "float8_e8m0fnu":
+        return np.where(codes > 0, 2.0 ** (codes - 127), 0)
     if name.startswith("uint"):
         return codes
     if name.startswith("int"):

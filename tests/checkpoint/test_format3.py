@@ -1,0 +1,85 @@
+"""Format 3: coded scales and grids."""
+
+import hashlib
+import json
+
+import pytest
+import torch
+
+from comfyui_quench.errors import QuenchError
+from comfyui_quench.quant.checkpoint import open_checkpoint, save_checkpoint
+from support import ROOT, error
+from support.checkpoints import join_file, split_file
+from support.format1 import decode_file
+from support.formats import CODED, random_weight
+
+FIXTURE = ROOT / "tests" / "fixtures" / "format3.safetensors"
+
+
+def zoo():
+    weights = {f"{name}.weight": random_weight(name, (2, 512)) for name in (*CODED, "FP8_E5M2")}
+    return weights | {"wide.weight": random_weight("w4a8", (2, 64), group=32, scale_dtype="float32", smooth=True)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def check_against_numpy(path):
+    checkpoint, expected = open_checkpoint(path), decode_file(path)
+    assert checkpoint.version == 3 and checkpoint.entries.keys() == expected.keys() and len(expected) >= 13
+    for key, array in expected.items():
+        assert error(checkpoint.read_dense(key), torch.from_numpy(array)) < 1e-6, key
+
+
+def test_a_new_file_decodes_as_the_docs_say_and_loses_nothing(path):
+    save_checkpoint(path, weights := zoo())
+    check_against_numpy(path)
+    for key, weight in weights.items():
+        loaded = open_checkpoint(path).read(key)
+        assert loaded.specs == weight.specs and all(map(torch.equal, loaded.planes, weight.planes))
+
+
+def test_the_lasting_fixture_still_loads():
+    assert hashlib.sha256(FIXTURE.read_bytes()).hexdigest().startswith("ff18b7f7f7b08c7d"), "never write this again"
+    check_against_numpy(FIXTURE)
+
+
+@pytest.mark.parametrize(("name", "version"), [("Q4_1", 1), ("NVFP4", 2), ("Q4_K", 3), ("w4a8", 3), ("FP8_E5M2", 3)])
+def test_a_file_gets_the_oldest_version_that_can_hold_it(path, name, version):
+    save_checkpoint(path, {"a.weight": random_weight(name, (2, 256))})
+    assert open_checkpoint(path).version == version
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("Q4_K", {"scale_dtype": "int8"}, "scale_dtype"),
+        ("Q4_K", {"shape": [2, 288]}, "scale_dtype"),
+        ("w4a8", {"scale_dtype": "uint6"}, "scale_dtype"),
+        ("MXFP8", {"group": 16}, "algorithm"),
+        ("Q8_0", {"algorithm": "Q8_0"}, "unknown algorithm"),
+    ],
+)
+def test_a_damaged_record_is_refused(path, name, changes, message):
+    save_checkpoint(path, {"a.weight": random_weight(name, (2, 256)), "b.weight": random_weight("w4a8", (2, 256))})
+    header, data = split_file(path)
+    records = json.loads(header["__metadata__"]["quench.weights"])
+    records["a.weight"]["segments"][0] |= changes
+    header["__metadata__"]["quench.weights"] = json.dumps(records)
+    join_file(path, header, data)
+    with pytest.raises(QuenchError, match=rf"a\.weight.*{message}"):
+        open_checkpoint(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "plane", "value", "message"),
+    [("MXFP8", "scale", 255, "scales"), ("Q4_K", "outer_zero", torch.nan, "zero"), ("w6a8", "levels", 9, "uneven")],
+)
+def test_damaged_planes_are_refused(path, name, plane, value, message):
+    weight = random_weight(name, (2, 256))
+    weight.segments[0].planes[plane].view(-1)[0] = value
+    save_checkpoint(path, {"a.weight": weight})
+    with pytest.raises(QuenchError, match=rf"a\.weight.*{message}"):
+        open_checkpoint(path).read("a.weight")
