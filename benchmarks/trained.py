@@ -1,5 +1,6 @@
-"""Three trained models with inputs to calibrate on, and other inputs to judge by."""
+"""Trained models with inputs to calibrate on, and other inputs to judge by."""
 
+import functools
 import importlib.metadata
 from collections.abc import Callable
 from pydoc_data.topics import topics
@@ -51,19 +52,30 @@ def vit(device):
     return Trained(network, run, layers_under(network, ("encoder.", "layers.")))
 
 
-def t5(device):
-    """The encoder, on the opening 128 tokens of the topics of Python's `help`. Every fourth topic is held out."""
-    from transformers import AutoTokenizer, T5EncoderModel
+def t5(device, name="google-t5/t5-small"):
+    from transformers import T5EncoderModel
 
-    network = T5EncoderModel.from_pretrained("google-t5/t5-small").eval().to(device)
-    tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    return _on_texts(T5EncoderModel.from_pretrained(name), name, "encoder.block.", device)
+
+
+def smollm(device, name="HuggingFaceTB/SmolLM2-135M"):
+    from transformers import AutoModel
+
+    return _on_texts(AutoModel.from_pretrained(name, use_cache=False), name, "layers.", device)
+
+
+def _on_texts(network, name, blocks, device):
+    """The opening 128 tokens of the topics of Python's `help`. Every fourth topic is held out."""
+    from transformers import AutoTokenizer
+
+    network, tokenizer = network.eval().to(device, torch.float32), AutoTokenizer.from_pretrained(name)
     texts = list(dict.fromkeys(" ".join(topics[name].split())[:1000] for name in sorted(topics)))
 
     def run(held_out):
         for text in (text for index, text in enumerate(texts) if (index % 4 == 0) == held_out):
             network(**tokenizer(text, truncation=True, max_length=128, return_tensors="pt").to(device))
 
-    return Trained(network, run, layers_under(network, "encoder.block."))
+    return Trained(network, run, layers_under(network, blocks))
 
 
 def ddpm(device):
@@ -84,3 +96,4 @@ def ddpm(device):
 
 
 MODELS = {"ViT": vit, "T5": t5, "DDPM": ddpm}
+TRANSFORMERS = {"T5": t5, "ViT": vit, "Flan-T5": functools.partial(t5, name="google/flan-t5-base"), "SmolLM2": smollm}

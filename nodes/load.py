@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from ..errors import QuenchError
 from ..kernels.dispatch import MATMULS
-from ..quant.formats import ALIASES, WEIGHT_TYPES, weight_type
+from ..quant.formats import TYPE_CHOICES, weight_type
 from ..quant.options import LORA_MODES, one_of
 from .host.files.paths import MODELS
 from .host.version import require_versions
@@ -27,7 +27,7 @@ def loader_inputs() -> list[Any]:
         ),
         choice(
             "weights_dtype",
-            ("as_saved", *WEIGHT_TYPES, *ALIASES),
+            ("as_saved", *TYPE_CHOICES),
             "as_saved keeps the file's weights exactly. A type quantizes each layer as it is read, so the float model "
             "need not fit in RAM.",
             advanced=False,

@@ -8,7 +8,7 @@ from ..errors import QuenchError
 from ..kernels.dispatch import MATMULS
 from ..quant.algorithms import ALGORITHMS
 from ..quant.fitting.rounding import EFFORTS
-from ..quant.formats import ALIASES, WEIGHT_TYPES, weight_type
+from ..quant.formats import TYPE_CHOICES, weight_type
 from ..quant.options import LORA_MODES, QuantOptions
 from .host.version import require_versions
 from .schema import choice, option, schema
@@ -18,9 +18,9 @@ def quantize_inputs() -> list[Any]:
     return [
         choice(
             "weights_dtype",
-            (*WEIGHT_TYPES, *ALIASES),
-            "How weights are stored. int8 halves the memory with almost no change to the picture; uint4 about "
-            "halves it again. Below 4 bits the picture suffers.",
+            TYPE_CHOICES,
+            "How weights are stored. int8 halves the memory with almost no change to the picture; w4a8 about "
+            "halves it again, and w6a8 lies between. Below 4 bits the picture suffers.",
             advanced=False,
         ),
         choice(
@@ -42,7 +42,12 @@ def quantize_inputs() -> list[Any]:
         option(
             io.Int, "svd_rank", 0, "Keep a low-rank term in float beside the codes. Try 32 at 4 bits.", min=0, max=1024
         ),
-        option(io.Boolean, "hadamard", False, "Rotate weights and activations before rounding, which tames outliers."),
+        option(
+            io.Boolean,
+            "hadamard",
+            True,
+            "Rotate linear layers with integer weights, which tames outliers. w4a8 and w6a8 are always rotated.",
+        ),
         option(io.Boolean, "quant_conv", True, "Quantize convolutions as well as linear layers."),
         option(
             io.String,

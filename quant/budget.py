@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..errors import QuenchError
 from ..kernels.spec import Spec
+from .formats import GRID_TYPES
 
 GB = 10**9
 TYPES = (*(f"int{bits}" for bits in range(8, 1, -1)), *(f"uint{bits}" for bits in range(8, 0, -1)))
@@ -54,7 +55,9 @@ def spend(ways: Mapping[str, Sequence[Way]], room: int) -> dict[str, Way]:
     where the bytes are clearly worth more elsewhere.
     """
     smallest = {name: min(choices, key=lambda way: way[:2]) for name, choices in ways.items()}
-    singles = [{name: _of_type(choices, dtype) for name, choices in ways.items()} for dtype in TYPES]
+    offered = {way.spec.dtype for choices in ways.values() for way in choices if way.spec}
+    types = (*TYPES, *(dtype for dtype in GRID_TYPES if dtype in offered))
+    singles = [{name: _of_type(choices, dtype) for name, choices in ways.items()} for dtype in types]
     anchor = min((plan for plan in (smallest, *singles) if sum(way.nbytes for way in plan.values()) <= room), key=_cost)
 
     def wary(name: str, way: Way) -> Way:
@@ -70,7 +73,8 @@ def _cost(plan: Mapping[str, Way]) -> float:
 
 
 def _of_type(choices: Sequence[Way], dtype: str) -> Way:
-    return min(choices, key=lambda way: (way.spec is None or way.spec.dtype != dtype, way.cost))
+    ranks = {GRID_TYPES.get(dtype): 1, dtype: 0}
+    return min(choices, key=lambda way: (ranks.get(way.spec.dtype, 2) if way.spec else 2, way.cost))
 
 
 def _improve(ways: Mapping[str, Sequence[Way]], start: Mapping[str, Way], room: int) -> dict[str, Way]:

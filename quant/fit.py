@@ -16,8 +16,9 @@ from ..kernels.spec import Segment, Spec
 from .algorithms import algorithm_spec, smoothing, uncalibrated
 from .algorithms.scaled_floats import fit_scaled_floats
 from .fitting.coded import fit_coded
+from .fitting.grid import fit_grid
 from .fitting.rounding import fit_segment
-from .formats import make_spec
+from .formats import make_spec, rotated
 from .packed import PackedWeight
 from .statistics import LayerStats
 
@@ -58,7 +59,8 @@ def refit(weight: torch.Tensor, previous: PackedWeight, seed: int | None, name: 
         first, shape = previous.specs[0], tuple(weight.shape)
         if first.algorithm in TABLE:
             return fit(weight, [algorithm_spec(first.algorithm, shape, first.kind, calibrated=False)[0]], name)
-        return fit(weight, [make_spec(shape, first.kind, first.dtype)], name)
+        spec = make_spec(shape, first.kind, first.dtype)
+        return fit(weight, [rotated(spec) if first.hadamard else spec], name)
     rng, segments = None if seed is None else torch.Generator(weight.device).manual_seed(seed), []
     for part, old in zip(weight.detach().split([s.shape[0] for s in previous.specs]), previous.segments, strict=True):
         smooth = old.planes["smooth"].to(weight.device) if old.spec.smooth else None
@@ -93,6 +95,8 @@ def _round(
     weight = weight if smooth is None else smoothing.divided(weight, smooth)
     if spec.algorithm and not FORMATS[spec.algorithm].smoothing:
         planes = fit_scaled_floats(weight, bare, name, rng, previous).planes
+    elif encoding(spec.dtype).kind == "grid":
+        planes = fit_grid(weight, bare, name, rng, previous, **search).planes
     elif spec.scale_dtype in CODED_SCALES and encoding(spec.dtype).integer:
         planes = fit_coded(weight, bare, name, rng, previous).planes
     else:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import math
 
 from ..errors import QuenchError
 from ..kernels.encodings import FP8_NAMES, encoding
+from ..kernels.formats import FORMATS
 from ..kernels.spec import Spec
 
 # Saved workflows hold these names: only ever append.
@@ -16,19 +18,25 @@ WEIGHT_TYPES = (
     *FP8_NAMES,
 )
 ALIASES = {"bool": "uint1"}
+GRID_TYPES = {
+    "w4a8": "uint4",
+    "w6a8": "uint6",
+}  # ComfyUI's layouts, and the plain type for layers that they cannot hold
+TYPE_CHOICES = (*WEIGHT_TYPES, *ALIASES, *GRID_TYPES)
 
 HADAMARD_BLOCK = 256
+CONVROT_BLOCKS = (HADAMARD_BLOCK, 64, 16)  # the rotations that ComfyUI has too
 SMALLEST_GROUP = 32  # of automatic groups: below it the scales outweigh the bit that was saved
 
 
 def weight_type(name: object, field: str = "weights_dtype") -> str:
     """The canonical name of a type as a user may write it."""
     text = str(name).strip().lower().removeprefix("torch.")
-    text = ALIASES.get(text, text)
-    if text not in WEIGHT_TYPES:
-        near = difflib.get_close_matches(text, WEIGHT_TYPES, n=1)
+    text, known = ALIASES.get(text, text), (*WEIGHT_TYPES, *GRID_TYPES)
+    if text not in known:
+        near = difflib.get_close_matches(text, known, n=1)
         hint = f" Did you mean {near[0]}?" if near else ""
-        raise QuenchError(f"{field}: unknown type {name!r}.{hint} Choose one of {', '.join(WEIGHT_TYPES)}.")
+        raise QuenchError(f"{field}: unknown type {name!r}.{hint} Choose one of {', '.join(known)}.")
     return text
 
 
@@ -41,8 +49,19 @@ def make_spec(
     hadamard: bool = False,
     matmul: bool = True,
 ) -> Spec:
-    """`matmul` says whether the weight may meet rounded activations. Nothing here depends on the device."""
+    """`matmul` says whether the weight may meet rounded activations. Nothing here depends on the device.
+
+    `hadamard` rotates any layer, by the SDNQ format's rule; the option of that name is `rotated`. A grid type is always
+    rotated, and gives way to a plain type where `grid_obstacle` says so.
+    """
     bits = encoding(dtype).bits
+    if encoding(dtype).kind == "grid":
+        if grid_obstacle(shape, kind, dtype):
+            return make_spec(shape, kind, f"uint{bits}", group_size, svd_rank, hadamard, matmul)
+        form = FORMATS[dtype]
+        usable = 0 < group_size < shape[1] and group_size % form.group == 0 and shape[1] % group_size == 0
+        group = group_size if usable else form.group
+        return rotated(Spec.of(form, tuple(shape), group=group, rank=min(svd_rank, *shape)))
     channels = shape[0] if kind == "conv_transpose" else shape[1]
     if group_size == 0 and not (bits >= 6 and matmul):  # one scale per row lets wide codes enter a matmul as they are
         group_size = max(SMALLEST_GROUP, 2 ** (bits + 1 + (kind == "linear")))
@@ -60,6 +79,30 @@ def make_spec(
         # Codes are rounded against the stored scale, so 16 bits cost narrow codes no accuracy. fp16 would underflow.
         scale_dtype="bfloat16" if bits <= 5 and group < channels else "float32",
     )
+
+
+def rotated(spec: Spec) -> Spec:
+    """With a rotation where that lowers the error and keeps the fast kernel.
+
+    A rotated convolution has no int8 kernel, float codes have the same relative error at any size, and an algorithm
+    stays as it was published.
+    """
+    if spec.kind != "linear" or spec.algorithm or not has_integer_values(spec.dtype):
+        return spec
+    return dataclasses.replace(spec, hadamard=next((size for size in CONVROT_BLOCKS if spec.shape[1] % size == 0), 0))
+
+
+def has_integer_values(dtype: str) -> bool:
+    kind = encoding(dtype)
+    return kind.integer or kind.kind == "grid"
+
+
+def grid_obstacle(shape: tuple[int, ...], kind: str, dtype: str) -> str | None:
+    """Why comfy-kitchen's layout of this grid type cannot hold a layer."""
+    if kind != "linear":
+        return f"{dtype} is not defined for convolutions"
+    unit = FORMATS[dtype].multiple
+    return f"{dtype} needs a multiple of {unit} input channels" if shape[1] % unit else None
 
 
 def _fit_group(channels: int, size: int) -> int:

@@ -56,7 +56,7 @@ class QuantOptions:
     matmul: str = "auto"
     group_size: int = 0
     svd_rank: int = 0
-    hadamard: bool = False
+    hadamard: bool = True
     quant_conv: bool = True
     skip: tuple[str, ...] = ()
     overrides: tuple[tuple[str, str], ...] = ()  # pattern and type; the first match wins

@@ -17,7 +17,7 @@ from .budget import GB, TYPES, Way, budget_bytes, held_bytes, spend
 from .fit import fit
 from .fitting.cache import remembered
 from .fitting.rounding import SEARCH_BYTES, searches
-from .formats import HADAMARD_BLOCK
+from .formats import GRID_TYPES, HADAMARD_BLOCK, has_integer_values
 from .options import QuantOptions
 from .packed import PackedWeight
 from .safeguards import OUTLIER, Remedy, balance, conv_hazard, remedy_for
@@ -146,7 +146,8 @@ class Recipe:
         total, now = self._weights.sizes()
         fixed = total - sum(now[name] for name in self.specs)
         fixed += sum(held_bytes([self.specs[name]]) for name in self.specs.keys() - set(free))
-        offered = {name: tuple(spec for dtype in TYPES if (spec := self._as_type(name, dtype))) for name in free}
+        types = (*TYPES, *(GRID_TYPES if self.options.hadamard else ()))
+        offered = {name: tuple(filter(None, dict.fromkeys(self._as_type(name, t) for t in types))) for name in free}
         least = sum(min([now[name], *(held_bytes([spec]) for spec in specs)]) for name, specs in offered.items())
         budget = budget_bytes(self.options.budget_gb, fixed + least, fixed)
         ways = {
@@ -183,7 +184,7 @@ class Recipe:
     def _meets_int8(self, name: str, spec: Spec) -> bool:
         """Whether calibration can judge the int8 activations that this layer may get, on whichever device."""
         matmul = self.options.matmul
-        int8 = matmul == "int8" or (matmul == "auto" and encoding(spec.dtype).integer)
+        int8 = matmul == "int8" or (matmul == "auto" and has_integer_values(spec.dtype))
         if not int8 or name not in self._stats or name in self.exact or spec.algorithm:
             return False
         return activations_for(name, (spec,), 1, matmul)[0] != "float"
@@ -192,6 +193,7 @@ class Recipe:
         smoothed = dataclasses.replace(spec, smooth=True)
         price = held_bytes([smoothed]) - held_bytes([spec])
         allowed = price <= self._spare and not isinstance(self._weights.stored(name, smoothed), str)
+        allowed &= not spec.hadamard  # ComfyUI's rotated formats have no smoothing
         rotated = dataclasses.replace(spec, hadamard=HADAMARD_BLOCK)
         may_rotate = not isinstance(self._weights.stored(name, rotated), str)
 

@@ -12,7 +12,7 @@ from .. import families
 from ..kernels.ops import conv_refusal
 from ..kernels.spec import Spec
 from .algorithms import algorithm_activations, algorithm_spec
-from .formats import make_spec
+from .formats import GRID_TYPES, grid_obstacle, make_spec, rotated
 from .options import QuantOptions
 from .patterns import matches
 
@@ -43,14 +43,13 @@ def select(layers: Mapping[str, LayerInfo], options: QuantOptions) -> Selection:
     for name, layer in layers.items():
         skip = next((pattern for pattern in options.skip if matches(pattern, name)), None)
         override = next((dtype for pattern, dtype in options.overrides if matches(pattern, name)), None)
-        spec, remark = (
-            spec_for(layer, override or ("int8" if options.budget_gb else options.weights_dtype), options),
-            None,
-        )
+        dtype = override or ("int8" if options.budget_gb else options.weights_dtype)
+        spec = spec_for(layer, dtype, options)
+        remark = _grid_remark(spec, dtype, options.group_size) if dtype in GRID_TYPES else None
         if override is None and algorithm != "none":
             calibrated = options.calibration is not None and name in options.calibration
-            settings = options.group_size, options.svd_rank, options.hadamard
-            spec, remark = algorithm_spec(algorithm, layer.shape, layer.kind, *settings, calibrated)
+            settings = options.group_size, options.svd_rank
+            spec, remark = algorithm_spec(algorithm, layer.shape, layer.kind, *settings, calibrated=calibrated)
         if skip is not None:
             selection.skipped[name] = f"skip: {skip}"
         elif override is None and (reason := _left_by_default(name, spec, inside, options)):
@@ -70,8 +69,17 @@ def select(layers: Mapping[str, LayerInfo], options: QuantOptions) -> Selection:
 
 
 def spec_for(layer: LayerInfo, dtype: str, options: QuantOptions) -> Spec:
-    settings = options.group_size, options.svd_rank, options.hadamard
-    return make_spec(layer.shape, layer.kind, dtype, *settings, matmul=options.matmul != "off")
+    settings = options.group_size, options.svd_rank
+    spec = make_spec(layer.shape, layer.kind, dtype, *settings, matmul=options.matmul != "off")
+    return rotated(spec) if options.hadamard else spec
+
+
+def _grid_remark(spec: Spec, dtype: str, group_size: int) -> str | None:
+    if obstacle := grid_obstacle(spec.shape, spec.kind, dtype):
+        return f"{obstacle}, so it is plain {spec.dtype}"
+    if group_size not in (0, spec.group):
+        return f"{dtype} needs groups that are a multiple of 16 and divide the row, so they have {spec.group} weights"
+    return None
 
 
 def activations_for(name: str, specs: tuple[Spec, ...], groups: int, matmul: str) -> tuple[str, str | None]:

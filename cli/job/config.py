@@ -26,6 +26,7 @@ WEIGHT_TYPES = (
     *(f"int{bits}" for bits in range(8, 1, -1)),
     *(f"uint{bits}" for bits in range(8, 0, -1)),
     *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"),
+    *("w4a8", "w6a8"),
 )
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 ATTENTION = ("VANILLA", "TRTLLM", "auto", "quench", "sage", "flash", "kitchen")

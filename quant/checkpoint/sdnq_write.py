@@ -15,7 +15,7 @@ import torch
 from ...errors import QuenchError
 from ...kernels.packing import unpack
 from ...kernels.spec import Segment, Spec
-from ..formats import HADAMARD_BLOCK
+from ..formats import GRID_TYPES, HADAMARD_BLOCK
 from ..options import QuantOptions
 from ..packed import PackedWeight
 from ..selection import activations_for
@@ -23,7 +23,7 @@ from .atomic import durable
 from .entry import Entry, Value
 from .sdnq_codes import code_type, rows_at_a_time
 from .sdnq_layout import Layout
-from .sdnq_settings import LATEST, LayerSettings, Settings
+from .sdnq_settings import LATEST, LayerSettings, Settings, hadamard_block
 from .tensorfile import Shapes, dtype_name, total_bytes, write_tensors
 
 SHARD_BYTES = 5_000_000_000
@@ -145,17 +145,26 @@ def _codes(segment: Segment, layout: Layout) -> torch.Tensor:
 
 
 def _fields(entries: Mapping[str, Entry], options: QuantOptions) -> dict[str, Any]:
+    if options.weights_dtype in GRID_TYPES and not options.budget_gb:
+        raise QuenchError(
+            f"The SDNQ format cannot hold {options.weights_dtype}. End the destination in .safetensors, or choose "
+            f"{GRID_TYPES[options.weights_dtype]}."
+        )
     specs = {key: entry.specs[0] for key, entry in entries.items() if entry.packed}
+    rotates, dtype = any(spec.hadamard for spec in specs.values()), options.weights_dtype
+    dtype = GRID_TYPES.get(dtype, dtype)
     groups = {key: spec.group if spec.group < spec.shape[1] else -1 for key, spec in specs.items()}
     group = collections.Counter(groups.values()).most_common(1)[0][0] if groups else -1
     types, exceptions = collections.defaultdict(list), collections.defaultdict[str, dict[str, int]](dict)
     for key, spec in specs.items():
-        if spec.dtype != options.weights_dtype:
+        if spec.dtype != dtype:
             types[spec.dtype].append(key)
         if groups[key] != (group if group < spec.shape[1] else -1):
             exceptions[key]["group_size"] = groups[key]
         if spec.rank != options.svd_rank:
             exceptions[key]["svd_rank"] = spec.rank
+        if rotates and spec.hadamard != hadamard_block(spec.shape[1], HADAMARD_BLOCK):
+            exceptions[key] |= {"hadamard_group_size": spec.hadamard} if spec.hadamard else {"use_hadamard": False}
     floats = [key for key, entry in entries.items() if key.endswith(".weight") and entry.shape[1:] and not entry.packed]
     if "lm_head.weight" not in entries:
         floats.append("lm_head.weight")  # where it is tied to the embedding, it is a layer but not in the file
@@ -165,16 +174,14 @@ def _fields(entries: Mapping[str, Entry], options: QuantOptions) -> dict[str, An
         for key, spec in linear.items()
         if not entries[key].matmul or activations_for(key.removesuffix(".weight"), (spec,), 1, "int8")[1]
     ]
-    if not options.hadamard and (rotated := next((key for key, spec in specs.items() if spec.hadamard), None)):
-        raise QuenchError(f"{rotated} is rotated, but the SDNQ format rotates every layer or none. Turn hadamard on.")
     return {
         "quant_method": "sdnq",
         "sdnq_version": ".".join(map(str, LATEST)),
-        "weights_dtype": options.weights_dtype,
+        "weights_dtype": dtype,
         "group_size": group,
         "use_svd": options.svd_rank > 0,
         "svd_rank": options.svd_rank or 32,
-        "use_hadamard": options.hadamard,
+        "use_hadamard": rotates,
         "hadamard_group_size": HADAMARD_BLOCK,
         "quant_conv": len(linear) < len(specs),
         "quant_embedding": False,

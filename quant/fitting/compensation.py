@@ -36,10 +36,21 @@ def compensate(matrix: torch.Tensor, spec: Spec, stats: LayerStats, choose: Choo
         power = torch.ones_like(stats.square) if spec.hadamard else stats.square
         power = (power / power.amax().clamp_min(1e-30)).to(matrix.device).repeat(matrix.shape[1] // len(power))
         scales = choose(groups, (power + _floor(power)).view(-1, size))
-    for columns, moments in _spans(spec, stats, size if late else 1, matrix.device):
+    for columns, factor in factored(spec, stats, size if late else 1, matrix.device):
+        part = matrix.index_select(1, columns).t().contiguous()
+        _sweep(part, factor, columns // size, scales, kind, size if late else _BLOCK, choose if late else None)
+        matrix.index_copy_(1, columns, part.t())
+    return scales
+
+
+def factored(
+    spec: Spec, stats: LayerStats, size: int, device: torch.device
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Columns that make up for each other, with the Cholesky factor of their moments, in groups of `size`."""
+    for columns, moments in _spans(spec, stats, size, device):
         # Columns are rounded from the last to the first. The most important go last in `order`, with their groups.
         power = moments.diagonal()
-        if late:
+        if size > 1:
             members = columns.argsort().view(-1, size)
             order = members.gather(1, power[members].argsort(stable=True))[power[members].sum(1).argsort(stable=True)]
         else:
@@ -47,10 +58,7 @@ def compensate(matrix: torch.Tensor, spec: Spec, stats: LayerStats, choose: Choo
         order = order.flatten()
         columns, factor = columns[order], _cholesky(moments[order][:, order])
         del moments, power
-        part = matrix.index_select(1, columns).t().contiguous()
-        _sweep(part, factor, columns // size, scales, kind, size if late else _BLOCK, choose if late else None)
-        matrix.index_copy_(1, columns, part.t())
-    return scales
+        yield columns, factor
 
 
 def _spans(

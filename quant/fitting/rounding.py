@@ -36,6 +36,8 @@ SEARCH_BYTES = 1 << 29
 def searches(dtype: str, effort: str) -> bool:
     """Whether scales are searched. Float codes have the same relative error at any scale, and so gain nothing."""
     kind = encoding(dtype)
+    if kind.kind == "grid":
+        return effort != "fast"
     return kind.integer and kind.bits <= {"fast": 0, "auto": 5, "best": 8}[effort]
 
 
@@ -54,9 +56,7 @@ def fit_segment(
     With `previous` nothing is fitted: its low-rank term stays, and so do its scales where they still serve. Then with
     `rng`, `weight` is a patched copy of what `previous` decodes to; without, of the float weight that it was made from.
     """
-    if effort not in EFFORTS:
-        raise QuenchError(f"fit: unknown value {effort!r}. Choose one of {', '.join(EFFORTS)}.")
-    weight = _checked(weight, spec, name, stats)
+    weight = checked(weight, spec, name, stats, effort)
     kind, dtype = encoding(spec.dtype), getattr(torch, spec.scale_dtype)
     stats = stats if previous is None and kind.kind != "codebook" else None
     search = None
@@ -83,7 +83,7 @@ def fit_segment(
         for key, factor in zip(("up", "down"), factors, strict=True):
             planes[key].copy_(factor)
         weight = torch.addmm(weight, planes["up"].float(), planes["down"].float(), alpha=-1)
-    for rows, groups in _chunks(weight, spec, 0 if spec.rank else spec.hadamard, whole=stats is not None):
+    for rows, groups in chunks(weight, spec, 0 if spec.rank else spec.hadamard, whole=stats is not None):
         dither = None
         if previous is not None:
             scales, dither = _kept(groups, previous, rows, rng, importance)
@@ -96,7 +96,10 @@ def fit_segment(
     return Segment(spec, planes)
 
 
-def _checked(weight: torch.Tensor, spec: Spec, name: str, stats: LayerStats | None) -> torch.Tensor:
+def checked(weight: torch.Tensor, spec: Spec, name: str, stats: LayerStats | None, effort: str) -> torch.Tensor:
+    """The weight as [dim 0, the rest], unless it cannot be fitted."""
+    if effort not in EFFORTS:
+        raise QuenchError(f"fit: unknown value {effort!r}. Choose one of {', '.join(EFFORTS)}.")
     weight = weight.flatten(1)
     if weight.element_size() == 1:
         weight = weight.float()
@@ -121,16 +124,16 @@ def _importance(weight: torch.Tensor, spec: Spec) -> torch.Tensor:
     return spec.to_matrix(power[None]).reshape(-1, spec.group)
 
 
-def _rows_at_once(weight: torch.Tensor) -> int:
-    return max(1, _CHUNK.get(weight.device.type, _LARGE_CHUNK) // weight[0].numel() // 16) * 16
+def _rows_at_once(weight: torch.Tensor, most: int = _LARGE_CHUNK) -> int:
+    return max(1, _CHUNK.get(weight.device.type, most) // weight[0].numel() // 16) * 16
 
 
-def _chunks(
-    weight: torch.Tensor, spec: Spec, hadamard: int, whole: bool = False
+def chunks(
+    weight: torch.Tensor, spec: Spec, hadamard: int, whole: bool = False, most: int = _LARGE_CHUNK
 ) -> Iterator[tuple[slice, torch.Tensor]]:
     """Rows of the matrix, each time as a new fp32 [N, G, g]."""
     whole = whole or spec.kind == "conv_transpose"  # its rows of codes run across dim 0
-    step = len(weight) if whole else _rows_at_once(weight)
+    step = len(weight) if whole else _rows_at_once(weight, most)
     for start in range(0, len(weight), step):
         matrix = spec.to_matrix(rotate(weight[start : start + step], hadamard))
         matrix = matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -166,7 +169,7 @@ class _Trial:
 
     def __call__(self, rest: torch.Tensor, search: bool) -> torch.Tensor:
         spec, kind, quick = self.spec, encoding(self.spec.dtype), Search(_ROUNDS["auto"], _CLIP, _LONE)
-        for rows, groups in _chunks(rest, spec, 0):
+        for rows, groups in chunks(rest, spec, 0):
             if search:
                 dtype = getattr(torch, spec.scale_dtype)
                 self.scales[rows.start] = search_scales(groups, self.importance, kind, dtype, quick)

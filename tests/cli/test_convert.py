@@ -266,7 +266,7 @@ def calibrated_blocks(folder, count=2):
 def test_a_calibration_rotates_no_single_layer_of_an_sdnq_folder(tmp_path):
     network, seen = calibrated_blocks(tmp_path / "in"), ("--calibration", tmp_path / "in.calibration")
     for target, rotated in (("out.safetensors", True), ("out", False)):
-        assert run(tmp_path / "in", tmp_path / target, *seen) == 0
+        assert run(tmp_path / "in", tmp_path / target, *seen, "--no-hadamard") == 0
         written = open_checkpoint(tmp_path / target)
         assert bool(written.entries["blocks.0.0.weight"].specs[0].hadamard) == rotated
         assert error(written.read_dense("blocks.0.0.weight"), network.blocks[0][0].weight) < 0.02

@@ -17,7 +17,7 @@ from comfyui_quench.cli.job.media import Media
 from comfyui_quench.compile.options import MODES
 from comfyui_quench.kernels.algorithms import TABLE
 from comfyui_quench.kernels.attention import BACKENDS
-from comfyui_quench.quant.formats import WEIGHT_TYPES
+from comfyui_quench.quant.formats import GRID_TYPES, WEIGHT_TYPES
 from support import ROOT
 from support.jobs import command, inputs, nobody_listening, serving
 
@@ -213,7 +213,8 @@ def test_a_folder_tells_its_family_and_starts_at_the_config(tmp_path):
 
 
 def test_the_lists_are_those_of_the_nodes():
-    assert (tuple(TABLE), WEIGHT_TYPES, MODES) == (fields.ALGORITHMS, fields.WEIGHT_TYPES, fields.COMPILE_MODES)
+    assert (tuple(TABLE), MODES) == (fields.ALGORITHMS, fields.COMPILE_MODES)
+    assert (*WEIGHT_TYPES, *GRID_TYPES) == fields.WEIGHT_TYPES
     assert tuple(name for name, algorithm in TABLE.items() if algorithm.smoothing) == fields.CALIBRATED
     assert set(fields.ATTENTION) == {*BACKENDS, "VANILLA", "TRTLLM"} - {"sdpa"}
 

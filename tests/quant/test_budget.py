@@ -10,7 +10,7 @@ from torch import nn
 
 from comfyui_quench import QuenchError, gather, quantize
 from comfyui_quench.quant.budget import TYPES, Way, budget_bytes, spend
-from comfyui_quench.quant.formats import make_spec
+from comfyui_quench.quant.formats import GRID_TYPES, make_spec
 from support import error
 
 
@@ -43,18 +43,21 @@ def network():
 
 
 @pytest.mark.filterwarnings("ignore:budget_gb")
-def test_it_fits_and_beats_every_single_type_that_fits(network):
-    x = torch.randn(64, 256)
-    singles = [quantize(network, dtype, matmul="off", fit="fast") for dtype in TYPES]
+@pytest.mark.parametrize("hadamard", [False, True])
+def test_it_fits_and_beats_every_single_type_that_fits(network, hadamard):
+    """Rotated, the layers are alike, so a single type that fills the budget may be the best plan."""
+    x, options = torch.randn(64, 256), {"matmul": "off", "fit": "fast", "hadamard": hadamard}
+    singles = [quantize(network, dtype, **options) for dtype in (*TYPES, *(GRID_TYPES if hadamard else ()))]
     for budget in (37_000, 41_000, 52_000, 64_000, 80_000, 150_000):
-        result = quantize(network, budget_gb=budget / 1e9, matmul="off", fit="fast")
+        result = quantize(network, budget_gb=budget / 1e9, **options)
         best = min(error(one(x), network(x)) for one in singles if size(one) <= budget)
-        assert size(result) <= budget and error(result(x), network(x)) < best
+        found = error(result(x), network(x))
+        assert size(result) <= budget and (found <= best if hadamard else found < best)
 
 
 def test_the_sensitive_layer_gets_the_spare_bytes(network):
     room = size(quantize(network, "uint4", fit="fast")) + 2200
-    chosen = types(quantize(network, budget_gb=room / 1e9, fit="fast"))
+    chosen = types(quantize(network, budget_gb=room / 1e9, fit="fast", hadamard=False))
     assert bits(chosen.pop("spiky")) > max(map(bits, chosen.values()))
 
 
@@ -65,7 +68,7 @@ def test_calibration_favours_the_layer_that_sees_more_tokens(network, busy):
         network(torch.randn(32, 256))
         network[busy](torch.randn(1024, 256))
     room = size(quantize(network, "uint4", fit="fast")) + 2200
-    chosen = types(quantize(network, budget_gb=room / 1e9, fit="fast", calibration=calibration))
+    chosen = types(quantize(network, budget_gb=room / 1e9, fit="fast", hadamard=False, calibration=calibration))
     assert bits(chosen[busy]) == 5 and sum(map(bits, chosen.values())) <= 18
 
 

@@ -82,7 +82,8 @@ def test_a_gpu_follows_an_algorithm_as_well_as_a_cpu(name):
 def test_the_budget_and_the_safeguards_choose_alike_wherever_the_weights_are(options, device):
     network, calibration, x = calibrated()
     here, there = (
-        quantize(copy.deepcopy(network).to(at), calibration=calibration, **options) for at in ("cpu", device)
+        quantize(copy.deepcopy(network).to(at), calibration=calibration, hadamard=False, **options)
+        for at in ("cpu", device)
     )
     for index in (0, 2):
         for field in ("quench_specs", "quench_remark", "quench_exact"):

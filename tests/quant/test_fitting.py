@@ -195,7 +195,7 @@ def test_wrong_statistics_and_efforts_are_refused():
 @pytest.mark.parametrize("dtype", ["int7", "int4", "int2"])
 def test_the_kernels_take_negative_scales_and_the_lowest_code(dtype, group_size, matmul):
     layer, x = nn.Linear(256, 64, bias=False), torch.randn(40, 256)
-    fitted = quantize(layer, dtype, fit="best", matmul=matmul, group_size=group_size)
+    fitted = quantize(layer, dtype, fit="best", matmul=matmul, group_size=group_size, hadamard=False)
     weight = packed(layer.weight, dtype, "best", group_size=group_size)
     assert (weight.segments[0].planes["scale"] < 0).any()
     for rows in (x, x[:1]):

@@ -92,10 +92,10 @@ def test_calibration_finds_the_remedy(fault, remark):
     layer.weight[:, : 3 if fault == "channels" else 100] *= 0.2
     with gather(layer) as calibration:
         layer(inputs(fault, 512))
-    model = quantize(layer, matmul="int8", calibration=calibration)
+    model = quantize(layer, matmul="int8", hadamard=False, calibration=calibration)
     out, trace = ran(model, x)
     assert trace[""][0].startswith("int8") and (remark in model.quench_remark if remark else not model.quench_remark)
-    assert not fault or error(out, layer(x)) < error(quantize(layer, matmul="int8")(x), layer(x)) / 2
+    assert not fault or error(out, layer(x)) < error(quantize(layer, matmul="int8", hadamard=False)(x), layer(x)) / 2
     assert not quantize(layer, matmul="off", calibration=calibration).quench_remark
 
 
