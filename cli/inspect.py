@@ -48,7 +48,7 @@ def type_table(entries: Collection[Entry]) -> str:
 def _format(source: Checkpoint) -> str:
     if source.format == "sdnq":
         return f"SDNQ {source.settings.get('sdnq_version') or '(no version)'}"
-    return {"quench": f"Quench format {source.version}", "comfy_fp8": "ComfyUI scaled fp8"}.get(source.format, "float")
+    return {"quench": f"Quench format {source.version}", "comfy": "ComfyUI"}.get(source.format, "float")
 
 
 def _type(entry: Entry) -> str:

@@ -29,7 +29,7 @@ class Checkpoint:
     path: the file, or the folder of the shards
     files: every file that holds its tensors
     component, components: which part of a pipeline this is, and all of them; None and () for anything else
-    format: `float`, `sdnq`, `comfy_fp8` or `quench`
+    format: `float`, `sdnq`, `comfy` or `quench`
     version: that of the `quench` format, else 0
     config: the model's config.json without its quantization_config, or {}
     metadata: the header's entries, other than those that describe the quantization
@@ -38,11 +38,11 @@ class Checkpoint:
     entries: an Entry for each key, with scales, zero points and factors folded into `x.weight`
     """
 
-    def __init__(self, found: Located, sdnq_version: str | None, hints: Mapping[str, Hint]) -> None:
+    def __init__(self, found: Located, sdnq_version: str | None, hints: Mapping[str, Hint], strict: bool = True) -> None:
         hints = {key: Hint(kind, tuple(shape)) for key, (kind, shape) in hints.items()}
         if unknown := [hint.kind for hint in hints.values() if hint.kind not in _KINDS]:
             raise QuenchError(f"hints: unknown kind {unknown[0]!r}. Choose one of {', '.join(_KINDS)}.")
-        contents = _contents(found, sdnq_version, hints)
+        contents, self._strict = _contents(found, sdnq_version, hints, strict), strict
         self._found, self._version, self._hints, self._items = found, sdnq_version, hints, contents.items
         self.path, self.files = found.path, found.files
         self.component, self.components = found.component, found.components
@@ -54,7 +54,7 @@ class Checkpoint:
 
     def with_hints(self, hints: Mapping[str, Hint]) -> Checkpoint:
         """The same checkpoint, once its architecture is known. Hints for other than quantized weights are ignored."""
-        return Checkpoint(self._found, self._version, {**self._hints, **hints})
+        return Checkpoint(self._found, self._version, {**self._hints, **hints}, self._strict)
 
     def read(self, key: str) -> Value:
         """A new CPU tensor, or a PackedWeight if the entry has specs. Nothing stays mapped."""
@@ -80,21 +80,23 @@ def open_checkpoint(
     *,
     variant: str | None = None,
     hints: Mapping[str, Hint] | None = None,
+    strict: bool = True,
 ) -> Checkpoint:
     """Read and check the headers and configs of a pipeline folder, a model folder, an index or a safetensors file.
 
     `component` chooses within a pipeline (by default its transformer or unet) and is ignored for other paths.
     `variant`, such as `fp16`, is needed only where a folder has several. `sdnq_version` overrides the config's.
+    Unless `strict`, a layer in an unknown format is refused only when it is read.
     """
-    return Checkpoint(locate(path, component, variant), sdnq_version, hints or {})
+    return Checkpoint(locate(path, component, variant), sdnq_version, hints or {}, strict)
 
 
-def _contents(found: Located, sdnq_version: str | None, hints: Mapping[str, Hint]) -> Contents:
+def _contents(found: Located, sdnq_version: str | None, hints: Mapping[str, Hint], strict: bool) -> Contents:
     if is_native(found):
         return read_native(found, hints)
     config = found.json("config.json") or {}
     settings = find_settings(found, config, sdnq_version)
-    return read_floats(found, config) if settings is None else read_sdnq(found, config, settings, hints)
+    return read_floats(found, config, hints, strict) if settings is None else read_sdnq(found, config, settings, hints)
 
 
 def _trim_heap() -> None:

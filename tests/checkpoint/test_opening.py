@@ -279,10 +279,9 @@ def test_comfy_scaled_fp8(tmp_path, style):
 @pytest.mark.parametrize(
     ("dtype", "extras", "cause"),
     [
-        (torch.uint8, {"fc.comfy_quant": note(format="nvfp4"), "fc.weight_scale": torch.ones(4, 1)}, "'nvfp4'"),
+        (torch.uint8, {"fc.comfy_quant": note(format="nvfp4"), "fc.weight_scale": torch.ones(4, 1)}, "is nvfp4"),
         (torch.int8, {"fc.weight_scale": torch.ones(())}, "int8 codes"),
-        (torch.float8_e4m3fn, {"fc.comfy_quant": note(format="float8_e4m3fn")}, "lacks its weight_scale"),
-        (torch.float8_e4m3fn, {"fc.weight_scale": torch.ones(4, 2)}, "not one per row"),
+        (torch.float8_e4m3fn, {"fc.weight_scale": torch.ones(4, 2)}, "weight_scale cannot be"),
         (torch.float8_e4m3fn, {"fc.weight_scale_inv": torch.ones(1, 1)}, "fc.weight_scale_inv"),
         (torch.uint8, {}, "uint8 codes but no scale"),
     ],
