@@ -45,12 +45,13 @@ class Model:
     size: int  # bytes, as it comes
     sizes: Mapping[str, int]  # bytes in each of TYPES; empty if Quench can read none of its layers
     bits: float = 16  # for each weight of those layers, as it comes, with the scales
-    packed: bool = False  # by Quench, when it was loaded or saved
+    packed: bool = False  # in codes that Quench's kernels read
     blocks: bool = True
     foreign: bool = False  # another pack has packed some of its weights
     settled: frozenset[str] = frozenset()  # the settings that earlier nodes made
     operations: float = 0  # of one pass over a picture, at the least
     largest_block: float = 0  # as a share of the weights
+    adopted: bool = False  # those codes are in one of ComfyUI's formats, or from GGUF
 
 
 class Choice(NamedTuple):
@@ -92,7 +93,7 @@ def _weights(goal: str, machine: Machine, model: Model) -> Choice:
     if goal == "fastest" and machine.no_int8 and not machine.no_fp8:
         ladder = (FP8, *ladder[1:])
     keeps = rounded and goal != "smallest" and (model.packed or goal == "closest")
-    if keeps and (goal == "closest" or _runs_freely(machine, model, model.size)):
+    if keeps and (goal == "closest" or model.adopted or _runs_freely(machine, model, model.size)):
         return Choice(KEPT, "they are quantized already")
     ladder = ladder[1:] if keeps else ladder
     dtype = next((each for each in ladder if _runs_freely(machine, model, model.sizes[each])), ladder[-1])

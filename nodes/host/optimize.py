@@ -18,12 +18,15 @@ from ...compile.blocks import find_blocks
 from ...compile.options import CompileOptions
 from ...compile.toolchain import missing_toolchain
 from ...errors import QuenchError
-from ...goals import GOALS, KEPT, OFF, TYPES, Decision, Machine, Model, decide
+from ...goals import GOALS, KEPT, OFF, TYPES, Choice, Decision, Machine, Model, decide
 from ...kernels.dispatch import backend_for
+from ...quant.budget import held_bytes
+from ...quant.keeping import keeps_codes
 from ...quant.options import QuantOptions, one_of
 from ...quant.selection import LayerInfo, select
 from .attention import OVERRIDE, set_attention
 from .compile import compile_model
+from .formats import stored_specs
 from .layers import HostStorage, host_layer_kind
 from .offload.choice import Limits
 from .offload.feature import offload_within
@@ -50,19 +53,31 @@ class Applied:
 def optimize_model(source: Any, goal: str) -> Any:
     try:
         return _optimize(source, one_of("goal", goal, GOALS))
-    except QuenchError as error:  # a remedy must name the node that the user has
-        raise QuenchError(re.sub("Quench (Quantize|Offload)", "Quench Optimize", str(error))) from error
+    except QuenchError as error:
+        raise QuenchError(_naming_this_node(error)) from error
+
+
+def _naming_this_node(error: QuenchError) -> str:
+    """A remedy must name the node that the user has."""
+    return re.sub("Quench (Quantize|Offload)", "Quench Optimize", str(error))
 
 
 def _optimize(source: Any, goal: str) -> Any:
     machine, (model, before, superseded) = machine_of(source), _start(source)
     decision = decide(goal, machine, model)
+    kept = {"skip": before.options.skip, "lora": before.options.lora} if before else {}
     if decision.weights.value != KEPT:
-        kept = {"skip": before.options.skip, "lora": before.options.lora} if before else {}
         options = QuantOptions.parse(weights_dtype=decision.weights.value, matmul=decision.matmul.value, **kept)
-        out = quantize_model(source, options)
+        out = quantize_model(source, options, (lambda layer: bool(stored_specs(layer))) if model.adopted else None)
         record_of(out).explicit = False
     else:
+        if model.adopted and (before is None or ("weights" in superseded and before.source and before.source())):
+            try:
+                source = quantize_model(source, QuantOptions.parse(**kept), lambda layer: False)
+                before = record_of(source)
+                before.explicit = False
+            except QuenchError as error:  # the model still runs, on the host's kernels
+                decision = decision._replace(matmul=Choice(KEPT, _naming_this_node(error)))
         out, record = source.clone(), before
         if decision.matmul.value != KEPT:
             options = dataclasses.replace(before.options, matmul=decision.matmul.value)
@@ -133,7 +148,7 @@ def _start(source: Any) -> tuple[Model, Any, set[str]]:
     settled = {name for name in ("compile", "attention", "offload") if carriers[name] is not None} - superseded
     if "weights" in superseded and record.source and record.source():
         # Quantizing starts over from what that node was given, and never keeps its type.
-        model = dataclasses.replace(earlier.model, bits=16, packed=False)
+        model = earlier.model if earlier.model.adopted else dataclasses.replace(earlier.model, bits=16, packed=False)
     elif "weights" in superseded:  # only its codes are left
         options = dataclasses.replace(record.options, matmul="auto")
         model, record = _describe(source), dataclasses.replace(record, options=options, trace={})
@@ -167,14 +182,25 @@ def _describe(patcher: Any) -> Model:
         "largest_block": max(map(management.module_size, blocks), default=0) / max(size, 1),
     }
     specs = {dtype: select(layers, QuantOptions(dtype)).specs for dtype in TYPES}
-    packed = [name for name in weights if isinstance(modules[name], HostStorage)]
-    if not (chosen := packed or list(specs["int8"])):
+    stored = {name: found for name in weights if (found := stored_specs(modules[name]))}
+    if not (chosen := list(stored or specs["int8"])):
         return Model(size, {}, **facts)
+    record = record_of(patcher)
+    adopted = bool(record and record.adopted) or not all(isinstance(modules[name], HostStorage) for name in stored)
+    held = {name: held_bytes(stored.get(name, ())) or weight.nbytes for name, weight in weights.items()}
+
+    def size_in(dtype: str) -> int:
+        asked = {name: spec for name, spec in specs[dtype].items() if name in stored or not adopted}
+        return size + sum(
+            s.nbytes - held[name] for name, s in asked.items() if not keeps_codes(stored.get(name, ()), s)
+        )
+
     return Model(
         size,
-        {dtype: size + sum(s.nbytes - weights[name].nbytes for name, s in specs[dtype].items()) for dtype in TYPES},
-        bits=8 * sum(weights[name].nbytes for name in chosen) / sum(math.prod(layers[name].shape) for name in chosen),
-        packed=bool(packed),
+        {dtype: size_in(dtype) for dtype in TYPES},
+        bits=8 * sum(held[name] for name in chosen) / sum(math.prod(layers[name].shape) for name in chosen),
+        packed=bool(stored),
+        adopted=adopted,
         **facts,
     )
 

@@ -1,10 +1,11 @@
-"""Quantize a MODEL, layer by layer."""
+"""Quantize a MODEL, layer by layer, and take over the codes that a stock loader gave it."""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import comfy.lora
@@ -18,31 +19,40 @@ from ...errors import QuenchError
 from ...kernels.dispatch import choose_activations
 from ...quant.fit import refit
 from ...quant.fitting.cache import forget, remembered
+from ...quant.keeping import recipe_keeping_codes
 from ...quant.options import QuantOptions
+from ...quant.patterns import matches
 from ...quant.recipe import Recipe, Weights
 from ...quant.selection import LayerInfo
 from ...quant.tree import frozen
 from . import lora
 from .fork import fork, seal
-from .layers import HostStorage, host_layer_kind, install
+from .formats import ASKS_FOR_FLOATS, host_format, packed_form, stored_specs
+from .layers import host_layer_kind, install
 from .patcher import keep_codes, weight_bytes
 from .plan import change_plan
 from .record import KEY, Record, record_of
 from .weights import unwrap, wrap
 
 
-def quantize_model(source: Any, options: QuantOptions) -> Any:
-    out = quantize_patcher(source, options, "diffusion_model", source.get_model_object("get_dtype_inference")())
+def quantize_model(source: Any, options: QuantOptions, rounds: Callable[[Any], bool] | None = None) -> Any:
+    dtype = source.get_model_object("get_dtype_inference")()
+    out = quantize_patcher(source, options, "diffusion_model", dtype, rounds=rounds)
     change_plan(out)
     return out
 
 
 def quantize_patcher(
-    source: Any, options: QuantOptions, root: str, dtype: torch.dtype, tables: Collection[str] = ()
+    source: Any,
+    options: QuantOptions,
+    root: str,
+    dtype: torch.dtype,
+    tables: Collection[str] = (),
+    rounds: Callable[[Any], bool] | None = None,
 ) -> Any:
     """A new patcher in which the layers under `root` are packed. `dtype` is what the model computes in.
 
-    `tables` names the embeddings that count as layers.
+    `tables` names the embeddings that count as layers. If given, `rounds` says of a layer whether it may be rounded.
     """
     for weights_dtype in {options.weights_dtype, *(override for _, override in options.overrides)}:
         choose_activations(source.load_device, options.matmul, weights_dtype)  # refuse now, not in the sampler
@@ -61,10 +71,11 @@ def quantize_patcher(
         options.calibration.check(out.model.get_submodule(root))
     origin = vars(base.model).get("quench_origin")
     owner = (origin and origin()) or base.model
-    recipe = Recipe(_weights(out, root, layers, owner), options)
-    if earlier and base is source:  # layers that stay packed as they were keep what was found then
-        record.exact = {name: why for name, why in earlier.exact.items() if name not in recipe.specs}
+    recipe = _recipe(out, root, layers, owner, options, rounds)
+    if earlier and base is source:
+        _inherit(record, earlier, recipe.specs)
     record.take(recipe)
+    _take_over(out, record, layers, recipe.specs, dtype)
     searched = {name for name in recipe.specs if recipe.searches(name) and not _reshaped(out, root, name, layers)}
     for name in layers.keys() - searched:
         forget(owner, _key(root, name))
@@ -97,6 +108,58 @@ def quantize_patcher(
         logging.warning("Quench: %s", note)
     adopt(out, record)
     return out
+
+
+def _recipe(
+    patcher: Any,
+    root: str,
+    layers: dict[str, LayerInfo],
+    owner: Any,
+    options: QuantOptions,
+    rounds: Callable[[Any], bool] | None,
+) -> Recipe:
+    modules = {name: patcher.model.get_submodule(root).get_submodule(name) for name in layers}
+    stored = {
+        name: specs
+        for name, layer in modules.items()
+        if (specs := stored_specs(layer)) and not _reshaped(patcher, root, name, layers)
+    }
+    left = {name for name, layer in modules.items() if rounds and not rounds(layer)}
+    weights = dataclasses.replace(
+        _weights(patcher, root, layers, owner),
+        stored=lambda name, spec: "it stays as the file has it" if name in left else spec,
+    )
+    return recipe_keeping_codes(weights, options, {name: stored[name] for name in stored.keys() - left})
+
+
+def _inherit(record: Record, earlier: Record, rounded: Collection[str]) -> None:
+    """Layers that stay packed as they were keep what was found then."""
+    record.exact = {name: why for name, why in earlier.exact.items() if name not in rounded or why == ASKS_FOR_FLOATS}
+    record.remarks = {name: text for name, text in earlier.remarks.items() if name not in rounded}
+    record.compensated = earlier.compensated - {_key(record.root, name) for name in rounded}
+    record.adopted = earlier.adopted
+
+
+def _take_over(
+    patcher: Any, record: Record, layers: Collection[str], rounded: Collection[str], dtype: torch.dtype
+) -> None:
+    """Give the layers in ComfyUI's formats to our kernels. Their patches stay, to run beside the codes."""
+    for name in layers:
+        management.throw_exception_if_processing_interrupted()
+        layer = patcher.model.get_submodule(record.root).get_submodule(name)
+        if (found := host_format(layer, name)) is None:
+            continue
+        record.adopted = True
+        if not found.matmul:
+            record.exact[name] = ASKS_FOR_FLOATS
+        if name in rounded or any(matches(pattern, name) for pattern in record.options.skip):
+            continue
+        if found.specs and not isinstance(layer, nn.Embedding):  # the host multiplies by a tied table without decoding
+            install(layer, packed_form(found), dtype, patcher.offload_device)
+            record.compensated.add(_key(record.root, name))
+            record.skipped.pop(name, None)
+        else:
+            record.skipped[name] = "it stays in ComfyUI's format"
 
 
 def _install_fitted(
@@ -175,7 +238,7 @@ def _float_fork(source: Any) -> tuple[Any, Any]:
 
 
 def _candidates(patcher: Any, record: Record, tables: Collection[str]) -> dict[str, LayerInfo]:
-    layers, again = {}, 0
+    layers = {}
     for name, module in patcher.model.get_submodule(record.root).named_modules():
         if (kind := "linear" if name in tables else host_layer_kind(module)) is None:
             continue
@@ -183,13 +246,7 @@ def _candidates(patcher: Any, record: Record, tables: Collection[str]) -> dict[s
         if not is_readable(weight) or getattr(module, "scale_weight", None) is not None:
             record.skipped[name] = "its weight is computed, missing, or packed by another pack"
             continue
-        again += isinstance(module, HostStorage)
         layers[name] = LayerInfo(kind, tuple(comfy.lora.calculate_shape(patcher.patches.get(key, []), weight, key)))
-    if again:
-        record.notes.append(
-            f"{again} layers were quantized already and their float weights are not in memory, so the two errors "
-            "add up. For the best result, quantize the float model once."
-        )
     return layers
 
 
@@ -211,8 +268,8 @@ def _float_weight(layer: Any, key: str, patches: list[lora.Patch], device: torch
     weight = layer.weight.detach().to(device)
     if isinstance(weight, QuantizedTensor):
         weight = weight.to(torch.float32).dequantize()
-    if patches:
-        weight = comfy.lora.calculate_weight(patches, weight.to(torch.float32, copy=True), key)
     if (smoothing := getattr(layer, "pre_quant_scale", None)) is not None:  # the host multiplies the input by it
         weight = weight.float() * smoothing.to(device, torch.float32)
+    if patches:
+        weight = comfy.lora.calculate_weight(patches, weight.to(torch.float32, copy=True), key)
     return weight

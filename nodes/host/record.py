@@ -22,12 +22,13 @@ class Record:
     exact: dict[str, str] = field(default_factory=dict)  # layer name -> why it keeps float activations
     remarks: dict[str, str] = field(default_factory=dict)  # layer name -> how and why it is stored unlike the rest
     notes: list[str] = field(default_factory=list)
-    compensated: set[str] = field(default_factory=set)  # keys of the weights that were fitted with a calibration
+    compensated: set[str] = field(default_factory=set)  # keys of calibrated or adopted codes, which a merge spoils
     baked: dict[str, int] = field(default_factory=dict)  # weight key -> patches that went in before rounding
     baked_later: dict[str, list[Any]] = field(default_factory=dict)  # those of them that the float MODEL lacks
     loras: dict[str, str] = field(default_factory=dict)  # weight key -> how later patches were last applied
     trace: Trace = field(default_factory=dict)
     source: weakref.ref[Any] | None = None  # the float MODEL; weak, so that its memory can be freed
+    adopted: bool = False  # it has codes from one of ComfyUI's formats, or from GGUF
     explicit: bool = False  # made by Quench Quantize, and not by a loader or Quench Optimize
 
     def take(self, recipe: Recipe) -> None:

@@ -38,7 +38,9 @@ class Checkpoint:
     entries: an Entry for each key, with scales, zero points and factors folded into `x.weight`
     """
 
-    def __init__(self, found: Located, sdnq_version: str | None, hints: Mapping[str, Hint], strict: bool = True) -> None:
+    def __init__(
+        self, found: Located, sdnq_version: str | None, hints: Mapping[str, Hint], strict: bool = True
+    ) -> None:
         hints = {key: Hint(kind, tuple(shape)) for key, (kind, shape) in hints.items()}
         if unknown := [hint.kind for hint in hints.values() if hint.kind not in _KINDS]:
             raise QuenchError(f"hints: unknown kind {unknown[0]!r}. Choose one of {', '.join(_KINDS)}.")

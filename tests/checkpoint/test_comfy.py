@@ -42,7 +42,8 @@ def test_each_format_stays_packed_with_the_same_values(name, opened, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "part"), [("fp8", "weight"), ("w4a8", "weight_s_rel"), ("mxfp8", "weight_scale"), ("nvfp4", "weight_scale")]
+    ("name", "part"),
+    [("fp8", "weight"), ("w4a8", "weight_s_rel"), ("mxfp8", "weight_scale"), ("nvfp4", "weight_scale")],
 )
 def test_fp8_may_be_stored_as_bytes(name, part, opened):
     tensors, meant = comfy_layer_tensors(weight(), name)
@@ -102,7 +103,11 @@ NAN = torch.tensor(torch.nan)
         ("int8", lambda t: {"weight_scale": None}, "lacks its weight_scale"),
         ("int8", lambda t: {"weight": None}, "without its weight"),
         ("int8", lambda t: {"weight": t["weight"].float()}, "weight cannot be float32"),
-        ("int8", lambda t: {"weight_scale": t["weight_scale"].t()}, r"weight_scale cannot be float32 of shape \(1, 160"),
+        (
+            "int8",
+            lambda t: {"weight_scale": t["weight_scale"].t()},
+            r"weight_scale cannot be float32 of shape \(1, 160",
+        ),
         ("int8", lambda t: {"weight_scale": t["weight_scale"] * NAN}, "NaN or infinite scales"),
         ("int8", lambda t: {"comfy_quant": note(format="int8_tensorwise", convrot=True)}, "convrot_groupsize 256"),
         ("w4a4", lambda t: {"comfy_quant": note(format="convrot_w4a4", convrot_groupsize=32)}, "power of 4"),

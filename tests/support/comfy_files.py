@@ -24,7 +24,11 @@ FORMATS = {
     "int8_convrot": ("int8_tensorwise", {"per_channel": True, "convrot": True} | ROTATED, {"convrot": True} | ROTATED),
     "w4a8": (GRID, ROTATED, ROTATED),
     "w4a8_uniform": (GRID, {"codebook": False} | ROTATED, {"params": ROTATED}),
-    "w4a8_fp32_scales": (GRID, {"scale_dtype": torch.float32, "group_size": 32} | ROTATED, {"group_size": 32} | ROTATED),
+    "w4a8_fp32_scales": (
+        GRID,
+        {"scale_dtype": torch.float32, "group_size": 32} | ROTATED,
+        {"group_size": 32} | ROTATED,
+    ),
     "w4a4": ("convrot_w4a4", ROTATED, ROTATED),
     "fp8": ("float8_e4m3fn", {"scale": "recalculate"}, {}),
     "fp8_e5m2": ("float8_e5m2", {"scale": "recalculate"}, {}),

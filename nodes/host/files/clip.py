@@ -10,18 +10,17 @@ import folder_paths
 import torch
 
 from ....errors import QuenchError
-from ....quant.checkpoint import Checkpoint, list_components
+from ....quant.checkpoint import Checkpoint, list_components, open_checkpoint
 from ....quant.checkpoint.tensorfile import read_json, reading
 from ....quant.options import QuantOptions, one_of
 from ..parts import route_for_good, token_tables, with_tables
 from . import keymaps
+from .banks import bank_operations, has_banks
 from .fill import LoadOptions, fill
-from .load import open_or_explain
 from .rehearsal import Rehearsal
 from .source import Source
 
 _REMEDY = "Check that `type` is the model that these text encoders are for, and that all of its encoders are chosen."
-_STOCK = "ComfyUI's Load CLIP may read it; follow that with Quench Quantize CLIP."
 _TABLE = "encoder.embed_tokens.weight"
 _OPTIONAL = r"\.(logit_scale|text_projection\.weight)$"
 # Heads, decoders and towers that the host's encoders do not run, tied copies, and tokenizers.
@@ -68,11 +67,15 @@ _PIPELINES = {
 
 
 def load_clip(paths: list[Path], clip_type: str, options: LoadOptions) -> Any:
-    files = [open_or_explain(path, part, options, _STOCK) for path in paths for part in _components(path)]
+    files = [
+        open_checkpoint(path, part, options.sdnq_version, strict=False) for path in paths for part in _components(path)
+    ]
     kind = comfy.sd.CLIPType[_clip_type(clip_type, files).upper()]
     rehearsal = Rehearsal(" with ".join(str(file.path) for file in files), sum(len(file.entries) for file in files))
     # The host loads a CLIP at once if it starts on its load device. With an index, the CPU never counts as that.
     settings: dict[str, Any] = {"initial_device": torch.device("cpu", 1)}
+    if any(map(has_banks, files)):
+        settings["custom_operations"] = bank_operations()
     with rehearsal.explaining(_REMEDY):
         tensors = [rehearsal.offer(_source(file)) | _tokenizer(file) for file in files]
         for file, found in zip(files, tensors, strict=True):
@@ -85,7 +88,7 @@ def load_clip(paths: list[Path], clip_type: str, options: LoadOptions) -> Any:
     placed = rehearsal.placements(clip.cond_stage_model, _OPTIONAL, _UNUSED, _REMEDY)
     tables = token_tables(clip.cond_stage_model)
     chosen = with_tables(QuantOptions.parse(**options.given), tables)
-    fill(clip.patcher, "", placed, chosen, options.quantize, torch.float32, tables)
+    fill(clip.patcher, "", placed, chosen, options.quantize, torch.float32, tables, rehearsal.notes)
     route_for_good(clip.patcher)
     return clip
 

@@ -16,7 +16,9 @@ from torch import nn
 
 from ....errors import QuenchError
 from ....kernels.dispatch import MATMULS, choose_activations
+from ....kernels.spec import Spec
 from ....quant.budget import held_bytes
+from ....quant.keeping import recipe_keeping_codes
 from ....quant.options import QuantOptions, one_of
 from ....quant.packed import PackedWeight
 from ....quant.recipe import Recipe, Weights
@@ -25,9 +27,11 @@ from ....quant.selection import LayerInfo
 from ....quant.sensitivity import column_sizes
 from ....quant.tree import frozen
 from ..fork import seal
+from ..formats import ASKS_FOR_FLOATS
 from ..layers import host_layer_kind, install
 from ..quantize import adopt
 from ..record import Record
+from .banks import is_bank, load_banks
 from .rehearsal import Placement, Slot, slots_of
 from .source import decoded
 
@@ -46,7 +50,7 @@ class LoadOptions:
         given = {name: value for name, value in options.items() if value not in (None, AS_SAVED)}
         parsed = QuantOptions.parse(**given)
         quantize = "weights_dtype" in given or parsed.algorithm != "none" or parsed.budget_gb > 0
-        for name in () if quantize else given.keys() - {"matmul", "lora"}:
+        for name in () if quantize else given.keys() - {"matmul", "lora", "hadamard"}:  # its default has changed
             if getattr(parsed, name) != getattr(QuantOptions, name):
                 raise QuenchError(f"{name} does nothing while weights_dtype is as_saved. Clear it, or choose a type.")
         return cls(quantize, given, (sdnq_version or "").strip() or None)
@@ -60,6 +64,7 @@ def fill(
     quantize: bool,
     dtype: torch.dtype,
     tables: Collection[str] = (),
+    notes: Collection[str] = (),
 ) -> Record | None:
     """`dtype` is what the model computes in, and `tables` are the embeddings that may be packed.
 
@@ -70,32 +75,36 @@ def fill(
         name: LayerInfo(kind, at.slot.shape)
         for key, at in placed.items()
         if (name := key.removesuffix(".weight")) != key
-        and (kind := "linear" if name in tables else host_layer_kind(at.slot.module))
+        and (kind := "linear" if name in tables or _is_packed_table(at) else host_layer_kind(at.slot.module))
     }
     if options.calibration is not None:
         options.calibration.check(network)
-    recipe = Recipe(_weights(patcher, placed, layers), options) if quantize else None
+    stored = {name: specs for name, layer in layers.items() if (specs := _stored(placed[f"{name}.weight"], layer))}
+    recipe = recipe_keeping_codes(_weights(patcher, placed, layers, stored), options, stored) if quantize else None
     specs = recipe.specs if recipe else {}
     _prepare(patcher, placed, recipe, options.matmul)
     if recipe:
         record.take(recipe)
-    packed, again, widened = set(), 0, 0
+    packed, widened = set(), 0
+    banks = {key: at for key, at in placed.items() if is_bank(at.slot.module) and _is_quantized(at)}
+    load_banks(list(banks.values()), patcher.offload_device)
     progress = comfy.utils.ProgressBar(len(placed))
     for key, at in placed.items():
         management.throw_exception_if_processing_interrupted()
         slot, source, origin, _ = at
-        name, entries = key.removesuffix(".weight"), source.entries(origin)
-        value = _read(at, layers.get(name))
-        was_packed = any(entry.stored_type for entry in entries)
+        name, was_packed = key.removesuffix(".weight"), _is_quantized(at)
         record.source_bytes += _float_bytes(slot)
-        if recipe and name in specs and not (isinstance(value, PackedWeight) and recipe.accepts(name, value.specs)):
-            again += was_packed
+        if key in banks:
+            continue
+        value = _read(at, layers.get(name))
+        record.adopted |= name in stored and source.adopted
+        if recipe and name in specs:
             value = recipe.fit(name, decoded(value).to(patcher.load_device), f"{source.path}: {source.label(origin)}")
             compensated = recipe.compensates(name)
         else:
             record.remarks.pop(name, None)
             record.remarks |= {name: remark} if (remark := _saved(at, REMARKS)) else {}
-            compensated = bool(_saved(at, COMPENSATED))
+            compensated = bool(_saved(at, COMPENSATED)) or (name in stored and source.adopted)
         if compensated:
             record.compensated.add(f"{root}.{key}".lstrip("."))
         if isinstance(value, PackedWeight):
@@ -113,9 +122,7 @@ def fill(
         progress.update(1)
     _finish(network, placed, patcher.offload_device)
     files = {id(at.source): at.source.checkpoint for at in placed.values()}
-    record.notes[:0] = [warning for file in files.values() for warning in file.warnings]
-    if again:
-        record.notes.append(f"{again} layers were quantized in the file already, so the two errors add up.")
+    record.notes[:0] = [*(warning for file in files.values() for warning in file.warnings), *notes]
     if widened:
         record.notes.append(f"{widened} quantized layers have no packed form here, and take the memory of floats.")
     for note in record.notes:
@@ -125,6 +132,22 @@ def fill(
         return None
     adopt(patcher, record)
     return record
+
+
+def _is_quantized(at: Placement) -> bool:
+    return any(entry.stored_type for entry in at.source.entries(at.name))
+
+
+def _is_packed_table(at: Placement) -> bool:
+    """ComfyUI keeps any embedding as its file has it, not only a vocabulary's."""
+    return isinstance(at.slot.module, nn.Embedding) and at.source.adopted and _is_quantized(at)
+
+
+def _stored(at: Placement, layer: LayerInfo) -> tuple[Spec, ...]:
+    """From the headers: the specs of what `_read` gives, if that is packed."""
+    entries = at.source.entries(at.name)
+    whole = at.view is None and all(entry.packed and entry.specs[0].kind == layer.kind for entry in entries)
+    return tuple(spec for entry in entries for spec in entry.specs) if whole else ()
 
 
 def _read(at: Placement, layer: LayerInfo | None) -> torch.Tensor | PackedWeight:
@@ -137,7 +160,12 @@ def _read(at: Placement, layer: LayerInfo | None) -> torch.Tensor | PackedWeight
     return value
 
 
-def _weights(patcher: Any, placed: Mapping[str, Placement], layers: Mapping[str, LayerInfo]) -> Weights:
+def _weights(
+    patcher: Any,
+    placed: Mapping[str, Placement],
+    layers: Mapping[str, LayerInfo],
+    stored: Mapping[str, tuple[Spec, ...]],
+) -> Weights:
     def read(name: str) -> torch.Tensor | PackedWeight:
         management.throw_exception_if_processing_interrupted()
         return _read(placed[f"{name}.weight"], layers[name])
@@ -146,8 +174,7 @@ def _weights(patcher: Any, placed: Mapping[str, Placement], layers: Mapping[str,
         total, each = sum(map(_float_bytes, slots_of(patcher.model).values())), {}
         for name in layers:
             at = placed[f"{name}.weight"]
-            value = read(name) if any(entry.packed for entry in at.source.entries(at.name)) else None
-            each[name] = held_bytes(value.specs) if isinstance(value, PackedWeight) else _float_bytes(at.slot)
+            each[name] = held_bytes(stored.get(name, ())) or _float_bytes(at.slot)
             total += each[name] - _float_bytes(at.slot)
         return total, each
 
@@ -168,7 +195,7 @@ def _why_exact(name: str, at: Placement, unseen: PackedWeight | None) -> str | N
     """A file that Quench examined says which layers keep float activations. Convolutions of others are examined now."""
     examined = FLOAT_ACTIVATIONS in at.source.checkpoint.settings
     if not all(entry.matmul for entry in at.source.entries(at.name)):
-        return _saved(at, FLOAT_ACTIVATIONS) or "the checkpoint asks for float activations"
+        return _saved(at, FLOAT_ACTIVATIONS) or ASKS_FOR_FLOATS
     if not examined and unseen is not None and unseen.specs[0].kind == "conv" and not unseen.specs[0].smooth:
         return conv_hazard(name, column_sizes(unseen.decode()))
     return None

@@ -15,7 +15,6 @@ import comfy.utils
 
 from ....errors import QuenchError
 from ....quant.checkpoint import Checkpoint, Hint, open_checkpoint
-from ....quant.checkpoint.tensorfile import read_header
 from ....quant.options import QuantOptions
 from ..layers import host_layer_kind
 from ..plan import change_plan
@@ -36,13 +35,15 @@ _UNUSED = rf"^({'|'.join(_MARKERS)}|__\w+__|model_sampling\..*)$"
 
 
 def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
-    checkpoint = open_or_explain(path, None, options, STOCK)
+    checkpoint = open_checkpoint(path, None, options.sdnq_version, strict=False)
     rehearsal = Rehearsal(checkpoint.path, len(checkpoint.entries))
     saved = checkpoint.settings if checkpoint.format == "quench" else {}
     with rehearsal.explaining():
         source, architecture = _recognise(checkpoint, saved.get("architecture"))
         tensors = source.stand_ins()
         weight_dtype, parameters = comfy.utils.weight_dtype(tensors), comfy.utils.calculate_parameters(tensors)
+        if checkpoint.format == "comfy":  # as the stock loader, which then takes the device's best float type
+            weight_dtype = None
         with rehearsal:
             model = architecture.build(tensors, weight_dtype, parameters, dtype)
         slots = slots_of(model.diffusion_model)
@@ -60,7 +61,7 @@ def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
     patcher = comfy.model_patcher.CoreModelPatcher(
         model, management.get_torch_device(), management.unet_offload_device()
     )
-    record = fill(patcher, ROOT, placed, settings, options.quantize, model.get_dtype_inference())
+    record = fill(patcher, ROOT, placed, settings, options.quantize, model.get_dtype_inference(), notes=rehearsal.notes)
     for key, found in patches.items():
         for strength, adapter, _, offset, _ in found:
             patcher.add_patches({(f"{ROOT}.{key}", offset): adapter}, strength)
@@ -70,18 +71,6 @@ def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
         record.notes += left_out
         change_plan(patcher)
     return patcher
-
-
-def open_or_explain(path: Path, component: str | None, options: LoadOptions, remedy: str) -> Checkpoint:
-    """`remedy` is added where the file is in one of ComfyUI's own quantized formats."""
-    try:
-        return open_checkpoint(path, component, options.sdnq_version)
-    except QuenchError as error:
-        if path.suffix == ".safetensors":
-            tensors, metadata = read_header(path)
-            if "_quantization_metadata" in metadata or any(name.endswith(".comfy_quant") for name in tensors):
-                raise QuenchError(f"{error} {remedy}") from None
-        raise
 
 
 def _recognise(checkpoint: Checkpoint, saved: Any) -> tuple[Source, Architecture]:
@@ -102,6 +91,7 @@ def _recognise(checkpoint: Checkpoint, saved: Any) -> tuple[Source, Architecture
         settings |= family.host_settings(checkpoint)
     cls = settings and matching_class(settings, tensors)
     if not cls:
+        source.refuse_unreadable()
         raise _unknown(checkpoint)
     if family is not None and family.host_class:
         cls = getattr(comfy.supported_models, family.host_class)

@@ -80,6 +80,7 @@ class Rehearsal(TorchFunctionMode):
         self._offered: dict[int, tuple[Source, str, torch.Tensor]] = {}  # by storage, which views share
         self._copied: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the id of the target, which it keeps
         self._taken: set[int] = set()  # also those that a later copy into a tied weight replaced
+        self.notes: list[str] = []
 
     def offer(self, source: Source) -> dict[str, torch.Tensor]:
         """A state dict to hand to the host."""
@@ -95,8 +96,14 @@ class Rehearsal(TorchFunctionMode):
         except QuenchError:
             raise
         except Exception as error:
+            self._refuse_unreadable()
             cause = re.sub(r"\s+", " ", f"{type(error).__name__}: {error}")[:500]
             raise QuenchError(f"{self._what} does not fit the model that ComfyUI builds ({cause}). {remedy}") from error
+
+    def _refuse_unreadable(self) -> None:
+        """Where a file does not fit, a layer in an unknown format is the likely cause."""
+        for source in dict.fromkeys(source for source, _, _ in self._offered.values()):
+            source.refuse_unreadable()
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -116,7 +123,11 @@ class Rehearsal(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def placements(self, root: nn.Module, optional: str, unused: str, remedy: str = "") -> dict[str, Placement]:
-        """By the model's keys. Only keys that match `optional` may be missing, or that match `unused` left over."""
+        """By the model's keys. Only keys that match `optional` may be missing.
+
+        Leftovers that do not match `unused` go in `notes`. In a source that is `exact`, or that gives nothing,
+        they are a fault.
+        """
         placed, missing, used = {}, [], set(self._taken)
         for key, slot in slots_of(root).items():
             got = self._copied.get(id(slot.tensor), (None, slot.tensor))[1]
@@ -125,6 +136,7 @@ class Rehearsal(TorchFunctionMode):
                 continue
             source, name, offered = self._offered[_storage(got)]
             if got.shape != slot.shape and got.numel() + math.prod(slot.shape) != 2:
+                self._refuse_unreadable()
                 raise QuenchError(
                     f"{source.path}: {source.label(name)} has the shape {tuple(got.shape)}, but the model needs "
                     f"{slot.shape}. {_DAMAGED}"
@@ -132,14 +144,20 @@ class Rehearsal(TorchFunctionMode):
             same = (got.shape, got.stride()) == (offered.shape, offered.stride())
             placed[key] = Placement(slot, source, name, None if same else got)
             used.add(_storage(got))
-        left = [
-            source.label(name)
+        left = {
+            source.label(name): source
             for storage, (source, name, tensor) in self._offered.items()
             if storage not in used and tensor.numel() and not re.search(unused, name)
-        ]
-        faults = [f"{says} {_some(keys)}" for says, keys in (("lacks", missing), ("has the leftover", left)) if keys]
-        if faults:
+        }
+        giving = {at.source for at in placed.values()}
+        if missing or any(source.exact or source not in giving for source in left.values()):
+            self._refuse_unreadable()
+            faults = [
+                f"{says} {_some([*keys])}" for says, keys in (("lacks", missing), ("has the leftover", left)) if keys
+            ]
             raise QuenchError(f"{self._what} {', and '.join(faults)}. {_DAMAGED} {remedy}".strip())
+        if left:
+            self.notes.append(f"{self._what} has the {_some([*left])}, which ComfyUI's model does not use.")
         return placed
 
 

@@ -12,6 +12,7 @@ import torch
 
 from ....errors import QuenchError
 from ....quant.checkpoint import Checkpoint, Entry, Hint
+from ....quant.checkpoint.floats import UNREADABLE
 from ....quant.packed import PackedWeight
 
 _MARK = re.compile(r"#(\d+|swap)(?=\.)")
@@ -37,6 +38,23 @@ class Source:
     def path(self) -> Path:
         return self.checkpoint.path
 
+    @property
+    def adopted(self) -> bool:
+        """Whether its codes are in a format of ComfyUI's or GGUF, whose users expect no second rounding."""
+        return self.checkpoint.format not in ("float", "sdnq", "quench")
+
+    @property
+    def exact(self) -> bool:
+        """Whether a tensor without a place means another model. In the files that ComfyUI reads, it does not."""
+        file = self.checkpoint
+        return file.format == "sdnq" or len(file.files) > 1 or file.component is not None
+
+    def refuse_unreadable(self) -> None:
+        for keys in self.parts.values():
+            for key in keys:
+                if self.checkpoint.entries[key].stored_type == UNREADABLE:
+                    self.checkpoint.read(key)
+
     def entries(self, name: str) -> list[Entry]:
         return [self.checkpoint.entries[key] for key in self.parts[name]]
 
@@ -49,7 +67,11 @@ class Source:
         hints = {}
         for name, (kind, shape) in layers.items():
             for key in self.parts.get(name, ()):
-                if (entry := self.checkpoint.entries[key]).doubt:
+                entry = self.checkpoint.entries[key]
+                if self.checkpoint.format == "comfy":  # some of its formats pad a weight
+                    if entry.stored_type and entry.shape != shape and len(self.parts[name]) == 1:
+                        hints[key] = Hint(kind, shape)
+                elif entry.doubt and entry.stored_type != UNREADABLE:
                     hints[key] = Hint(kind, (math.prod(entry.shape) // math.prod(shape[1:]), *shape[1:]))
         if hints:
             self.checkpoint = self.checkpoint.with_hints(hints)
@@ -60,6 +82,8 @@ class Source:
 
     def _stand_in(self, name: str) -> torch.Tensor:
         entries = self.entries(name)
+        if entries[0].stored_type == UNREADABLE:
+            return torch.empty(entries[0].shape, device="meta")
         if any(entry.doubt for entry in entries) and len({entry.shape[1:] for entry in entries} - {()}) != 1:
             return torch.empty(sum(math.prod(entry.shape) for entry in entries), 1, device="meta")
         if len(entries) > 1 and (len({entry.shape[1:] for entry in entries}) > 1 or not all(e.shape for e in entries)):
@@ -80,7 +104,8 @@ class Source:
         packed = [part for part in parts if isinstance(part, PackedWeight)]
         if len(packed) == len(parts):
             return PackedWeight.join(packed)
-        return torch.cat([decoded(part).float() if packed else decoded(part) for part in parts])
+        mixed = packed or len({decoded(part).dtype for part in parts}) > 1
+        return torch.cat([decoded(part).float() if mixed else decoded(part) for part in parts])
 
     def read_dense(self, name: str) -> torch.Tensor:
         return decoded(self.read(name))

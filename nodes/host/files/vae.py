@@ -8,11 +8,11 @@ from typing import Any
 import comfy.sd
 
 from ....errors import QuenchError
+from ....quant.checkpoint import open_checkpoint
 from ....quant.options import QuantOptions
 from ..parts import route_for_good
 from . import keymaps
 from .fill import LoadOptions, fill
-from .load import open_or_explain
 from .rehearsal import Rehearsal
 from .source import Source
 
@@ -27,7 +27,7 @@ _LAYOUTS = {
 
 
 def load_vae(path: Path, options: LoadOptions) -> Any:
-    file = open_or_explain(path, "vae", options, _STOCK)
+    file = open_checkpoint(path, "vae", options.sdnq_version, strict=False)
     rules = next((rules for key, rules in _LAYOUTS.items() if key in file.entries), ())
     rehearsal = Rehearsal(file.path, len(file.entries))
     tensors = rehearsal.offer(Source(file, lambda key: keymaps.renamed(key, rules)))
@@ -36,7 +36,15 @@ def load_vae(path: Path, options: LoadOptions) -> Any:
     if vae.first_stage_model is None:
         raise QuenchError(f"{file.path} is not a VAE that ComfyUI recognises. Choose another file.")
     placed = rehearsal.placements(vae.first_stage_model, r"\.num_batches_tracked$", _UNUSED, _STOCK)
-    fill(vae.patcher, "", placed, QuantOptions.parse(**options.given), options.quantize, vae.vae_dtype)
+    fill(
+        vae.patcher,
+        "",
+        placed,
+        QuantOptions.parse(**options.given),
+        options.quantize,
+        vae.vae_dtype,
+        notes=rehearsal.notes,
+    )
     route_for_good(vae.patcher)
     vae.size = None
     return vae
