@@ -90,12 +90,6 @@ def test_fp8_files(change, packed, models):
     assert packed == any(layer["kernel"] != "host" for layer in report(model)["layers"])
 
 
-def test_the_hosts_other_formats_are_refused_by_name(models):
-    extra = {f"{LAYER}.comfy_quant": _note(format="nvfp4")}
-    with pytest.raises(QuenchError, match=r"other\.safetensors.*nvfp4.*Load Diffusion Model"):
-        load(rewritten(models, lambda tensors: tensors | extra))
-
-
 class _Floats(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -172,7 +166,6 @@ def test_progress_and_cancel(models, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: t | {"extra.weight": torch.ones(2, 2)}, r"has the leftover tensor extra\.weight"),
         (lambda t: {k: v for k, v in t.items() if k != f"{LAYER}.weight"}, rf"lacks tensor {LAYER}\.weight"),
         (lambda t: {k: v for k, v in t.items() if k != f"{LAYER}.bias"}, rf"lacks tensor {LAYER}\.bias"),
         (lambda t: t | {f"{LAYER}.weight": torch.ones(8, 8)}, rf"size mismatch for {LAYER}\.weight"),

@@ -116,8 +116,8 @@ def fill(
             _assign(slot, value, patcher.offload_device)
             widened += was_packed and name in layers
             if name in layers:
-                stored = "its type on disk, or a float part of it, has no packed form" if was_packed else None
-                record.skipped[name] = record.skipped.get(name) or stored or "it is float in the file"
+                why = "its type on disk, or a float part of it, has no packed form" if was_packed else None
+                record.skipped[name] = record.skipped.get(name) or why or "it is float in the file"
         del value
         progress.update(1)
     _finish(network, placed, patcher.offload_device)
