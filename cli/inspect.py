@@ -48,6 +48,8 @@ def type_table(entries: Collection[Entry]) -> str:
 def _format(source: Checkpoint) -> str:
     if source.format == "sdnq":
         return f"SDNQ {source.settings.get('sdnq_version') or '(no version)'}"
+    if source.format == "gguf":
+        return f"GGUF ({source.metadata.get('general.architecture') or 'no architecture'})"
     return {"quench": f"Quench format {source.version}", "comfy": "ComfyUI"}.get(source.format, "float")
 
 

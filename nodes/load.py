@@ -65,8 +65,8 @@ class QuenchLoadModel(io.ComfyNode):
         return schema(
             "QuenchLoadModel",
             "Quench Load Model",
-            "Loads an SDNQ or float diffusers folder, a Quench file or a ComfyUI file as an ordinary MODEL.",
-            ["SDNQ", "load diffusion model", "diffusers", "unet loader", "low ram"],
+            "Loads an SDNQ or float diffusers folder, or a Quench, ComfyUI or GGUF file, as an ordinary MODEL.",
+            ["SDNQ", "GGUF", "load diffusion model", "diffusers", "unet loader", "low ram"],
             inputs=[
                 io.Combo.Input("model_name", options=MODELS.names(), tooltip="A file or folder in diffusion_models."),
                 *loader_inputs(),

@@ -15,7 +15,7 @@ from ...errors import QuenchError
 
 FOLDER = "quench-links"
 
-_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(.*\.safetensors)")
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(.*\.(?:safetensors|gguf))")
 _BESIDE = ("config.json", "quantization_config.json", "spiece.model")
 _IN_A_PIPELINE = ("model_index.json", "transformer", "unet")
 
@@ -42,6 +42,8 @@ def plan(field: str, path: Path, label: str) -> tuple[Path, dict[Path, Path]]:
     if shard := _SHARD.fullmatch(path.name):
         files += folder.glob(f"{glob.escape(shard[1])}-?????-of-{shard[2]}{glob.escape(shard[3])}")
         files += folder.glob(f"{glob.escape(shard[1].partition('.')[0])}*.safetensors.index*.json")
+    if path.suffix.lower() == ".gguf":
+        files += [file for file in folder.glob("*.gguf") if "mmproj" in file.name.lower()]
     top = top.with_name(top.name.removesuffix(path.suffix))
     return top / path.name, {top / file.name: file for file in files if file.is_file()}
 

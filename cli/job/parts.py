@@ -45,7 +45,7 @@ def find_parts(sources: Sources, encodes: bool) -> Parts:
             return model if whole else Loaded((source.name,), stock=False)
         found = [sources.find(field, name, (shelf,)) for name in written]
         found = found or [_usual(sources, component, field, shelf, wanted) for wanted in usual]
-        stock = all(sources.describe(entry)["stock"] if sources.server else entry.is_file for entry in found)
+        stock = all(sources.describe(entry)["stock"] if sources.server else _seems_stock(entry) for entry in found)
         return Loaded(tuple(entry.name for entry in found), stock)
 
     samples, encoders, vae = not config.skips("transformer"), None, None
@@ -93,9 +93,13 @@ def _guess(sources: Sources, source: Source) -> tuple[Family, dict[str, Any]]:
         family = family if config.model_family else models.FAMILIES["flux_schnell"]
     if family.name == "flux2" and (klein := re.search("klein(.*9b)?", config.model_path.lower())):
         family = models.klein(large=bool(klein[1]))
-    whole = source.is_file and (source.shelf == CHECKPOINTS or family.latent == models.UNET_LATENT)
+    whole = _seems_stock(source) and (source.shelf == CHECKPOINTS or family.latent == models.UNET_LATENT)
     bundled = whole or not (source.is_file or source.path)
     return family, {"stock": whole, "checkpoint": whole, "components": ["text_encoder", "vae"] if bundled else folders}
+
+
+def _seems_stock(source: Source) -> bool:
+    return source.is_file and not source.is_gguf
 
 
 def _usual(sources: Sources, component: str, field: str, shelf: str, wanted: Part) -> Source:
@@ -106,6 +110,7 @@ def _usual(sources: Sources, component: str, field: str, shelf: str, wanted: Par
     names = {name: re.split(r"[\\/]", name)[-1].lower() for name in sources.names(shelf) if name not in pipelines}
     found = [name for name, last in names.items() if last == wanted.usual]
     found = found or [name for name, last in names.items() if re.search(wanted.pattern, last)]
+    found = [name for name in found if not Source(shelf, name).is_gguf] or found
     if len(found) != 1:
         have = f"several that may fit: {', '.join(found)}" if found else f"none named like {wanted.usual}"
         raise QuenchError(

@@ -31,7 +31,11 @@ class Source(NamedTuple):
 
     @property
     def is_file(self) -> bool:
-        return self.name.lower().endswith(_FILES)
+        return self.is_gguf or self.name.lower().endswith(_FILES)
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.name.lower().endswith(".gguf")
 
 
 class Sources:
@@ -193,7 +197,8 @@ def _catalog(server: Server) -> dict[str, Any]:
 def _is_checkpoint(path: Path) -> bool:
     """Whether the file holds a VAE beside its diffusion model."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        header = file.read(min(int.from_bytes(file.read(8), "little"), 2**24))
+        start = file.read(8)
+        header = b"" if start.startswith(b"GGUF") else file.read(min(int.from_bytes(start, "little"), 2**24))
         return b'"first_stage_model.' in header or b'"vae.' in header
     return False
 

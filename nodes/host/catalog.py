@@ -16,6 +16,7 @@ from ... import __version__
 from ...cli.job.links import machine_id
 from ...errors import QuenchError
 from ...quant.checkpoint import Entry, list_components, open_checkpoint
+from ...quant.checkpoint.gguf_file import is_gguf
 from ...quant.checkpoint.tensorfile import read_header
 from .files.architecture import Architecture, matching_class
 from .files.load import _recognise
@@ -59,6 +60,8 @@ def describe(shelf: str, name: str) -> dict[str, Any]:
     stock = shelf == _CHECKPOINTS.folder
     if stock and file.format in ("quench", "sdnq"):
         raise QuenchError(f"Load Checkpoint cannot read {path}, which Quench wrote. Move it to diffusion_models.")
+    if stock and file.format == "gguf":
+        raise QuenchError(f"Load Checkpoint cannot read the GGUF file {path}. Move it to diffusion_models.")
     folders = [name for name in list_components(path) if any((path / name).glob("*.safetensors"))]
     parts = _parts(list(file.entries)) if stock else folders
     stored = _stored(entry for name in source.parts for entry in source.entries(name))
@@ -124,8 +127,8 @@ def _in_a_format_of_the_hosts(path: Path) -> dict[str, Any] | None:
 
 
 def _stock_reads_part(path: Path) -> bool:
-    """Quench's loaders are for folders, shards, and files that Quench or sdnq quantized."""
-    if not path.is_file():
+    """Quench's loaders are for folders, shards, GGUF, and files that Quench or sdnq quantized."""
+    if not path.is_file() or is_gguf(path):
         return False
     try:
         file = open_checkpoint(path)

@@ -114,6 +114,8 @@ def _choose(folder: Path, variant: str | None) -> Path:
     if not sets:
         if pickles := [name for name in names if name.endswith(_PICKLES)]:
             raise QuenchError(f"{folder} has its weights only as a pickle, {pickles[0]}. {NO_PICKLE}")
+        if ggufs := [name for name in names if name.lower().endswith(".gguf")]:
+            raise QuenchError(f"{folder} holds GGUF files. Choose one of them: {', '.join(ggufs[:8])}.")
         raise QuenchError(f"{folder} holds no .safetensors file. Choose a model's folder, or download its weights.")
     found = [stem for stem in sets if not variant or stem.endswith(f".{variant}")]
     found = [stem for stem in found if stem in _STEMS] or [s for s in found if s.split(".")[0] in _STEMS] or found

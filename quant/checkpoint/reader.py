@@ -15,7 +15,9 @@ from ...errors import QuenchError
 from ..packed import PackedWeight
 from .entry import Contents, Hint, Value
 from .floats import read_floats
-from .locate import Located, locate
+from .gguf_file import is_gguf
+from .gguf_read import LocatedGguf, locate_gguf, read_gguf
+from .locate import Located, absolute, locate
 from .native import is_native, read_native
 from .sdnq_read import read_sdnq
 from .sdnq_settings import find_settings
@@ -29,7 +31,7 @@ class Checkpoint:
     path: the file, or the folder of the shards
     files: every file that holds its tensors
     component, components: which part of a pipeline this is, and all of them; None and () for anything else
-    format: `float`, `sdnq`, `comfy` or `quench`
+    format: `float`, `sdnq`, `comfy`, `gguf` or `quench`
     version: that of the `quench` format, else 0
     config: the model's config.json without its quantization_config, or {}
     metadata: the header's entries, other than those that describe the quantization
@@ -84,16 +86,20 @@ def open_checkpoint(
     hints: Mapping[str, Hint] | None = None,
     strict: bool = True,
 ) -> Checkpoint:
-    """Read and check the headers and configs of a pipeline folder, a model folder, an index or a safetensors file.
+    """Read and check the headers and configs of a pipeline folder, a model folder, an index, or a single file.
 
     `component` chooses within a pipeline (by default its transformer or unet) and is ignored for other paths.
     `variant`, such as `fp16`, is needed only where a folder has several. `sdnq_version` overrides the config's.
     Unless `strict`, a layer in an unknown format is refused only when it is read.
     """
-    return Checkpoint(locate(path, component, variant), sdnq_version, hints or {}, strict)
+    start = absolute(path)
+    found = locate_gguf(start) if is_gguf(start) else locate(start, component, variant)
+    return Checkpoint(found, sdnq_version, hints or {}, strict)
 
 
 def _contents(found: Located, sdnq_version: str | None, hints: Mapping[str, Hint], strict: bool) -> Contents:
+    if isinstance(found, LocatedGguf):
+        return read_gguf(found)
     if is_native(found):
         return read_native(found, hints)
     config = found.json("config.json") or {}

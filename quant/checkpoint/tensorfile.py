@@ -63,7 +63,7 @@ class Stored:
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         with reading(self.path) as file:
             file.seek(self.offset)
-            if _stamp(file) != self.stamp or file.readinto(_bytes_of(tensor)) != self.nbytes:  # type: ignore[attr-defined]
+            if stamp_of(file) != self.stamp or file.readinto(_bytes_of(tensor)) != self.nbytes:  # type: ignore[attr-defined]
                 raise QuenchError(f"{self.path} changed while it was being read. Load it again.")
         return tensor
 
@@ -106,10 +106,10 @@ def parse_object(text: str | bytes, what: object) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path) as file:
-        if _stamp(file)[0] > MAX_JSON_BYTES:
+        if stamp_of(file)[0] > MAX_JSON_BYTES:
             raise QuenchError(f"{path} is larger than the limit of {MAX_JSON_BYTES} bytes for a config.")
         data = file.read()
-    _refuse_placeholder(path, data)
+    refuse_placeholder(path, data)
     return parse_object(data, path)
 
 
@@ -127,7 +127,7 @@ def checked_shape(value: Any, what: str) -> tuple[int, ...]:
 def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors and the metadata of one file, checked against the limits and the file's real size."""
     with reading(path) as file:
-        stamp, start = _stamp(file), file.read(64)
+        stamp, start = stamp_of(file), file.read(64)
         size, length = stamp[0], int.from_bytes(start[:8], "little")
         if size < 8 or length > min(MAX_JSON_BYTES, size - 8):
             raise QuenchError(f"{path} {_not_a_header(path, start, size, length)}")
@@ -163,7 +163,7 @@ def _stored(path: Path, stamp: tuple[int, int], base: int, name: str, record: An
     return Stored(path, stamp, base + span[0], shape, _DTYPES[tag])
 
 
-def _refuse_placeholder(path: Path, start: bytes) -> None:
+def refuse_placeholder(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise QuenchError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
     if start[:64].lstrip().lower().startswith((b"<!doctype", b"<html")):
@@ -171,7 +171,7 @@ def _refuse_placeholder(path: Path, start: bytes) -> None:
 
 
 def _not_a_header(path: Path, start: bytes, size: int, length: int) -> str:
-    _refuse_placeholder(path, start)
+    refuse_placeholder(path, start)
     if start[8:9] == b"{" and length > MAX_JSON_BYTES:
         return f"claims a header of {length} bytes, beyond the limit of {MAX_JSON_BYTES}. {AGAIN}"
     if start[8:9] == b"{" or size <= 8:
@@ -225,6 +225,6 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-def _stamp(file: BinaryIO) -> tuple[int, int]:
+def stamp_of(file: BinaryIO) -> tuple[int, int]:
     status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns

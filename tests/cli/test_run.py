@@ -177,6 +177,8 @@ def test_frames_win_over_seconds_and_are_rounded(config, options, frames):
         ({"model_path": "flux1-dev.safetensors"}, "DualCLIPLoader", {"clip_name1": "clip_l.safetensors"}),
         ({"model_path": "black-forest-labs/FLUX.1-schnell"}, "KSampler", {"cfg": 1.0, "positive": ["text", 0]}),
         ({"model_path": "Qwen/Qwen-Image"}, "QuenchLoadCLIP", {"clip_name": "Qwen/Qwen-Image", "type": "qwen_image"}),
+        ({"model_path": "sdxl-Q4_K_S.gguf"}, "QuenchLoadModel", {"model_name": "sdxl-Q4_K_S.gguf"}),
+        ({"model_path": "wan.gguf", "text_encoder_path": "t5.gguf"}, "QuenchLoadCLIP", {"clip_name": "t5.gguf"}),
         ({"model_path": "sd_xl_base_1.0.safetensors"}, "VAEDecode", {"vae": ["checkpoint", 2]}),
         ({"model_path": "/srv/ComfyUI/models/diffusers/my/wan"}, "QuenchLoadVAE", {"vae_name": "my/wan"}),
         ({"model_path": r"D:\ComfyUI\Models\diffusion_models\wan"}, "QuenchLoadModel", {"model_name": "wan"}),

@@ -144,3 +144,20 @@ def test_each_klein_gets_the_text_encoder_of_its_width(server, models):
     finally:
         for file in encoders.values():
             file.unlink(missing_ok=True)
+
+
+@pytest.mark.slow
+def test_gguf_files_outside_the_servers_folders(server, job, tmp_path):
+    from support.encoders import HOST, tiny_t5
+    from support.gguf_files import mixed, vocabulary_fields, write_encoder, write_gguf
+    from support.models import WAN, random_weights, skeleton
+
+    network = skeleton(("WAN21_T2V", WAN | {"text_dim": WIDTH}), torch.float32, "meta").diffusion_model
+    header = {"config": f'{{"transformer": {{"text_dim": {WIDTH}}}}}'}
+    write_gguf(tmp_path / "wan.gguf", random_weights(network, torch.float32), mixed, "wan", header)
+    vocabulary = (HOST / "comfy" / "text_encoders" / "t5_pile_tokenizer" / "tokenizer.model").read_bytes()
+    write_encoder(tmp_path / "text.gguf", tiny_t5("UMT5"), "t5encoder", fields=vocabulary_fields(vocabulary, "llama"))
+    fields = LATENT | {"model_path": tmp_path / "wan.gguf", "text_encoder_path": str(tmp_path / "text.gguf")}
+    assert main(["dequantize", str(tmp_path / "wan.gguf"), str(tmp_path / "wan.safetensors")]) == 0
+    expected = latent(job(fields | {"model_path": tmp_path / "wan.safetensors"}))
+    assert error(latent(job(fields)), expected) < 0.02

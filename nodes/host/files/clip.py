@@ -14,7 +14,7 @@ from ....quant.checkpoint import Checkpoint, list_components, open_checkpoint
 from ....quant.checkpoint.tensorfile import read_json, reading
 from ....quant.options import QuantOptions, one_of
 from ..parts import route_for_good, token_tables, with_tables
-from . import keymaps
+from . import keymaps, towers
 from .banks import bank_operations, has_banks
 from .fill import LoadOptions, fill
 from .rehearsal import Rehearsal
@@ -42,6 +42,7 @@ _QWEN = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "rms_norm_eps", "rope_theta"),
 )
+_GEMMA = _QWEN[:-1]  # the host's rotary embedding is not a setting
 
 # By the model_type of config.json.
 _ENCODERS = {
@@ -50,6 +51,10 @@ _ENCODERS = {
     "qwen2": Encoder(("qwen25_3b",), _QWEN, keymaps.QWEN_TEXT),
     "qwen2_5_vl": Encoder(("qwen25_3b", "qwen25_7b"), _QWEN, keymaps.QWEN_TEXT),
     "qwen3": Encoder(("qwen3_4b", "qwen3_8b"), _QWEN, keymaps.QWEN_TEXT),
+    "llama": Encoder(("llama", "mistral3_24b", "ministral3_3b"), _QWEN),
+    "mistral": Encoder(("mistral3_24b", "ministral3_3b"), _QWEN),
+    "gemma2": Encoder(("gemma2_2b",), _GEMMA),
+    "gemma3_text": Encoder(("gemma3_4b", "gemma3_12b"), _GEMMA),
     "clip_text_model": Encoder(rules=keymaps.CLIP_TEXT),
 }
 
@@ -79,12 +84,14 @@ def load_clip(paths: list[Path], clip_type: str, options: LoadOptions) -> Any:
     with rehearsal.explaining(_REMEDY):
         tensors = [rehearsal.offer(_source(file)) | _tokenizer(file) for file in files]
         for file, found in zip(files, tensors, strict=True):
+            towers.check_complete(file)
             if comfy.sd.detect_te_model(found) is None and "transformer.resblocks.0.ln_1.weight" not in found:
                 raise QuenchError(f"{file.path} is not a text encoder that ComfyUI recognises. Choose another file.")
             settings |= {f"{name}_model_config": _sizes(file) for name in _encoder(file).names}
         embeddings = folder_paths.get_folder_paths("embeddings")
         with rehearsal:
             clip = comfy.sd.load_text_encoder_state_dicts(tensors, embeddings, kind, settings)
+    towers.remove_absent_towers(clip.cond_stage_model, files)
     placed = rehearsal.placements(clip.cond_stage_model, _OPTIONAL, _UNUSED, _REMEDY)
     tables = token_tables(clip.cond_stage_model)
     chosen = with_tables(QuantOptions.parse(**options.given), tables)

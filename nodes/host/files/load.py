@@ -52,6 +52,9 @@ def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
         tensors = rehearsal.offer(source)
         if "architecture" not in saved:  # or they have the model's own names already
             tensors = model.model_config.process_unet_state_dict(tensors)
+        for key in tensors.keys() & slots.keys() if "general.architecture" in checkpoint.metadata else ():
+            if (1,) * (len(slots[key].shape) - tensors[key].ndim) + tensors[key].shape == slots[key].shape:
+                tensors[key] = tensors[key].view(slots[key].shape)  # GGUF forgets leading sizes of 1
         with rehearsal:
             model.diffusion_model.load_state_dict(tensors, strict=False)
         patches = loras.import_loras(checkpoint, saved.get("loras", []), slots)
@@ -109,6 +112,7 @@ def _without_prefix(checkpoint: Checkpoint) -> dict[str, str]:
 
 def _unknown(checkpoint: Checkpoint) -> QuenchError:
     named = checkpoint.config.get("_class_name") or checkpoint.config.get("model_type")
+    named = named or checkpoint.metadata.get("general.architecture")
     largest = max(checkpoint.entries, key=lambda key: math.prod(checkpoint.entries[key].shape))
     holds = f"a {named!s:.80}" if named else f"tensors such as {largest}"
     return QuenchError(

@@ -14,6 +14,7 @@ from ....errors import QuenchError
 
 _SUFFIXES = (".safetensors", ".sft")
 _LIBRARY_FILE = re.compile(r"(diffusion_pytorch_model|model)([.-].*)?\.safetensors")
+_GGUF = re.compile(r"(?!.*mmproj).*\.gguf", re.IGNORECASE)  # a vision tower is loaded with its text encoder
 _LATER_SHARD = re.compile(r".*-(?!00001)\d{5}-of-\d{5}.*")
 
 
@@ -22,6 +23,7 @@ class Shelf(NamedTuple):
 
     folder: str  # the host's name for it
     components: tuple[str, ...]  # how the subfolders of a pipeline that it loads begin
+    gguf: bool = False
 
     @property
     def roots(self) -> list[tuple[Path, bool]]:
@@ -71,12 +73,16 @@ class Shelf(NamedTuple):
         for child in children:
             if os.path.isdir(child):
                 yield from self._scan(child, own, seen | {real})
-            elif own and child.name.endswith(_SUFFIXES) and not _LATER_SHARD.fullmatch(child.name):
+            elif own and self._lists(child.name):
                 yield from [] if whole and _LIBRARY_FILE.fullmatch(child.name) else [child]
 
+    def _lists(self, name: str) -> bool:
+        readable = name.endswith(_SUFFIXES) or (self.gguf and bool(_GGUF.fullmatch(name)))
+        return readable and not _LATER_SHARD.fullmatch(name)
 
-MODELS = Shelf("diffusion_models", ("transformer", "unet"))
-TEXT_ENCODERS = Shelf("text_encoders", ("text_encoder",))
+
+MODELS = Shelf("diffusion_models", ("transformer", "unet"), gguf=True)
+TEXT_ENCODERS = Shelf("text_encoders", ("text_encoder",), gguf=True)
 VAES = Shelf("vae", ("vae",))
 
 
@@ -115,7 +121,8 @@ def _is_model(folder: Path) -> bool:
 
 def _belongs(file: Path, chosen: Path) -> bool:
     shard = "-of-" in chosen.name and file.name.startswith(chosen.name.rsplit("-", 3)[0])
-    return file == chosen or shard or file.name.endswith("config.json")
+    tower = chosen.suffix.lower() == ".gguf" and "mmproj" in file.name.lower()
+    return file == chosen or shard or tower or file.name.endswith("config.json")
 
 
 def _stamp(file: Path) -> tuple[int, int]:

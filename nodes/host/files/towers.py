@@ -1,0 +1,46 @@
+"""What a text encoder from llama.cpp may come without: its vision tower, which is a second file, or its vocabulary."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from torch import nn
+
+from ....errors import QuenchError
+from ....quant.checkpoint import Checkpoint
+
+_TOWERS = ("visual", "vision_model", "multi_modal_projector")
+_REMEDY = "Put the model's mmproj file in the same folder, named after it or as mmproj-F16.gguf, and load it again."
+
+
+class _Absent(nn.Module):
+    def __init__(self, message: str) -> None:
+        super().__init__()
+        self.message = message
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise QuenchError(self.message)
+
+
+def check_complete(file: Checkpoint) -> None:
+    """ComfyUI would take Qwen3-VL without its tower for Qwen3, and give it another model's prompt template."""
+    architecture = file.metadata.get("general.architecture", "")
+    if architecture == "qwen3vl" and not _has_tower(file):
+        raise QuenchError(f"{file.path} is a Qwen3-VL, which ComfyUI knows only by its vision tower. {_REMEDY}")
+    if architecture in ("gemma2", "gemma3") and "spiece_model" not in file.entries:
+        raise QuenchError(f"{file.path} lacks Gemma's SentencePiece vocabulary. Use another file of the model.")
+
+
+def remove_absent_towers(encoders: nn.Module, files: Sequence[Checkpoint]) -> None:
+    """Text is then encoded as usual, and a picture raises."""
+    without = [file for file in files if file.metadata.get("general.architecture") in ("qwen2vl", "qwen2", "gemma3")]
+    if without and not any(map(_has_tower, files)):
+        message = f"{without[0].path} was loaded without its vision tower, so it cannot read pictures. {_REMEDY}"
+        for module in list(encoders.modules()):
+            for name in module._modules.keys() & _TOWERS:
+                setattr(module, name, _Absent(message))
+
+
+def _has_tower(file: Checkpoint) -> bool:
+    return any(key.removeprefix("model.").partition(".")[0] in _TOWERS for key in file.entries)
