@@ -9,9 +9,9 @@ from typing import NamedTuple
 GOALS = ("balanced", "fastest", "smallest", "closest")
 FP8 = "float8_e4m3fn"
 LADDERS = {  # the types that a goal accepts, best first; the first that fits, or streams at no cost, is taken
-    "balanced": ("int8", "int6", "uint5"),
-    "fastest": ("int8", "int6", "uint5", "uint4"),
-    "smallest": ("uint4",),
+    "balanced": ("int8", "w6a8", "uint5"),
+    "fastest": ("int8", "w6a8", "uint5", "w4a8"),
+    "smallest": ("w4a8",),
     "closest": ("int8",),
 }
 TYPES = (*LADDERS["fastest"], FP8)

@@ -16,7 +16,7 @@ def card(room, **facts):
 
 
 def sizes(weights):
-    bits = {"int8": 8, FP8: 8, "int6": 6, "uint5": 5.25, "uint4": 4.5}
+    bits = {"int8": 8, FP8: 8, "w6a8": 6.5, "uint5": 5.25, "w4a8": 4.5}
     return {dtype: int(weights * count / 8) for dtype, count in bits.items()}
 
 
@@ -29,6 +29,7 @@ RTX_5090 = RTX_4070._replace(speed=610e12)
 UNET = Model(5 * GB, sizes(2.5 * GB))
 FP8_FILE = replace(FLUX, size=12 * GB, bits=8)
 INT8_FILE = replace(FP8_FILE, packed=True)
+COMFY_INT8 = replace(INT8_FILE, adopted=True)
 UINT4_FILE = replace(INT8_FILE, size=7 * GB, bits=4.6)
 GGUF = Model(7 * GB, {}, foreign=True)
 
@@ -37,25 +38,25 @@ TABLE = [
     # goal, machine, model: weights matmul compile attention offload
     ("balanced", card(22), FLUX, "int8 auto blocks kept off"),
     ("balanced", card(12), FLUX, "int8 auto blocks kept off"),
-    ("balanced", card(10.5), FLUX, "int6 auto blocks kept off"),
+    ("balanced", card(10.5), FLUX, "w6a8 auto blocks kept off"),
     ("balanced", card(8), FLUX, "uint5 auto blocks kept off"),
     ("balanced", card(7), FLUX, "uint5 auto blocks kept blocks"),
     ("balanced", card(0), FLUX, "uint5 auto blocks kept blocks"),
     ("balanced", card(10, link=RTX_4070), FLUX, "int8 auto blocks kept blocks"),
     ("fastest", card(10, link=RTX_4070), FLUX, "int8 auto blocks auto blocks"),
-    ("smallest", card(10, link=RTX_4070), FLUX, "uint4 auto blocks kept off"),
+    ("smallest", card(10, link=RTX_4070), FLUX, "w4a8 auto blocks kept off"),
     ("balanced", card(10, link=RTX_4070), INT8_FILE, "kept kept blocks kept blocks"),
     ("balanced", card(10, link=RTX_4070), QWEN, "uint5 auto blocks kept blocks"),
-    ("balanced", card(6, link=RTX_4070), FLUX, "int6 auto blocks kept blocks"),
-    ("balanced", card(10, link=RTX_5090), FLUX, "int6 auto blocks kept off"),
-    ("balanced", card(10, link=RTX_4070._replace(ram=8 * GB)), FLUX, "int6 auto blocks kept off"),
-    ("balanced", card(10, link=RTX_4070._replace(pinnable=2 * GB)), FLUX, "int6 auto blocks kept off"),
-    ("balanced", card(10, link=RTX_4070), replace(FLUX, blocks=False), "int6 auto off kept off"),
+    ("balanced", card(7, link=RTX_4070), FLUX, "w6a8 auto blocks kept blocks"),
+    ("balanced", card(10, link=RTX_5090), FLUX, "w6a8 auto blocks kept off"),
+    ("balanced", card(10, link=RTX_4070._replace(ram=8 * GB)), FLUX, "w6a8 auto blocks kept off"),
+    ("balanced", card(10, link=RTX_4070._replace(pinnable=2 * GB)), FLUX, "w6a8 auto blocks kept off"),
+    ("balanced", card(10, link=RTX_4070), replace(FLUX, blocks=False), "w6a8 auto off kept off"),
     ("fastest", card(22), FLUX, "int8 auto blocks auto off"),
-    ("fastest", card(7), FLUX, "uint4 auto blocks auto off"),
-    ("fastest", card(3), FLUX, "uint4 auto blocks auto blocks"),
-    ("smallest", card(80), FLUX, "uint4 auto blocks kept off"),
-    ("smallest", card(3), FLUX, "uint4 auto blocks kept blocks"),
+    ("fastest", card(7), FLUX, "w4a8 auto blocks auto off"),
+    ("fastest", card(3), FLUX, "w4a8 auto blocks auto blocks"),
+    ("smallest", card(80), FLUX, "w4a8 auto blocks kept off"),
+    ("smallest", card(3), FLUX, "w4a8 auto blocks kept blocks"),
     ("closest", card(80), FLUX, "int8 off blocks kept off"),
     ("closest", card(7), FLUX, "int8 off blocks kept blocks"),
     ("balanced", card(22), UNET, "int8 auto blocks kept off"),
@@ -73,15 +74,18 @@ TABLE = [
     ("balanced", card(22), FP8_FILE, "int8 auto blocks kept off"),
     ("closest", card(7), FP8_FILE, "kept kept blocks kept blocks"),
     ("balanced", card(22), INT8_FILE, "kept kept blocks kept off"),
-    ("balanced", card(10.5), INT8_FILE, "int6 auto blocks kept off"),
-    ("smallest", card(22), INT8_FILE, "uint4 auto blocks kept off"),
+    ("balanced", card(10.5), INT8_FILE, "w6a8 auto blocks kept off"),
+    ("smallest", card(22), INT8_FILE, "w4a8 auto blocks kept off"),
+    ("balanced", card(10.5), COMFY_INT8, "kept kept blocks kept blocks"),
+    ("fastest", card(5), COMFY_INT8, "kept kept blocks auto blocks"),
+    ("smallest", card(22), COMFY_INT8, "w4a8 auto blocks kept off"),
     ("closest", card(22), INT8_FILE, "kept off blocks kept off"),
     ("smallest", card(22), UINT4_FILE, "kept kept blocks kept off"),
     ("balanced", card(5), UINT4_FILE, "kept kept blocks kept blocks"),
     ("balanced", card(22), GGUF, "kept kept off kept off"),
     ("balanced", card(5), GGUF, "kept kept off kept off"),
     ("smallest", card(5), replace(INT8_FILE, settled=frozenset({"weights"})), "kept kept blocks kept blocks"),
-    ("fastest", card(5), replace(FLUX, settled=frozenset(Decision._fields[2:])), "uint4 auto kept kept kept"),
+    ("fastest", card(5), replace(FLUX, settled=frozenset(Decision._fields[2:])), "w4a8 auto kept kept kept"),
 ]
 # fmt: on
 

@@ -154,7 +154,7 @@ def _take_over(
             record.exact[name] = ASKS_FOR_FLOATS
         if name in rounded or any(matches(pattern, name) for pattern in record.options.skip):
             continue
-        if found.specs and not isinstance(layer, nn.Embedding):  # the host multiplies by a tied table without decoding
+        if found.specs and not isinstance(layer, nn.Embedding):  # a look-up gains nothing from our kernels
             install(layer, packed_form(found), dtype, patcher.offload_device)
             record.compensated.add(_key(record.root, name))
             record.skipped.pop(name, None)

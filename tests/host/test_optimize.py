@@ -55,9 +55,9 @@ def test_each_goal_does_what_it_says(family, no_compiler):
 
 def test_it_is_the_nodes_that_it_names_and_foresees_their_size():
     source, lora = build(), make_lora()
-    model, expected = optimize(source, "smallest"), quantize(source, "uint4")
+    model, expected = optimize(source, "smallest"), quantize(source, "w4a8")
     assert torch.equal(sample(with_lora(model, lora)), sample(with_lora(expected, lora)))
-    assert host._describe(source).sizes["uint4"] == pytest.approx(model.model_size(), rel=0.001)
+    assert host._describe(source).sizes["w4a8"] == pytest.approx(model.model_size(), rel=0.001)
 
 
 def test_the_node_and_the_report_say_what_was_chosen_and_why(no_compiler):
@@ -100,7 +100,7 @@ def test_a_quantized_file_keeps_its_codes_unless_the_goal_needs_fewer_bits(monke
     int8, uint4 = load(name, weights_dtype="int8"), load(name, weights_dtype="uint4")
     assert optimize(int8).model is int8.model and optimize(uint4, "smallest").model is uint4.model
     smaller = optimize(int8, "smallest")
-    assert types(smaller) == {"uint4"} and "the two errors add up" in report(smaller)["optimize"]["summary"]
+    assert types(smaller) == {"w4a8"} and "the two errors add up" in report(smaller)["optimize"]["summary"]
 
     expected, closest = sample(uint4), optimize(uint4, "closest")
     assert torch.equal(sample(closest), sample(load(name, weights_dtype="uint4", matmul="off")))
@@ -129,7 +129,7 @@ def test_a_second_one_keeps_the_codes_where_it_cannot_start_over(monkeypatch, tm
     closest = optimize(build(), "closest")
     gc.collect()
     assert torch.equal(sample(optimize(closest)), sample(optimize(build())))
-    assert types(optimize(optimize(closest), "smallest")) == {"uint4"}
+    assert types(optimize(optimize(closest), "smallest")) == {"w4a8"}
 
 
 def test_an_fp8_model(tmp_path):
@@ -182,8 +182,8 @@ def on_a_card(monkeypatch, source, room):
 
 def test_a_model_too_large_for_the_card(monkeypatch):
     sizes = host._describe(build()).sizes
-    source = on_a_card(monkeypatch, build(), sizes["int6"])
-    assert chosen(optimize(source)) == "int6 auto off kept off"
+    source = on_a_card(monkeypatch, build(), sizes["w6a8"])
+    assert chosen(optimize(source)) == "w6a8 auto off kept off"
     source = on_a_card(monkeypatch, source, sizes["uint5"] - 1)
     model = optimize(source)
     assert chosen(model) == "uint5 auto off kept blocks"

@@ -5,6 +5,7 @@ import torch
 
 from comfyui_quench import QuenchError
 from support import error, models
+from support.comfy_files import USUAL, comfy_tensors
 from support.parallel import SPECS, build, parallel, sample, weights
 from support.workers import facts, same
 
@@ -117,18 +118,33 @@ def test_a_merge_of_two_models_changes_what_the_host_would():
     same(ModelMergeSimple().merge(build("wan"), other, 0.5)[0], dict(tp_size=2))
 
 
-def test_the_hosts_own_fp8_travels_decoded_and_the_report_says_so():
+def from_the_stock_loader(tensors):
     name, settings = SPECS["wan"]
-    config, state = getattr(comfy.supported_models, name)(dict(settings)), dict(weights("wan"))
+    config, state = getattr(comfy.supported_models, name)(dict(settings)), dict(tensors)
     config.quant_config = {"mixed_ops": True}
     config.set_inference_dtype(torch.float32, torch.float32)
-    for stem in [key.removesuffix("weight") for key, x in state.items() if key.startswith("blocks") and x.ndim == 2]:
-        scale = state[f"{stem}weight_scale"] = state[f"{stem}weight"].abs().max() / 448
-        state[f"{stem}weight"] = (state[f"{stem}weight"] / scale).to(torch.float8_e4m3fn)
-        state[f"{stem}comfy_quant"] = torch.tensor(list(b'{"format": "float8_e4m3fn"}'), dtype=torch.uint8)
     source = config.get_model(state, "").load_model_weights(state, "")
-    model = same(comfy.model_patcher.ModelPatcher(source, torch.device("cpu"), torch.device("cpu")), dict(tp_size=2))
-    assert "20 layers in one of ComfyUI's quantized formats travel decoded" in facts(model)["summary"]
+    return comfy.model_patcher.ModelPatcher(source, torch.device("cpu"), torch.device("cpu"))
+
+
+def test_the_hosts_own_formats_travel_packed():
+    lora = models.lora_tensors(weights("wan"))
+    tensors, meant = comfy_tensors(weights("wan"), USUAL, full_precision_matrix_mult=True)
+    source = from_the_stock_loader(tensors)
+    model = parallel(source, tp_size=2)
+    assert error(sample(model), sample(from_the_stock_loader(meant))) < 1e-4
+    stored = sum(value.nbytes for key, value in tensors.items() if key.startswith("blocks"))
+    assert facts(model)["weight_bytes_sent"] < 1.1 * stored and "decoded" not in facts(model)["summary"]
+    patched = parallel(models.with_lora(source, lora), tp_size=2)
+    assert error(sample(patched), sample(models.with_lora(from_the_stock_loader(meant), lora))) < 1e-4
+    assert facts(patched)["weight_bytes_sent"] == 0
+
+
+def test_the_hosts_own_int8_is_no_less_exact_on_workers():
+    source, other = from_the_stock_loader(comfy_tensors(weights("wan"), "int8_convrot")[0]), build("wan")
+    want = sample(other)
+    for model in (source, ModelMergeSimple().merge(source, other, 0.5)[0]):
+        assert error(sample(parallel(model, tp_size=2)), want) < 1.1 * error(sample(model), want)
 
 
 def test_quantizing_and_loras_may_follow_the_node():

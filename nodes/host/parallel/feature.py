@@ -97,10 +97,7 @@ class Parallel(Feature):
         self._workers = [each | {"programs": 0, "bytes_exchanged": 0} for each in POOL.described]
         self._run = key, grid, [Guard(name, block) for name, block in blocks.items()]
         if decoded := decoded_layers(blocks):
-            self._notes.append(
-                f"{len(decoded)} layers in one of ComfyUI's quantized formats travel decoded, and Quench Quantize "
-                "would keep them small"
-            )
+            self._notes.append(f"{len(decoded)} layers have no packed form in Quench, and travel decoded")
         if not management.is_device_cpu(patcher.offload_device):
             self._notes.append(
                 "with --highvram or --gpu-only the server keeps all blocks on its GPU, beside a worker's: start "

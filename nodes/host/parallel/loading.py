@@ -14,6 +14,7 @@ from torch import nn
 from ..patcher import weight_bytes
 from ..weights import is_packed
 from .checks import ROOT, block_of, linears
+from .packing import travelling_format
 
 _READ_BY_THE_STEP_CACHE = ROOT + "double_blocks.0.img_mod."
 EVERYTHING = 1e32  # the host's own budget for that
@@ -24,9 +25,10 @@ def block_bytes(blocks: Mapping[str, nn.Module]) -> int:
 
 
 def decoded_layers(blocks: Mapping[str, nn.Module]) -> list[Any]:
-    """Those in one of the host's quantized formats, which workers cannot cut."""
+    """Those in a quantized format that only the host knows, which workers cannot cut."""
     layers = (layer for block in blocks.values() for layer in linears(block).values())
-    return [layer for layer in layers if isinstance(layer.weight, QuantizedTensor) and not is_packed(layer.weight)]
+    foreign = (layer for layer in layers if isinstance(layer.weight, QuantizedTensor) and not is_packed(layer.weight))
+    return [layer for layer in foreign if not travelling_format(layer)]
 
 
 @contextlib.contextmanager

@@ -14,21 +14,31 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from ....errors import QuenchError
+from ....kernels import ops
 from ....kernels.spec import dump_specs
 from ....parallel.anatomy import anatomy_of
 from ....parallel.shards import Slice, Weight, Weights, cut_weight, divide_the_rest, in_one_buffer, part_of, slice_of
+from ....quant.checkpoint.comfy_layer import ComfyLayer
 from ....quant.fit import refit
+from ....quant.layers import Kernel
+from ....quant.selection import activations_for
 from ....quant.tree import copy_tree, frozen
 from .. import lora
 from ..blocks import ComfyHost
+from ..formats import host_format, packed_form
 from ..plan import Layout
 from ..record import record_of
 from ..weights import is_packed, unwrap
 from .checks import ROOT, linears
 
 
+def travelling_format(layer: Any, weight: Any = None) -> ComfyLayer | None:
+    """Of a layer in one of the host's formats that goes to the workers packed."""
+    return found if (found := host_format(layer, weight=weight)) and found.specs else None
+
+
 def travelling_dtype(layer: Any, weight: torch.Tensor, compute: torch.dtype) -> torch.dtype:
-    """Of a weight that Quench has not packed. Under dynamic VRAM it has the file's dtype, whatever the loader chose."""
+    """Of a weight that travels as floats. Under dynamic VRAM it has the file's dtype, whatever the loader chose."""
     if isinstance(weight, QuantizedTensor):
         return compute
     chosen = getattr(layer, "weight_comfy_model_dtype", None) or weight.dtype
@@ -42,6 +52,9 @@ class Packer:
         self._patcher, self._name, self._block, self._tp = patcher, name, block, tp
         self._anatomy: Any = anatomy_of(block)
         self._dtype, self._layers = patcher.model.get_dtype_inference(), linears(block)
+        self._formats = {
+            path: travelling_format(each, self._original(self.key(path))) for path, each in self._layers.items()
+        }
         self.loras = {path: self._split(path, layer) for path, layer in self._layers.items()}
 
     def key(self, path: str, parameter: str = "weight") -> str:
@@ -71,7 +84,7 @@ class Packer:
                     module._parameters[name] = frozen(self._small(path, name))
         for path, layer in self._layers.items():
             route = layout.routes.get(f"{self._name}.{path}")
-            kernel = None if route is None else route.kernel._replace(label=f".{path}")
+            kernel = self._host_kernel(path) if route is None else route.kernel._replace(label=f".{path}")
             bias = None if layer.bias is None else self._small(path, "bias")
             loras = [lora.factors(patch, tuple(layer.weight.shape)) for patch in self.loras[path].side]
             part = part_of(specs[path], bias, loras, kernel, self._slice(path, rank), (rank, self._tp), self._dtype)
@@ -85,12 +98,17 @@ class Packer:
                 f"({error}). Remove that node or Quench Parallel."
             ) from error
 
+    def _host_kernel(self, path: str) -> Kernel | None:
+        if (found := self._formats[path]) is None:
+            return None
+        matmul = "auto" if found.matmul and not self._patcher.force_cast_weights else "off"
+        return Kernel(activations_for(f"{self._name}.{path}", found.specs, 1, matmul)[0], f".{path}")
+
     def _slice(self, path: str, rank: int) -> Slice:
         return slice_of(self._block, self._anatomy, path, self._layers[path].weight.shape, rank, self._tp)
 
     def _split(self, path: str, layer: Any) -> lora.Split:
-        asked = is_packed(layer.weight) and record_of(self._patcher).options.lora == "merge"
-        merges = asked or getattr(layer, "pre_quant_scale", None) is not None
+        merges = is_packed(layer.weight) and record_of(self._patcher).options.lora == "merge"
         return lora.split(self._patcher.patches.get(self.key(path), []), tuple(layer.weight.shape), not merges)
 
     def _original(self, key: str) -> Any:
@@ -108,16 +126,19 @@ class Packer:
     def _weight(self, path: str) -> Weight:
         key, merged = self.key(path), self.loras[path].merged
         weight, seed = self._original(key), comfy.utils.string_to_seed(key)
-        foreign = isinstance(weight, QuantizedTensor) and not is_packed(weight)  # one of the host's formats
-        dtype = travelling_dtype(self._layers[path], weight, self._dtype)
-        if not merged and not foreign:
-            return unwrap(weight) if is_packed(weight) else weight.detach().to(dtype)
-        weight = weight.to(self._patcher.load_device)
-        quantized = isinstance(weight, QuantizedTensor)
+        layer, found, device = self._layers[path], self._formats[path], self._patcher.load_device
+        if found or is_packed(weight):
+            packed = packed_form(found) if found else unwrap(weight)
+            if not merged:
+                return packed
+            packed = packed.to(device)
+            value = ops.decode(packed.planes, None, dump_specs(packed.specs), torch.float32, "")
+            return refit(comfy.lora.calculate_weight(merged, value, key), packed, seed, key).to("cpu")
+        dtype, quantized = travelling_dtype(layer, weight, self._dtype), isinstance(weight, QuantizedTensor)
+        if not merged and not quantized:
+            return weight.detach().to(dtype)
+        weight = weight.to(device)
         value = weight.to(torch.float32).dequantize() if quantized else weight.to(torch.float32, copy=True)
-        value = comfy.lora.calculate_weight(merged, value, key)
-        if is_packed(weight):
-            return refit(value, unwrap(weight), seed, key).to("cpu")
-        if (smoothing := getattr(self._layers[path], "pre_quant_scale", None)) is not None:
+        if (smoothing := getattr(layer, "pre_quant_scale", None)) is not None:
             value = value * smoothing.to(value)
-        return comfy.float.stochastic_rounding(value, dtype, seed).cpu()
+        return comfy.float.stochastic_rounding(comfy.lora.calculate_weight(merged, value, key), dtype, seed).cpu()

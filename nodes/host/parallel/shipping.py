@@ -21,7 +21,7 @@ from ..plan import Layout, Plan
 from ..weights import is_packed
 from .checks import linears
 from .loading import block_bytes
-from .packing import Packer, travelling_dtype
+from .packing import Packer, travelling_dtype, travelling_format
 
 _GRACE_SECONDS = 30  # the host frees a node's old MODEL before it makes the new one
 _keys, _lock = itertools.count(), threading.RLock()
@@ -108,7 +108,7 @@ def share_of(model: Any, blocks: Mapping[str, nn.Module], grid: Grid) -> int:
     """The bytes of weights on one worker, roughly."""
     whole, dtype = block_bytes(blocks), model.get_dtype_inference()
     for layer in (layer for block in blocks.values() for layer in linears(block).values()):
-        if not is_packed(weight := layer.weight):
+        if not is_packed(weight := layer.weight) and not travelling_format(layer):
             whole += weight.numel() * travelling_dtype(layer, weight, dtype).itemsize - weight.nbytes
     gathered = 2 * whole // len(blocks) if grid.fsdp > 1 else 0
     return (whole // grid.fsdp + gathered) // grid.tp
