@@ -16,7 +16,7 @@ from .entry import FLOAT_DTYPES, Contents, Item
 from .gguf_blocks import PLAIN, gguf_item
 from .gguf_file import GgufFile, GgufTensor, open_gguf
 from .gguf_items import changed
-from .gguf_text import has_llama_names, narrow_final_norm, text_encoder
+from .gguf_text import has_llama_names, text_encoder
 from .gguf_vision import find_tower, tower_items
 from .locate import Located
 
@@ -49,7 +49,6 @@ def read_gguf(found: LocatedGguf) -> Contents:
     config: dict[str, Any] = {}
     if has_llama_names(model):
         items, config = text_encoder(model, items)
-        narrow_final_norm(items, dtype)
     if tower:
         items |= tower_items(tower, _items(tower, dtype), config["hidden_size"])
         warnings.append(f"{model.path.name} takes its vision tower from {tower.path.name}.")

@@ -12,7 +12,7 @@ import torch
 from ...errors import QuenchError
 from .entry import Entry, Item
 from .gguf_file import GgufFile
-from .gguf_items import changed, unpermuted, unshifted
+from .gguf_items import unpermuted, unshifted
 from .gguf_vocabulary import sentencepiece_model, tekken_model
 from .tensorfile import AGAIN
 
@@ -135,14 +135,6 @@ def text_encoder(file: GgufFile, items: dict[str, Item]) -> tuple[dict[str, Item
     elif file.fields.get("tokenizer.ggml.pre") == "tekken":
         out = _as_tensor("tekken_model", tekken_model, file) | out
     return out, config
-
-
-def narrow_final_norm(items: dict[str, Item], dtype: torch.dtype) -> None:
-    """ComfyUI holds an encoder in the type of this vector. It was widened to fp32, which would double an F16 file."""
-    if (item := items.get("model.norm.weight")) and len(item.entry.shape) == 1:
-        narrow = changed(item, lambda weight: weight.to(dtype), dtype=dtype)
-        if torch.equal(narrow.read().float(), item.read().float()):  # type: ignore[union-attr]
-            items["model.norm.weight"] = narrow
 
 
 def _sizes(file: GgufFile, fields: dict[str, str]) -> dict[str, Any]:

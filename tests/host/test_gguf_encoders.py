@@ -33,6 +33,10 @@ def encoders(monkeypatch, tmp_path):
     return use_folders(monkeypatch, tmp_path).parent / "text_encoders"
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def load(name, **options):
     return QuenchLoadCLIP.execute(name, **options).result[0]
 
@@ -52,9 +56,7 @@ def tekken_fields():
     return {f"tokenizer.ggml.{name}": value for name, value in fields.items()}
 
 
-@pytest.mark.parametrize(
-    ("kind", "clip_type"), [("UMT5", "auto"), pytest.param("T5", "chroma", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("kind", "clip_type"), [("UMT5", "auto"), slow("T5", "chroma")])
 def test_t5(kind, clip_type, encoders):
     reference = tiny_t5(kind)
     write_encoder(encoders / "t5.gguf", reference, "t5encoder", fields=vocabulary_fields(SPIECE, "llama"))
@@ -69,11 +71,11 @@ def test_t5(kind, clip_type, encoders):
 @pytest.mark.parametrize(
     ("architecture", "kind", "sizes", "clip_type", "name"),
     [
-        ("mistral3", "Llama", dict(hidden_size=3072, head_dim=128), "flux2", "ministral3_3b"),
+        slow("mistral3", "Llama", dict(hidden_size=3072, head_dim=128), "flux2", "ministral3_3b"),
         ("llama", "Mistral", dict(hidden_size=5120, head_dim=128, num_hidden_layers=1), "flux2", "mistral3_24b"),
         ("qwen2vl", "Qwen2", QWEN_7B_KEYS, "qwen_image", "qwen25_7b"),
-        ("qwen3", "Qwen3", dict(hidden_size=2560, rope_theta=1e6), "lumina2", "qwen3_4b"),
-        ("gemma2", "Gemma2", dict(hidden_size=256, attn_logit_softcapping=None), "lumina2", "gemma2_2b"),
+        slow("qwen3", "Qwen3", dict(hidden_size=2560, rope_theta=1e6), "lumina2", "qwen3_4b"),
+        slow("gemma2", "Gemma2", dict(hidden_size=256, attn_logit_softcapping=None), "lumina2", "gemma2_2b"),
         ("gemma3", "Gemma3", dict(hidden_size=256), "lumina2", "gemma3_4b"),
     ],
 )
@@ -94,9 +96,12 @@ def test_decoders(architecture, kind, sizes, clip_type, name, encoders):
 
 def test_an_f16_file_is_not_widened(encoders, monkeypatch):
     monkeypatch.setattr(management.args, "fp32_text_enc", False)
-    write_encoder(encoders / "text.gguf", decoder("Qwen3", hidden_size=2560).bfloat16(), "qwen3", "F16")
-    size = (encoders / "text.gguf").stat().st_size
-    assert load("text.gguf", type="lumina2").patcher.model_size() < size
+    reference, tokens = decoder("Qwen3", hidden_size=2560, rope_theta=1e6), torch.randint(512, (1, 12))
+    write_encoder(encoders / "text.gguf", reference, "qwen3", "F16")
+    clip = load("text.gguf", type="lumina2")
+    actual = clip.encode_from_tokens({"qwen3_4b": [[(token, 1.0) for token in tokens[0].tolist()]]})
+    assert error(actual, reference.model(tokens, output_hidden_states=True).hidden_states[-2]) < 1e-4
+    assert clip.patcher.model_size() < (encoders / "text.gguf").stat().st_size
 
 
 def test_the_tekken_vocabulary(encoders):

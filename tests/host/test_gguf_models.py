@@ -31,6 +31,7 @@ from comfyui_quench.nodes.host.catalog import describe
 from comfyui_quench.nodes.host.weights import is_packed
 from comfyui_quench.quant.checkpoint import gguf_read
 from support.graphs import BACKEND
+from support.offload import limit_memory
 
 WIDE_FLUX = ("Flux", FLUX | dict(hidden_size=256, num_heads=2, depth=1, depth_single_blocks=2))
 CONFIG = {"config": json.dumps({"transformer": {"text_dim": TEXT_DIM}})}
@@ -83,10 +84,22 @@ def test_every_type_in_one_model(flux, models):
     assert torch.equal(sample(again), sample(exact)) and again.model_size() == exact.model_size()
 
 
+def test_offloaded_with_a_lora(flux, monkeypatch):
+    lora = lora_tensors(flux)
+    expected = sample(with_lora(stock(flux), lora))
+    limit_memory(monkeypatch, 0)
+    assert error(sample(with_lora(load("flux.gguf", matmul="off"), lora)), expected) < 1e-5
+
+
 def test_optimize_keeps_the_codes(flux):
     model = QuenchOptimize.execute(load("flux.gguf")).result[0]
-    assert all(torch.equal(weight.dequantize(), flux[key]) for key, weight in packed(model).items() if "blocks" in key)
-    assert report(model)["layers"]
+    kept = [torch.equal(weight.dequantize(), flux[key]) for key, weight in packed(model).items() if "blocks" in key]
+    assert len(kept) == 16 and all(kept)
+
+
+@pytest.mark.slow
+def test_optimized(flux):
+    assert error(sample(QuenchOptimize.execute(load("flux.gguf")).result[0]), sample(stock(flux))) < 0.02
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from ....quant.checkpoint import Checkpoint, list_components, open_checkpoint
 from ....quant.checkpoint.tensorfile import read_json, reading
 from ....quant.options import QuantOptions, one_of
 from ..parts import route_for_good, token_tables, with_tables
-from . import keymaps, towers
+from . import keymaps, llama_cpp
 from .banks import bank_operations, has_banks
 from .fill import LoadOptions, fill
 from .rehearsal import Rehearsal
@@ -84,15 +84,16 @@ def load_clip(paths: list[Path], clip_type: str, options: LoadOptions) -> Any:
     with rehearsal.explaining(_REMEDY):
         tensors = [rehearsal.offer(_source(file)) | _tokenizer(file) for file in files]
         for file, found in zip(files, tensors, strict=True):
-            towers.check_complete(file)
+            llama_cpp.check_complete(file)
             if comfy.sd.detect_te_model(found) is None and "transformer.resblocks.0.ln_1.weight" not in found:
                 raise QuenchError(f"{file.path} is not a text encoder that ComfyUI recognises. Choose another file.")
             settings |= {f"{name}_model_config": _sizes(file) for name in _encoder(file).names}
         embeddings = folder_paths.get_folder_paths("embeddings")
         with rehearsal:
             clip = comfy.sd.load_text_encoder_state_dicts(tensors, embeddings, kind, settings)
-    towers.remove_absent_towers(clip.cond_stage_model, files)
+    llama_cpp.remove_absent_towers(clip.cond_stage_model, files)
     placed = rehearsal.placements(clip.cond_stage_model, _OPTIONAL, _UNUSED, _REMEDY)
+    llama_cpp.keep_half_floats(placed.values())
     tables = token_tables(clip.cond_stage_model)
     chosen = with_tables(QuantOptions.parse(**options.given), tables)
     fill(clip.patcher, "", placed, chosen, options.quantize, torch.float32, tables, rehearsal.notes)

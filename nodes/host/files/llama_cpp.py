@@ -1,14 +1,16 @@
-"""What a text encoder from llama.cpp may come without: its vision tower, which is a second file, or its vocabulary."""
+"""Where a text encoder from llama.cpp differs from the file that ComfyUI expects, beyond what the reader undoes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from ....errors import QuenchError
 from ....quant.checkpoint import Checkpoint
+from .rehearsal import Placement
 
 _TOWERS = ("visual", "vision_model", "multi_modal_projector")
 _REMEDY = "Put the model's mmproj file in the same folder, named after it or as mmproj-F16.gguf, and load it again."
@@ -40,6 +42,16 @@ def remove_absent_towers(encoders: nn.Module, files: Sequence[Checkpoint]) -> No
         for module in list(encoders.modules()):
             for name in module._modules.keys() & _TOWERS:
                 setattr(module, name, _Absent(message))
+
+
+def keep_half_floats(placed: Iterable[Placement]) -> None:
+    """ComfyUI holds an encoder in the type of its last norm. That is fp32 here, which would double an F16 file."""
+    for slot, source, name, _ in placed:
+        stored = source.entries(name)[0]
+        half = stored.dtype in (torch.float16, torch.bfloat16) and not stored.stored_type
+        casts = slot.name == "weight" and getattr(slot.module, "comfy_cast_weights", False)
+        if half and casts and slot.dtype == torch.float32 and "general.architecture" in source.checkpoint.metadata:
+            slot.module.weight_comfy_model_dtype = stored.dtype
 
 
 def _has_tower(file: Checkpoint) -> bool:
