@@ -54,9 +54,10 @@ def describe(shelf: str, name: str) -> dict[str, Any]:
         return {"stock": _stock_reads_part(path)}
     if path.is_file() and (facts := _in_a_format_of_the_hosts(path)):
         return facts
-    file = open_checkpoint(path)
+    file = open_checkpoint(path, strict=False)
     with Rehearsal(file.path, len(file.entries)).explaining():
         source, architecture = _recognise(file, file.settings.get("architecture") if file.format == "quench" else None)
+    source.refuse_unreadable()
     stock = shelf == _CHECKPOINTS.folder
     if stock and file.format in ("quench", "sdnq"):
         raise QuenchError(f"Load Checkpoint cannot read {path}, which Quench wrote. Move it to diffusion_models.")
@@ -104,16 +105,16 @@ def _parts(keys: list[str]) -> list[str]:
 
 
 def _in_a_format_of_the_hosts(path: Path) -> dict[str, Any] | None:
-    """Facts about a file in one of ComfyUI's quantized formats that Quench does not read."""
+    """Facts about a file in a quantized format that Quench does not read, and a newer ComfyUI may."""
     try:
         open_checkpoint(path)
         return None
     except QuenchError:
         if path.suffix != ".safetensors":
-            raise
+            return None
         stored, metadata = read_header(path)
         if "_quantization_metadata" not in metadata and not any(key.endswith(".comfy_quant") for key in stored):
-            raise
+            return None
     tensors = {key: torch.empty(tensor.shape, device="meta") for key, tensor in stored.items()}
     prefix = comfy.model_detection.unet_prefix_from_state_dict(tensors)
     inside = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)} or tensors

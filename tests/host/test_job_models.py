@@ -86,11 +86,14 @@ def test_a_file_in_a_quantized_format_of_the_hosts(server, job, models, tmp_path
     save_file(tensors | {f"{layer}.weight_scale": scale, f"{layer}.comfy_quant": marker}, models / "own.safetensors")
     fields = conditioning_file(tmp_path / "text.safetensors", 1024, 768)
     result = job(fields | {"model_path": "own.safetensors", "quant_dynamic": False}, None)
-    assert "quantized matmul" in job.notes[0]
+    assert [at["name"] for at in result.report["layers"] if at["weights_dtype"] == "int8"] == [layer]
     assert 0 < error(latent(result), latent(job(fields | {"model_path": "tiny_flux.safetensors"}, None))) < 0.02
 
+    marker = torch.tensor(list(b'{"format": "of_a_newer_host"}'), dtype=torch.uint8)
+    save_file(tensors | {f"{layer}.weight_scale": scale, f"{layer}.comfy_quant": marker}, models / "new.safetensors")
+
     def dtype(more):
-        config = fields | {"model_path": "own.safetensors"} | more
+        config = fields | {"model_path": "new.safetensors"} | more
         return inputs(job_workflow(config, server=server.url), "ModelComputeDtype")
 
     assert dtype({}) is None, "that node turns off the host's quantized matmul"
