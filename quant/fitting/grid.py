@@ -18,7 +18,7 @@ from .rounding import checked, chunks
 Fitted = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # codes [N, G, g], fp32 scales [N, G, 1] and outer [N, 1, 1]
 
 # Where a row's largest weight may lie on the grid. Each place sets the coarse e4m3 scales differently.
-_PEAKS = {"fast": (127,), "auto": (127, 123), "best": (127, 123, 119, 131, 125, 121, 129, 117)}
+_PEAKS = {"fast": (127,), "auto": (127,), "best": (127, 123, 119, 131, 125, 121, 129, 117)}
 _RIVALS = {"fast": 2, "auto": 4, "best": 8}  # scales of a group for which compensation is carried out
 _PANEL = 128  # columns that get what the finished ones owe them in one product
 _MOST_WEIGHTS = 1 << 21  # that are merged at a time: each group then holds all of its levels

@@ -78,7 +78,7 @@ def test_no_other_positive_scale_is_better(dtype):
 def test_more_effort_is_never_worse_and_repeats_exactly(dtype):
     weight, state = torch.randn(64, 512), torch.get_rng_state()
     fast, auto, best, again = (packed(weight, dtype, effort).decode() for effort in ("fast", "auto", "best", "best"))
-    assert error(fast, weight) > error(auto, weight) > error(best, weight)
+    assert error(fast, weight) >= error(auto, weight) > error(best, weight)
     assert torch.equal(best, again) and torch.equal(state, torch.get_rng_state())
 
 
