@@ -28,7 +28,7 @@ def with_outliers(work):
 def row(work, expected, dtype, matmul, title="", ours=None, theirs=None):
     """sdnq's fp8 weights take int8 activations too, so that the two do the same thing."""
     modules = (
-        quantized(work, dtype, "int8" if matmul else "off", **ours or {}),
+        quantized(work, dtype, "int8" if matmul else "off", **{"hadamard": False} | (ours or {})),
         peers.sdnq_module(work, dtype, matmul=matmul, quantized_matmul_dtype="int8", **theirs or {}),
     )
     own = relative_error(modules[0](*work.inputs), expected)

@@ -72,7 +72,7 @@ def measure(work):
 
 
 def with_quench(source, target, dtype):
-    options = QuantOptions.parse(weights_dtype=dtype, group_size=GROUPS[dtype])
+    options = QuantOptions.parse(weights_dtype=dtype, group_size=GROUPS[dtype], hadamard=False)  # as sdnq
     convert = convert_to_file if target.suffix else convert_to_folder
     return measure(lambda: convert(open_checkpoint(source), target, options))
 

@@ -11,20 +11,21 @@ from comfyui_quench import gather, quantize
 from comfyui_quench.cli.bench_timing import table
 from comfyui_quench.quant.api import size_of
 from comfyui_quench.quant.budget import GB, TYPES
+from comfyui_quench.quant.formats import GRID_TYPES
 
 BUDGETS = (3.9, 5.5, 6.5)  # bits for each weight in the blocks
 NEAR = 1.3  # bits. A type that is smaller than the budget by more has no chance against those between
 SETTINGS = (
     {"matmul": "off"},
     {},
-    {"hadamard": True},
+    {"hadamard": False},
     {"calibration": True},
-    {"weights_dtype": "uint6"},
-    {"weights_dtype": "uint4", "fit": "fast"},
+    {"weights_dtype": "w6a8"},
     {"weights_dtype": "uint4"},
-    {"budget_gb": "uint4"},
-    {"weights_dtype": "uint4", "calibration": True},
-    {"budget_gb": "uint4", "calibration": True},
+    {"weights_dtype": "w4a8"},
+    {"budget_gb": "w4a8"},
+    {"weights_dtype": "w4a8", "calibration": True},
+    {"budget_gb": "w4a8", "calibration": True},
     {"weights_dtype": "uint3"},
 )
 
@@ -67,7 +68,7 @@ def cell(error, bits):
 
 
 def budget_rows(name, judge):
-    sizes = {dtype: judge.bits(dtype) for dtype in TYPES}
+    sizes = {dtype: judge.bits(dtype) for dtype in (*TYPES, *GRID_TYPES)}
     for bits in BUDGETS:
         rivals = [dtype for dtype, size in sizes.items() if bits - NEAR < size <= bits]
         best = min(rivals, key=lambda dtype: judge.measure(weights_dtype=dtype))
