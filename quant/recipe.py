@@ -51,7 +51,6 @@ class Recipe:
         self.specs: dict[str, Spec] = {}
         self.skipped, self.notes, self.remarks = selection.skipped, selection.notes, selection.remarks
         self.exact: dict[str, str] = {}  # why a layer keeps float activations
-        self._asked = selection.specs
         self._smooth: dict[str, torch.Tensor] = {}
         self._outliers: dict[str, torch.Tensor] = {}  # the column sizes of convolutions that have some
         self._spare = math.inf  # bytes
@@ -97,15 +96,6 @@ class Recipe:
     def searches(self, name: str) -> bool:
         """Whether fitting this layer is more than plain rounding, and so worth remembering."""
         return name in self._stats or searches(self.specs[name].dtype, self.options.fit)
-
-    def accepts(self, name: str, stored: Sequence[Spec]) -> bool:
-        """Whether a weight that is packed already will do, as rounding it again would only add error."""
-        spec = self.specs[name]
-        if self.options.budget_gb and held_bytes(stored) > held_bytes([spec]):
-            return False
-        return all(
-            one.dtype in (spec.dtype, self._asked[name].dtype) and one.algorithm == spec.algorithm for one in stored
-        )
 
     def _remark(self, name: str, text: str) -> None:
         self.remarks[name] = f"{self.remarks[name]}; {text}" if name in self.remarks else text
@@ -161,7 +151,7 @@ class Recipe:
                 self.exact.pop(name, None)
                 self.skipped[name] = "budget_gb has room to leave it as it is"
             else:
-                self.specs[name] = self._asked[name] = way.spec
+                self.specs[name] = way.spec
         self._spare = budget - fixed - sum(way.nbytes for way in chosen.values())
         if not self.specs:
             self.notes.append(f"budget_gb: the model takes {total / GB:.3g} GB as it is, so no layer was quantized.")
