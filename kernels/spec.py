@@ -83,7 +83,8 @@ class Spec:
         """The shape and dtype of each plane, in the order that the ops take them."""
         kind, (rows, columns) = encoding(self.dtype), self.matrix_shape
         scales = (-(-rows // self.block), columns // self.group, *([2**kind.bits] if kind.kind == "codebook" else []))
-        planes = {"codes": ((rows, row_bytes(columns, kind.bits)), torch.uint8)}
+        planes: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
+        planes["codes"] = ((rows, row_bytes(columns, kind.bits)), torch.uint8)
         if self.scale_dtype in CODED_SCALES:
             bits = 8 if self.scale_dtype == E8M0 else encoding(self.scale_dtype).bits
             planes["scale"] = ((scales[0], row_bytes(scales[1], bits)), torch.uint8)
