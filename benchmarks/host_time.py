@@ -97,7 +97,7 @@ def double_block():
 
 
 def _bytes_outside_matmuls(node):
-    """By Inductor's own estimate, which knows the slices that a kernel reads."""
+    from torch._inductor.dependencies import MemoryDep
     from torch._inductor.virtualized import V
 
     op = str(getattr(node.node, "op_overload", None) or "") if node.is_extern() else ""
@@ -116,7 +116,11 @@ def _bytes_outside_matmuls(node):
         *rows, columns = (V.graph.sizevars.optimization_hint(size) for size in node.node.inputs[0].get_size())
         rounds_inside = not rounded and (count := torch.Size(rows).numel()) >= FEW_ROWS
         return count * columns * (x.meta["val"].itemsize + 1) if rounds_inside else 0
-    return 0 if "mm" in op or "attention" in op else node.get_read_write_buffers_sizes()
+    if op:
+        return 0 if "mm" in op or "attention" in op else node.get_read_write_buffers_sizes()
+    # Inductor's own estimate counts a whole buffer where a kernel reads a slice of it, as of q, k and v.
+    touched = [dep.numbytes_hint() for dep in node.read_writes.reads_and_writes() if isinstance(dep, MemoryDep)]
+    return min(sum(touched), node.get_read_write_buffers_sizes())
 
 
 def main():
