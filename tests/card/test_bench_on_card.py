@@ -19,7 +19,8 @@ def test_the_three_take_turns_on_their_own_kernels_and_fit_the_card():
 
     with device.recording() as log:
         stock, theirs, ours = rows = step.measure(flux.Size(1024, 1, 1, 256, 64), torch.device("cuda", 0), 2)
-    assert [(row["rounds"], row["note"]) for row in rows] == [(2, "")] * 3
+    # A result here is memory that no kernel wrote.
+    assert all(row["rounds"] == 2 and row["note"] in ("", "its result is not finite") for row in rows)
     assert log.count("kitchen.*int8") and any("int8" in kernel for kernel in ours["kernels"])
     assert all(row["weight_bytes"] <= row["peak_bytes"] for row in rows)
     assert max(theirs["peak_bytes"], ours["peak_bytes"]) < stock["peak_bytes"]

@@ -15,6 +15,7 @@ import comfy.model_management as management
 
 from comfyui_quench.kernels import dispatch
 from comfyui_quench.kernels.cpu.backend import CpuBackend
+from comfyui_quench.nodes.host.patcher import weight_bytes
 from comfyui_quench.quant.calibration import gather
 from support.graphs import BACKEND, calls, graphs, start_counting
 from support.offload import limit_memory
@@ -71,7 +72,7 @@ def test_it_samples_and_is_the_same_after_saving(name, every_instruction, monkey
     plain, expected = quantize(source, dtype, matmul=matmul, fit="fast"), sample(with_lora(source, lora))
     allowed = 2**0.5 if name == "NVFP4" else 1.0  # it rounds both sides to 4 bits
     assert error(result, expected) < 1.15 * allowed * error(sample(with_lora(plain, lora)), expected)
-    assert model.model_size() == pytest.approx(plain.model_size(), rel=0.03)
+    assert weight_bytes(model) == pytest.approx(plain.model_size(), rel=0.03)
     kernel = ran["double_blocks.1.img_attn.qkv"][0]
     assert kernel.startswith(OWN_ACTIVATIONS[name].replace("float", "weight_only"))
     assert ran["double_blocks.1.img_mod.lin"][0].startswith("weight_only")
