@@ -13,7 +13,7 @@ from .signals import stopping_as_on_ctrl_c
 
 
 def add_source(parser: argparse.ArgumentParser, metavar: str) -> None:
-    parser.add_argument("source", metavar=metavar, help="a pipeline folder, a model folder or a .safetensors file")
+    parser.add_argument("source", metavar=metavar, help="a pipeline or model folder, or a .safetensors or .gguf file")
     parser.add_argument("--component", help="which part of a pipeline (default: its transformer or unet)")
     parser.add_argument("--variant", help="such as fp16, where a folder has several")
     parser.add_argument("--sdnq-version", help="the sdnq release that wrote it, if its config is wrong or ambiguous")

@@ -4,8 +4,9 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
+from ..quant.checkpoint.export import FILE_FORMATS
 from .host.version import require_versions
-from .schema import option, schema
+from .schema import choice, option, schema
 
 PREFIX = "diffusion_models/Quench"  # ComfyUI lists this part of the output folder among its models
 
@@ -16,8 +17,8 @@ class QuenchSaveModel(io.ComfyNode):
         return schema(
             "QuenchSaveModel",
             "Quench Save Model",
-            "Writes a MODEL and its LoRAs to one file that Quench Load Model reads back exactly.",
-            ["SDNQ", "save model", "export", "checkpoint"],
+            "Writes a MODEL and its LoRAs to one file, for ComfyUI's own loader or for Quench Load Model.",
+            ["SDNQ", "save model", "export", "checkpoint", "publish"],
             inputs=[
                 io.Model.Input("model", tooltip="Any MODEL, quantized or not. It is left unchanged."),
                 option(
@@ -27,19 +28,27 @@ class QuenchSaveModel(io.ComfyNode):
                     "Where to write, inside the output folder. A number is added, so no file is ever replaced.",
                     advanced=False,
                 ),
+                choice(
+                    "format",
+                    FILE_FORMATS,
+                    "comfyui: loads without Quench, and LoRAs are merged. quench: holds any model exactly, for Quench "
+                    "Load Model alone. auto: comfyui where that changes nothing, else quench.",
+                    advanced=False,
+                ),
             ],
             outputs=[
                 io.Model.Output(tooltip="The input."),
-                io.String.Output("text", display_name="text", tooltip="The file, and what it could not hold."),
+                io.String.Output("text", display_name="text", tooltip="The file, its format, and what it lacks."),
             ],
             is_output_node=True,
         )
 
     @classmethod
-    def execute(cls, model: Any, filename_prefix: str = PREFIX) -> io.NodeOutput:
+    def execute(cls, model: Any, filename_prefix: str = PREFIX, format: str = "auto") -> io.NodeOutput:
         require_versions()
         from .host.files.save import save_model
 
-        path, left_out = save_model(model, filename_prefix)
-        text = "\n".join([f"Saved {path}", *(f"Saved without {name}." for name in left_out)])
+        notes: list[str] = []
+        path, left_out = save_model(model, filename_prefix, format, notes.append)
+        text = "\n".join([f"Saved {path}", *notes, *(f"Saved without {name}." for name in left_out)])
         return io.NodeOutput(model, text, ui=ui.PreviewText(text))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
 import shutil
@@ -15,13 +16,16 @@ import torch
 from ...errors import QuenchError
 from ...kernels.spec import Spec
 from ..budget import held_bytes
-from ..options import QuantOptions
+from ..keeping import recipe_keeping_codes
+from ..options import QuantOptions, one_of
 from ..packed import PackedWeight
 from ..recipe import Recipe, Weights
 from ..safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS
 from ..selection import LayerInfo
 from .atomic import durable, new_file, new_folder
+from .comfy_target import ComfyTarget
 from .entry import FLOAT_DTYPES, Entry, Value
+from .export import FILE_FORMATS
 from .locate import absolute, holds_weights, list_folder
 from .native import Progress, save_checkpoint
 from .reader import Checkpoint
@@ -43,6 +47,8 @@ class Plan(NamedTuple):
     notes: list[str]
     recipe: Recipe | None = None
     prefix: str = ""  # of the keys of its layers
+    format: str = "quench"  # of a file
+    why: str = ""  # `auto` did not choose ComfyUI's
 
 
 def file_layers(entries: Mapping[str, Entry]) -> tuple[str, dict[str, LayerInfo]]:
@@ -66,7 +72,9 @@ def file_layers(entries: Mapping[str, Entry]) -> tuple[str, dict[str, LayerInfo]
     return prefix, layers
 
 
-def plan_quantizing(source: Checkpoint, options: QuantOptions, for_sdnq: bool = False) -> Plan:
+def plan_quantizing(
+    source: Checkpoint, options: QuantOptions, for_sdnq: bool = False, target: ComfyTarget | None = None
+) -> Plan:
     prefix, layers = file_layers(source.entries)
     keys = {name: f"{prefix}{name}.weight" for name in layers}
 
@@ -75,6 +83,8 @@ def plan_quantizing(source: Checkpoint, options: QuantOptions, for_sdnq: bool = 
         return dtype if dtype in FLOAT_DTYPES else torch.bfloat16
 
     def stored(name: str, spec: Spec) -> Spec | str:
+        if target is not None:
+            return target.stored(keys[name], spec)
         if for_sdnq and spec.hadamard and not options.hadamard:
             return "the SDNQ format rotates every layer or none"
         return (sdnq_refusal(name, spec, source.config) or sdnq_spec(spec, float_dtype(name))) if for_sdnq else spec
@@ -86,15 +96,20 @@ def plan_quantizing(source: Checkpoint, options: QuantOptions, for_sdnq: bool = 
 
     if options.calibration is not None:
         options.calibration.check_file({name: layer.shape for name, layer in layers.items()})
-    recipe = Recipe(Weights(layers, lambda name: source.read_dense(keys[name]), sizes, stored), options)
-    if not recipe.specs:
-        reasons = "; ".join(dict.fromkeys(recipe.skipped.values())) or "it has no linear or conv weights"
-        raise QuenchError(f"No layer of {source.path} would be quantized: {reasons}.")
+    packed = {name: specs for name, key in keys.items() if (specs := source.entries[key].specs)}
+    weights = Weights(layers, lambda name: source.read_dense(keys[name]), sizes, stored)
+    recipe = recipe_keeping_codes(weights, options, packed)
     entries = dict(source.entries)
     for name, spec in recipe.specs.items():
         entry = entries[keys[name]]
         entries[keys[name]] = Entry(entry.shape, float_dtype(name), (spec,), entry.matmul and name not in recipe.exact)
-    return Plan(entries, recipe.skipped, recipe.notes, recipe, prefix)
+    if not (recipe.specs or packed):
+        if target is not None:
+            target.export(entries).check()
+        reasons = "; ".join(dict.fromkeys(recipe.skipped.values())) or "it has no linear or conv weights"
+        raise QuenchError(f"No layer of {source.path} would be quantized: {reasons}.")
+    skipped = {name: why for name, why in recipe.skipped.items() if name not in packed}
+    return Plan(entries, skipped, recipe.notes, recipe, prefix)
 
 
 def read_as(source: Checkpoint, key: str, plan: Plan) -> Value:
@@ -107,42 +122,65 @@ def read_as(source: Checkpoint, key: str, plan: Plan) -> Value:
 
 
 def _settings(source: Checkpoint, plan: Plan) -> dict[str, Any]:
-    recipe = plan.recipe
-    assert recipe is not None
-    settings = dataclasses.asdict(recipe.options.without_calibration())
+    """What the source says of a layer holds while the layer keeps its codes."""
+    settings = dict(source.settings) if source.version else {}
+    if not source.version and source.format not in ("float", "sdnq"):  # as when it is loaded: LoRAs spare the codes
+        settings[COMPENSATED] = {key: "adopted" for key, entry in source.entries.items() if entry.packed}
+    if (recipe := plan.recipe) is None:
+        return settings
+    settings |= dataclasses.asdict(recipe.options.without_calibration())
     settings["calibration"] = recipe.options.calibration is not None
-    settings[REMARKS] = {f"{plan.prefix}{name}.weight": text for name, text in recipe.remarks.items()}
-    settings[COMPENSATED] = {
-        f"{plan.prefix}{name}.weight": "calibration" for name in recipe.specs if recipe.compensates(name)
+    found = {
+        REMARKS: recipe.remarks,
+        COMPENSATED: dict.fromkeys(filter(recipe.compensates, recipe.specs), "calibration"),
     }
-    if source.format == "float":  # or some layers may stay packed as they are, unexamined
-        settings[FLOAT_ACTIVATIONS] = {f"{plan.prefix}{name}.weight": why for name, why in recipe.exact.items()}
+    if source.format == "float" or FLOAT_ACTIVATIONS in settings:  # or some layers stay packed, unexamined
+        found[FLOAT_ACTIVATIONS] = recipe.exact
+    rounded = {f"{plan.prefix}{name}.weight" for name in recipe.specs}
+    for field, texts in found.items():
+        earlier = settings[field] if isinstance(settings.get(field), dict) else {}
+        settings[field] = {key: text for key, text in earlier.items() if key not in rounded}
+        settings[field] |= {f"{plan.prefix}{name}.weight": text for name, text in texts.items()}
     return settings
 
 
 def convert_to_file(
-    source: Checkpoint, path: str | os.PathLike[str], options: QuantOptions | None, progress: Progress | None = None
+    source: Checkpoint,
+    path: str | os.PathLike[str],
+    options: QuantOptions | None,
+    progress: Progress | None = None,
+    format: str = "quench",
 ) -> Plan:
-    """Write Quench's format. Without options a float model gets the defaults, and a quantized one keeps its codes."""
-    quantized = source.format in ("sdnq", "quench")
-    if options is None and quantized:
-        plan = Plan(source.entries, {}, ["The source is already quantized: its codes are kept exactly."])
-        settings = source.settings if source.format == "quench" else {}
+    """Without options a float model gets the defaults, and a quantized one keeps its codes.
+
+    `format` is `quench`, `comfyui`, or `auto` for ComfyUI's if that holds the same as Quench's would.
+    """
+    format = one_of("format", format, FILE_FORMATS)
+    target = ComfyTarget(source, adapt=format == "comfyui")
+    if format == "comfyui" and target.obstacle:
+        raise QuenchError(
+            f"{source.path} cannot be converted to ComfyUI's format, as {target.obstacle}. In ComfyUI, connect Quench "
+            "Load Model to Quench Save Model, and choose the format comfyui there."
+        )
+    if options is None and source.format != "float":
+        notes = ["The source is already quantized: its codes are kept exactly."]
+        plan = Plan(dict(source.entries), {}, notes, prefix=file_layers(source.entries)[0])
     else:
-        plan = plan_quantizing(source, options or QuantOptions.parse())
-        settings = _settings(source, plan)
-        if quantized:
-            plan.notes.append("The source is already quantized. Starting from the float model would be more accurate.")
-    save_checkpoint(
-        path,
-        plan.entries,
-        settings,
-        produce=lambda key: read_as(source, key, plan),
-        metadata=source.metadata,
-        config=source.config,
-        progress=progress,
-    )
-    return plan
+        plan = plan_quantizing(source, options or QuantOptions.parse(), target=target if format == "comfyui" else None)
+    if decoded := sum(bool(entry.stored_type) and not entry.packed for entry in plan.entries.values()):
+        plan.notes.append(f"{decoded} quantized tensors have no packed form, and are written in float.")
+    settings, produce = _settings(source, plan), functools.partial(read_as, source, plan=plan)
+    header: dict[str, Any] = {"metadata": source.metadata, "config": source.config, "progress": progress}
+    why = "Quench reads settings only from its own" if source.config or settings.get("matmul", "auto") != "auto" else ""
+    if format == "comfyui" or (format == "auto" and not (target.obstacle or why)):
+        export = target.export(plan.entries)
+        if format == "comfyui" or not (why := export.difference or ""):
+            export.check()
+            plan.entries.update({key: source.entries[key] for key in export.floats})  # they need no rounding
+            notes = target.notes(plan.entries) + export.write(path, settings, produce, prefix=plan.prefix, **header)
+            return plan._replace(entries=export.entries, notes=plan.notes + notes, format="comfyui")
+    save_checkpoint(path, plan.entries, settings, produce=produce, **header)
+    return plan._replace(why=why or target.obstacle if format == "auto" else "")
 
 
 def convert_to_folder(

@@ -151,14 +151,16 @@ def test_an_sdnq_folder_is_repacked_without_loss(pipeline, tmp_path, capsys):
     assert run(tmp_path / "sdnq", tmp_path / "again") == 1 and "already quantized" in capsys.readouterr().err
 
 
-def test_scaled_fp8_is_decoded_before_rounding(tmp_path):
+def test_scaled_fp8_is_kept_or_decoded_before_rounding(tmp_path):
     codes = (torch.randn(64, 64) * 100).to(torch.float8_e4m3fn)
     tensors = {"fc.weight": codes, "fc.scale_weight": torch.tensor(0.01), "scaled_fp8": torch.empty(0)}
     save_file(tensors, tmp_path / "in.safetensors")
-    assert run(tmp_path / "in.safetensors", tmp_path / "out.safetensors") == 0
+    assert run(tmp_path / "in.safetensors", tmp_path / "kept.safetensors") == 0
+    assert torch.equal(open_checkpoint(tmp_path / "kept.safetensors").read_dense("fc.weight"), codes.float() * 0.01)
+    assert run(tmp_path / "in.safetensors", tmp_path / "out.safetensors", "--weights-dtype", "int7") == 0
     result = open_checkpoint(tmp_path / "out.safetensors")
-    assert list(result.entries) == ["fc.weight"] and result.entries["fc.weight"].stored_type == "int8"
-    assert error(result.read_dense("fc.weight"), codes.float() * 0.01) < 0.01
+    assert list(result.entries) == ["fc.weight"] and result.entries["fc.weight"].stored_type == "int7"
+    assert error(result.read_dense("fc.weight"), codes.float() * 0.01) < 0.015
 
 
 @pytest.mark.parametrize("name", ["out", "out.safetensors"])

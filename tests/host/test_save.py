@@ -125,7 +125,7 @@ def test_layers_in_the_hosts_own_format(output):
     tensors |= {f"{key}.scale_weight": torch.tensor(1 / 64), "scaled_fp8": torch.zeros(2, dtype=torch.float8_e4m3fn)}
     save_file(tensors, path)
     model = quantize(comfy.sd.load_diffusion_model(str(path)), skip=key, matmul="off")
-    name, left_out = save(model)
+    name, left_out = save(model, format="quench")
     assert left_out == ["Saved without ComfyUI's own quantization of 1 layers, which are stored as floats."]
     assert error(sample(load(name)), sample(model)) < 1e-5
 

@@ -25,8 +25,8 @@ def load(name, **options):
 
 def save(model, **options):
     """The file's name, and the lines about what was left out."""
-    first, *left_out = QuenchSaveModel.execute(model, **options).result[1].splitlines()
-    return first.replace("\\", "/").rpartition("/")[2], left_out
+    first, *lines = QuenchSaveModel.execute(model, **options).result[1].splitlines()
+    return first.replace("\\", "/").rpartition("/")[2], [line for line in lines if line.startswith("Saved without")]
 
 
 def offered(node, name):

@@ -1,10 +1,11 @@
-"""Save a MODEL, with its LoRAs, so that it samples the same when it is loaded."""
+"""Save a MODEL, with its LoRAs, in Quench's format or in ComfyUI's."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,18 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from ....errors import QuenchError
 from ....quant.checkpoint import AlreadyExists, Entry, save_checkpoint
+from ....quant.checkpoint.export import FILE_FORMATS
+from ....quant.options import one_of
 from ....quant.packed import PackedWeight
 from ....quant.safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS
 from .. import hooks, lora
 from ..fork import fork
 from ..plan import Plan, plan_of
-from ..record import KEY, record_of
+from ..record import KEY, Record, record_of
 from ..weights import is_packed, unwrap
 from .architecture import Architecture
+from .detection import Undetectable
+from .export import ModelExport, in_host_format
 from .load import ROOT
 from .loras import export_loras
 from .paths import output_names
@@ -32,41 +37,87 @@ from .rehearsal import Rehearsal, Slot, slots_of
 _HOST_SCALES = ("input_scale", "pre_quant_scale")  # of the host's quantized Linear
 
 
-def save_model(source: Any, prefix: str) -> tuple[Path, list[str]]:
-    """The file, and what it could not hold."""
+def save_model(
+    source: Any, prefix: str, format: str = "quench", tell: Callable[[str], None] = logging.info
+) -> tuple[Path, list[str]]:
+    """The file, and what it could not hold. `tell` gets each sentence on its format and on what was done."""
+    format = one_of("format", format, FILE_FORMATS)
     if refused := list(_changes_weights(source)):
         raise QuenchError(
             f"A file cannot hold {', '.join(refused)}, and would load as another model. Move that node after Quench "
             "Save Model, or apply the LoRA with Load LoRA."
         )
-    architecture, record, left_out = Architecture.of(source.model), record_of(source), list(_left_out(source))
+    architecture, left_out = Architecture.of(source.model), list(_left_out(source))
     patcher = _weights_only(source)
     slots = _checked_slots(patcher, architecture)
-    records, factors = export_loras(_set_loras_aside(patcher, slots))
+    records, factors = export_loras({} if format == "comfyui" else _set_loras_aside(patcher, slots))
     entries = {key: _entry(key, slot, patcher) for key, slot in slots.items()}
-    if foreign := sum(_in_host_format(slot.tensor) for slot in slots.values()):
-        left_out.append(f"ComfyUI's own quantization of {foreign} layers, which are stored as floats")
-    settings = {"architecture": architecture.to_json(), "loras": records, "left_out": left_out}
-    settings |= {"matmul": record.options.matmul, "lora": record.options.lora} if record else {}
-    for field, texts in ((FLOAT_ACTIVATIONS, record.exact), (REMARKS, record.remarks)) if record else ():
-        settings[field] = {f"{name}.weight": text for name, text in texts.items()}
-    if record and record.compensated:
-        settings[COMPENSATED] = {
-            key.removeprefix(f"{record.root}."): "calibration" for key in sorted(record.compensated)
-        }
-    bar = comfy.utils.ProgressBar(1)
+    settings = {"left_out": left_out} | _settings(record_of(source))
 
-    def produce(key: str) -> torch.Tensor | PackedWeight:
+    def sampled(key: str) -> torch.Tensor | PackedWeight:
         management.throw_exception_if_processing_interrupted()
         return _value(key, slots[key], patcher, entries[key])
 
+    export = _choose(format, bool(records), functools.partial(ModelExport, patcher, slots, entries, sampled))
+    unusual = left_out or {settings.get("matmul"), settings.get("lora")} - {None, "auto"}
+    if format == "auto" and unusual and isinstance(export, ModelExport):
+        export = "Quench Load Model reads settings only from that"
+    if isinstance(export, ModelExport):
+        left_out += export.lost
+        path = _numbered(prefix, functools.partial(export.write, settings=settings))
+        notes = ["It is in ComfyUI's format, which Load Diffusion Model reads without Quench.", *export.notes]
+    else:
+        if foreign := sum(in_host_format(slot.tensor) for slot in slots.values()):
+            left_out.append(f"ComfyUI's own quantization of {foreign} layers, which are stored as floats")
+        settings |= {"architecture": architecture.to_json(), "loras": records}
+        write = functools.partial(save_checkpoint, tensors=entries | factors, settings=settings, produce=sampled)
+        path = _numbered(prefix, write)
+        notes = [f"It is in Quench's format, which only Quench Load Model reads{export and f', as {export}'}."]
+    for note in notes:
+        tell(note)
+    for name in left_out:
+        logging.warning("Quench: %s was saved without %s.", path.name, name)
+    return path, left_out
+
+
+def _choose(format: str, has_loras: bool, export: Callable[[bool], ModelExport]) -> ModelExport | str:
+    """The export to write, or else why `auto` takes Quench's format."""
+    if format == "quench":
+        return ""
+    if has_loras:
+        return "ComfyUI's formats cannot keep a LoRA beside the codes"
+    try:
+        found = export(format == "comfyui")
+    except Undetectable as error:
+        if format == "auto":
+            return f"ComfyUI's loader {error}"
+        raise QuenchError(f"ComfyUI's loader {error}, so no file is written. Choose the format quench.") from error
+    if format == "auto":
+        return found.difference or found
+    found.export.check()
+    return found
+
+
+def _numbered(prefix: str, write: Callable[..., None]) -> Path:
+    bar = comfy.utils.ProgressBar(1)
     for path in output_names(prefix):
         with contextlib.suppress(AlreadyExists):  # another program took the number meanwhile
-            save_checkpoint(path, entries | factors, settings, produce=produce, progress=bar.update_absolute)
-            for name in left_out:
-                logging.warning("Quench: %s was saved without %s.", path.name, name)
-            return path, left_out
+            write(path, progress=bar.update_absolute)
+            return path
     raise QuenchError(f"No number is free for {prefix!r}. Choose another filename_prefix.")
+
+
+def _settings(record: Record | None) -> dict[str, Any]:
+    if record is None:
+        return {}
+    settings: dict[str, Any] = {"matmul": record.options.matmul, "lora": record.options.lora}
+    for field, texts in (FLOAT_ACTIVATIONS, record.exact), (REMARKS, record.remarks):
+        settings[field] = {f"{name}.weight": text for name, text in texts.items()}
+    if record.compensated:
+        settings[COMPENSATED] = {
+            key.removeprefix(f"{record.root}."): "calibration" for key in sorted(record.compensated)
+        }
+    return settings
 
 
 def _changes_weights(patcher: Any) -> Iterator[str]:
@@ -142,10 +193,6 @@ def _set_loras_aside(patcher: Any, slots: dict[str, Slot]) -> dict[str, list[lor
                 patcher.patches[f"{ROOT}.{key}"] = parts.merged
             aside[key] = parts.side
     return aside
-
-
-def _in_host_format(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, QuantizedTensor) and not is_packed(tensor)
 
 
 def _entry(key: str, slot: Slot, patcher: Any) -> Entry:
