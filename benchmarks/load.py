@@ -2,6 +2,9 @@
 
 Each load runs in a new process, and counts resident memory above the level after the imports. That needs Linux, and
 ComfyUI (COMFYUI_PATH, or ~/comfy/ComfyUI). The files are deleted afterwards.
+
+Times are CPU seconds, with the file in the page cache. The stock loader only maps a file, and reads the weights when
+it copies them to the device. So it is timed with one such copy, to RAM; its time before that is shown too.
 """
 
 import argparse
@@ -20,12 +23,15 @@ import torch
 from comfyui_quench.cli.bench_timing import table
 from comfyui_quench.quant.checkpoint.tensorfile import write_tensors
 
-BOUND = 1.2
+BOUND, TIME_BOUND = 1.1, 1.5
 CASES = {
     "SDNQ folder, int8": ("sdnq", {}),
     "Quench file, int8": ("saved.safetensors", {}),
     "bf16 folder, quantized to int8 while it is read": ("float", {"weights_dtype": "int8"}),
+    "ComfyUI's int8": ("int8.safetensors", {}),
+    "ComfyUI's W4A8": ("w4a8.safetensors", {}),
 }
+PEERS = {f"{case}, Load Diffusion Model": case for case in CASES if case.startswith("ComfyUI")}
 STOCK = "bf16 folder, Load Diffusion Model and then Quench Quantize"
 
 
@@ -75,6 +81,40 @@ def write_flux(folder, gigabytes, packed):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def write_comfy_flux(path, gigabytes, grid):
+    """With ComfyUI's keys, and the blocks in its rotated int8 or, with `grid`, its W4A8."""
+    width = 3072 if gigabytes >= 2 else 1024
+    blocks = math.ceil(gigabytes * 1e9 / (66 * width**2 * (9 / 16 if grid else 1)))
+    layers = {"img_in": (width, 64), "txt_in": (width, 4096), "final_layer.linear": (64, width)}
+    layers["final_layer.adaLN_modulation.1"] = (2 * width, width)
+    for name, inputs in (("time_in", 256), ("vector_in", 768)):
+        layers |= {f"{name}.in_layer": (width, inputs), f"{name}.out_layer": (width, width)}
+    double = {"mod.lin": (6, 1), "attn.qkv": (3, 1), "attn.proj": (1, 1), "mlp.0": (4, 1), "mlp.2": (1, 4)}
+    single = {"modulation.lin": (3, 1), "linear1": (7, 1), "linear2": (1, 5)}
+    stems = {f"double_blocks.{n}.{side}_": (double, "attn.norm") for n in range(blocks) for side in ("img", "txt")}
+    stems |= {f"single_blocks.{n}.": (single, "norm") for n in range(2 * blocks)}
+    note = json.dumps({"format": "asym_w4a8_int8" if grid else "int8_tensorwise", "convrot": True}).encode()
+    shapes = {f"{name}.weight": (shape, torch.bfloat16) for name, shape in layers.items()}
+    for stem, (block, norm) in stems.items():
+        shapes |= {f"{stem}{norm}.{name}_norm.weight": ((128,), torch.bfloat16) for name in ("query", "key")}
+        for name, sides in block.items():
+            rows, columns = layers[stem + name] = sides[0] * width, sides[1] * width
+            parts = {"weight": ((rows, columns // (1 + grid)), torch.int8), "comfy_quant": ((len(note),), torch.uint8)}
+            if grid:
+                parts["weight_s_rel"] = (rows, columns // 16), torch.float8_e4m3fn
+                parts |= {"weight_s_channel": ((rows,), torch.float32), "weight_codebook": ((16,), torch.float32)}
+            else:
+                parts["weight_scale"] = (rows, 1), torch.float32
+            shapes |= {f"{stem}{name}.{part}": shape for part, shape in parts.items()}
+    shapes |= {f"{name}.bias": (shape[:1], torch.bfloat16) for name, shape in layers.items()}
+    noise = torch.randn(max(map(math.prod, layers.values()))).mul_(30).clamp_(-127, 127)
+    pools = {dtype: noise.to(dtype) for dtype in (torch.int8, torch.bfloat16, torch.float8_e4m3fn)}
+    pools |= {torch.float32: noise / 1e6, torch.uint8: torch.tensor(list(note), dtype=torch.uint8)}
+    tensors = ((name, pools[dtype][: math.prod(shape)].view(shape)) for name, (shape, dtype) in shapes.items())
+    with open(path, "wb") as file:
+        write_tensors(file, shapes, {}, tensors)
+
+
 def resident(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
@@ -95,48 +135,67 @@ def measure(host, folder, case):
     folder_paths.add_model_folder_path("diffusion_models", str(folder), is_default=True)
     folder_paths.set_output_directory(str(folder))
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = resident("VmRSS"), time.perf_counter()
-    if case == STOCK:
+    before, start, mapped = resident("VmRSS"), time.process_time(), None
+    if case in PEERS:
+        model = comfy.sd.load_diffusion_model(str(folder / CASES[PEERS[case]][0]))
+        mapped = time.process_time() - start
+        for weight in model.model.parameters():
+            if hasattr(weight, "_qdata"):
+                weight._qdata, weight._params = weight._qdata.clone(), weight._params.clone()
+    elif case == STOCK:
         floats = comfy.sd.load_diffusion_model(str(folder / "float" / "diffusion_pytorch_model.safetensors"))
         model = QuenchQuantize.execute(floats).result[0]
     else:
         model = QuenchLoadModel.execute(CASES[case][0], **CASES[case][1]).result[0]
-    print(json.dumps([model.model_size(), resident("VmHWM") - before, time.perf_counter() - start]))
+    seconds = time.process_time() - start
+    print(json.dumps([model.model_size(), resident("VmHWM") - before, seconds, mapped]))
     if case == next(iter(CASES)):
         QuenchSaveModel.execute(model, "saved")
         (folder / "saved_00001_.safetensors").rename(folder / "saved.safetensors")
 
 
+def in_a_new_process(case, folder):
+    run = subprocess.run([sys.executable, __file__, "--case", case, "--folder", folder], capture_output=True)
+    if run.returncode:
+        sys.exit(f"{case} failed with code {run.returncode}:\n{run.stderr.decode(errors='replace')}")
+    return json.loads(run.stdout.splitlines()[-1])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size-gb", type=float, default=4.0, help="the least size of the packed file")
-    parser.add_argument(
-        "--folder", help="where to write, with four times that size free; default: the temporary folder"
-    )
+    parser.add_argument("--folder", help="where to write, with six times that size free; default: the temporary folder")
     parser.add_argument("--stock", action="store_true", help="also the stock loader, which needs the float model's RAM")
+    parser.add_argument("--comfy-only", action="store_true", help="only the files in ComfyUI's formats")
+    parser.add_argument("--repeats", type=int, default=3, help="loads of each ComfyUI file; the fastest counts")
     parser.add_argument("--case", help=argparse.SUPPRESS)
     args = parser.parse_args()
     host = Path(os.environ.get("COMFYUI_PATH") or Path.home() / "comfy" / "ComfyUI")
     if sys.platform != "linux" or not (host / "comfy" / "sd.py").is_file():
         sys.exit("This needs Linux and ComfyUI: set COMFYUI_PATH, or install it at ~/comfy/ComfyUI.")
-    if not args.size_gb > 0:
-        parser.error("--size-gb must be above 0")
+    if not args.size_gb > 0 or args.repeats < 1:
+        parser.error("--size-gb and --repeats must be above 0")
     if args.case:
         return measure(host, Path(args.folder), args.case)
-    rows, worst = [], 0.0
+    results = {}
     with tempfile.TemporaryDirectory(prefix="quench-load-", dir=args.folder) as folder:
-        for name in ("sdnq", "float"):
+        for name in ("sdnq", "float") if not args.comfy_only else ():
             write_flux(Path(folder, name), args.size_gb, packed=name == "sdnq")
-        for case in [*CASES, *[STOCK] * args.stock]:
-            run = subprocess.run([sys.executable, __file__, "--case", case, "--folder", folder], capture_output=True)
-            if run.returncode:
-                sys.exit(f"{case} failed with code {run.returncode}:\n{run.stderr.decode(errors='replace')}")
-            size, peak, seconds = json.loads(run.stdout.splitlines()[-1])
-            rows.append([case, f"{size / 1e9:.2f}", f"{peak / 1e9:.2f}", f"{peak / size:.2f}x", f"{seconds:.1f}"])
-            worst = max(worst, 0.0 if case == STOCK else peak / size)
-    print(table(["Source", "Packed GB", "Peak GB", "Peak / packed", "Seconds"], rows))
+        for name in ("int8", "w4a8"):
+            write_comfy_flux(Path(folder, f"{name}.safetensors"), args.size_gb, grid=name == "w4a8")
+        for case in [*(PEERS.values() if args.comfy_only else [*CASES, *[STOCK] * args.stock]), *PEERS]:
+            runs = (in_a_new_process(case, folder) for _ in range(args.repeats if "ComfyUI" in case else 1))
+            results[case] = min(runs, key=lambda run: run[2])
+    rows = [
+        [case, f"{size / 1e9:.2f}", f"{peak / size:.2f}x", f"{seconds:.2f}", f"{mapped:.2f}" if mapped else ""]
+        for case, (size, peak, seconds, mapped) in results.items()
+    ]
+    print(table(["Source", "Packed GB", "Peak / packed", "Seconds", "Before the copy"], rows))
+    worst = max(peak / size for case, (size, peak, *_) in results.items() if case in CASES)
+    slowest = max(results[ours][2] / results[peer][2] for peer, ours in PEERS.items())
     print(f"\nQuench Load Model peaks at {worst:.2f}x the packed size. The bound, from 4 GB up, is {BOUND}x.")
-    sys.exit(args.size_gb >= 4 and worst >= BOUND)
+    print(f"It takes at most {slowest:.2f}x the stock loader's time. The bound is {TIME_BOUND}x.")
+    sys.exit(args.size_gb >= 4 and (worst >= BOUND or slowest > TIME_BOUND))
 
 
 if __name__ == "__main__":
