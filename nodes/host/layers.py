@@ -146,13 +146,15 @@ def host_layer_kind(module: nn.Module) -> str | None:
     return "linear" if mixed else layer_kind(module)
 
 
-def install(layer: Any, packed: PackedWeight, dtype: torch.dtype, device: torch.device) -> None:
+def install(
+    layer: Any, packed: PackedWeight, dtype: torch.dtype, device: torch.device, buffer: torch.Tensor | None = None
+) -> None:
     """Turn `layer` into a quantized layer on `device`, in place. `dtype` is what the model computes in."""
     for name in ("input_scale", "pre_quant_scale"):  # of the host's quantized Linear
         layer._parameters.pop(name, None)
     for name in ("weight", "weight_comfy_model_dtype", "layout_type", "quant_format"):
         vars(layer).pop(name, None)
     layer.__class__ = quantized_class(type(layer), HostStorage, packed.specs[0].kind)
-    layer._parameters["weight"] = frozen(wrap(packed, dtype, device))
+    layer._parameters["weight"] = frozen(wrap(packed, dtype, device, buffer))
     vars(layer).update(weight_function=[], bias_function=[], quench_loras={})
     layer.quench_set_branch("load", [], device)

@@ -5,10 +5,13 @@ The host backs up, moves, pins and counts only `weight`, so scales kept anywhere
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
 import itertools
 import math
+import mmap
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -29,6 +32,8 @@ CANNOT_SAVE = (
     "This MODEL is quantized by Quench, and ComfyUI's checkpoint format cannot hold its weights. "
     "Use Quench Save Model, or connect this save node ahead of the Quench node."
 )
+
+_HUGE_PAGE = 1 << 21
 
 Places = tuple[tuple[int, int, tuple[int, ...], torch.dtype], ...]  # each plane's start, stop, shape and dtype
 
@@ -86,9 +91,12 @@ class Exported(QuantizedTensor):
         return Exported(copy._qdata, LAYOUT, copy._params)
 
 
-def wrap(packed: PackedWeight, dtype: torch.dtype, device: torch.device | None = None) -> QuantizedTensor:
+def wrap(
+    packed: PackedWeight, dtype: torch.dtype, device: torch.device | None = None, buffer: torch.Tensor | None = None
+) -> QuantizedTensor:
+    """A given `buffer` is from `allocate`, and may hold the codes already."""
     places = _places(packed.specs)
-    buffer = _allocate(places, packed.specs, device or packed.planes[0].device)
+    buffer = allocate(packed.specs, device or packed.planes[0].device) if buffer is None else buffer
     for target, plane in zip(cut(buffer, places), packed.planes, strict=True):
         target.copy_(plane)
     return QuantizedTensor(buffer, LAYOUT, PackedParams(None, dtype, packed.shape, dump_specs(packed.specs), places))
@@ -118,17 +126,27 @@ def moved(buffer: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) ->
     return result
 
 
-def _allocate(places: Places, specs: tuple[Spec, ...], device: torch.device) -> torch.Tensor:
+def allocate(specs: tuple[Spec, ...], device: torch.device) -> torch.Tensor:
     """Under dynamic VRAM it has room for a bias behind it (see pins.py). Only the gaps between planes are written."""
+    places = _places(specs)
     size = places[-1][1]
     biases = sum(spec.shape[0] for spec in specs) if specs[0].kind != "conv_transpose" else specs[0].shape[1]
     whole = vram_aligned_size([TensorGeometry((size,), torch.uint8), TensorGeometry((biases,), torch.float32)])
     dynamic = comfy.model_patcher.CoreModelPatcher is comfy.model_patcher.ModelPatcherDynamic
     buffer = torch.empty(whole if dynamic and device.type == "cpu" else size, dtype=torch.uint8, device=device)
+    _ask_for_huge_pages(buffer)
     for (_, stop, *_), (start, *_) in itertools.pairwise(places):
         if stop < start:
             buffer[stop:start] = 0
     return buffer[:size]
+
+
+def _ask_for_huge_pages(buffer: torch.Tensor) -> None:
+    """As NumPy does. Most of the time of a load goes to the first touch of each page."""
+    if sys.platform == "linux" and buffer.is_cpu and len(buffer) >= 2 * _HUGE_PAGE:
+        skipped = -buffer.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(buffer.data_ptr() + skipped), ctypes.c_size_t(len(buffer) - skipped)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
 @functools.cache

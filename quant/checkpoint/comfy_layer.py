@@ -64,19 +64,23 @@ class ComfyLayer:
         size = sum(part.nbytes for part in self.tensors.values())
         return Entry(self.shape, dtype if self.specs else torch.float32, self.specs, self.matmul, size, self.format)
 
-    def load(self) -> dict[str, Tensor]:
-        """Its tensors as ComfyUI has them."""
-        return {name: part.read() if isinstance(part, Stored) else part for name, part in self.tensors.items()}
+    def load(self, room: Tensor | None = None) -> dict[str, Tensor]:
+        """Its tensors as ComfyUI has them. Codes from a file go to the start of the bytes `room`, if they fit."""
+        parts, codes = dict(self.tensors), self.tensors["weight"]
+        if room is not None and isinstance(codes, Stored) and codes.nbytes == codes.numel <= len(room):
+            parts["weight"] = codes.read(room[: codes.nbytes].view(codes.dtype).view(codes.shape))
+        return {name: part.read() if isinstance(part, Stored) else part for name, part in parts.items()}
 
-    def read(self) -> Value:
+    def read(self, room: Tensor | None = None) -> Value:
         """Planes may share memory with the layer's tensors. Without `specs`, it gives the weight in fp32."""
-        tensors = self.load()
+        tensors = self.load(room)
         if len(self.shape) == 3:
             experts = (self._packed(_of_expert(tensors, at)).decode() for at in range(self.shape[0]))
             return torch.stack([expert[: self.shape[1], : self.shape[2]] for expert in experts])
         if len(self.shape) != 2:
             return self._packed(tensors).decode().view(self.shape)
-        packed = self._packed(tensors).rows(0, self.shape[0])
+        packed = self._packed(tensors)
+        packed = packed if packed.shape[0] == self.shape[0] else packed.rows(0, self.shape[0])
         return packed if self.specs else packed.decode()[:, : self.shape[1]].contiguous()
 
     def _packed(self, tensors: Mapping[str, Tensor]) -> PackedWeight:

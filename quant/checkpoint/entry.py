@@ -81,6 +81,7 @@ class Contents:
     settings: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     version: int = 0  # of Quench's own format
+    comfy_layers: dict[str, Any] = field(default_factory=dict)  # a ComfyLayer for each weight that is one
 
 
 def plain_items(tensors: Mapping[str, Stored]) -> dict[str, Item]:

@@ -36,7 +36,7 @@ def read_floats(found: Located, config: dict[str, Any], hints: Mapping[str, Hint
         entry = Entry(tensor.shape, dtype, (), True, tensor.nbytes, UNREADABLE, fault)
         items[key] = Item(entry, functools.partial(_refuse, fault))
     metadata = {name: value for name, value in found.metadata.items() if name != METADATA}
-    return Contents("comfy" if layers else "float", items, config, metadata)
+    return Contents("comfy" if layers else "float", items, config, metadata, comfy_layers=layers)
 
 
 def refuse_codes(tensors: Mapping[str, Stored]) -> None:

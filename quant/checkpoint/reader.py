@@ -13,6 +13,7 @@ import torch
 
 from ...errors import QuenchError
 from ..packed import PackedWeight
+from .comfy_layer import ComfyLayer
 from .entry import Contents, Hint, Value
 from .floats import read_floats
 from .gguf_file import is_gguf
@@ -38,6 +39,7 @@ class Checkpoint:
     settings: those given to save_checkpoint, or the SDNQ config
     warnings: what the user should be told
     entries: an Entry for each key, with scales, zero points and factors folded into `x.weight`
+    comfy_layers: by key, the weights that are in one of ComfyUI's quantized formats
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Checkpoint:
         self.format, self.config, self.metadata = contents.format, contents.config, contents.metadata
         self.settings, self.warnings, self.version = contents.settings, contents.warnings, contents.version
         self.entries = {key: contents.items[key].entry for key in sorted(contents.items, key=_natural)}
+        self.comfy_layers: dict[str, ComfyLayer] = contents.comfy_layers
         self._untrimmed = 0
         self._trim_after = max(2**23, sum(entry.stored_bytes for entry in self.entries.values()) // 64)
 
@@ -60,8 +63,11 @@ class Checkpoint:
         """The same checkpoint, once its architecture is known. Hints for other than quantized weights are ignored."""
         return Checkpoint(self._found, self._version, {**self._hints, **hints}, self._strict)
 
-    def read(self, key: str) -> Value:
-        """A new CPU tensor, or a PackedWeight if the entry has specs. Nothing stays mapped."""
+    def read(self, key: str, room: torch.Tensor | None = None) -> Value:
+        """A new CPU tensor, or a PackedWeight if the entry has specs. Nothing stays mapped.
+
+        `room` is bytes in RAM whose start may receive the codes, which saves the caller a copy.
+        """
         if key not in self._items:
             raise QuenchError(f"{self.path} has no tensor {key}.")
         self._untrimmed += self.entries[key].stored_bytes
@@ -69,7 +75,7 @@ class Checkpoint:
             self._untrimmed = 0
             _trim_heap()
         with torch.device("cpu"):  # the caller may be building a model on the meta device
-            return self._items[key].read()
+            return self.comfy_layers[key].read(room) if key in self.comfy_layers else self._items[key].read()
 
     def read_dense(self, key: str) -> torch.Tensor:
         """Like `read`, with a packed weight decoded to fp32."""

@@ -59,8 +59,9 @@ class Stored:
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
-    def read(self) -> torch.Tensor:
-        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+    def read(self, into: torch.Tensor | None = None) -> torch.Tensor:
+        """`into` is a tensor of its shape and dtype, in RAM."""
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu") if into is None else into
         with reading(self.path) as file:
             file.seek(self.offset)
             if stamp_of(file) != self.stamp or file.readinto(_bytes_of(tensor)) != self.nbytes:  # type: ignore[attr-defined]

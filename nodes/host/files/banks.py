@@ -9,10 +9,9 @@ import comfy.ops
 import torch
 from torch import nn
 
-from ....quant.checkpoint import Checkpoint, Hint
-from ....quant.checkpoint.comfy_read import NOTE, find_layers, note_tensor
-from ....quant.checkpoint.locate import locate
-from .rehearsal import Placement
+from ....quant.checkpoint import Checkpoint
+from ....quant.checkpoint.comfy_layer import ComfyLayer
+from ....quant.checkpoint.comfy_read import NOTE, note_tensor
 
 
 def has_banks(file: Checkpoint) -> bool:
@@ -41,15 +40,10 @@ def bank_operations() -> Any:
     return type("Operations", (comfy.ops.manual_cast,), {"MoEExperts": MoEExperts})
 
 
-def load_banks(placed: list[Placement], device: torch.device) -> None:
-    """Hand each bank its tensors as the file has them."""
-    for file in dict.fromkeys(at.source.checkpoint for at in placed):
-        own = {at.source.parts[at.name][0]: at.slot for at in placed if at.source.checkpoint is file}
-        hints = {key: Hint("linear", slot.shape) for key, slot in own.items()}
-        layers = find_layers(locate(file.files[0], None, None), hints).layers
-        for key, (bank, _) in own.items():
-            tensors = layers[key].load() | {NOTE: note_tensor(layers[key].note)}
-            bank.factory_kwargs["device"] = device
-            del bank.weight
-            vars(bank).pop("weight_comfy_model_dtype", None)
-            type(bank).__base__._load_from_state_dict(bank, tensors, "", {}, False, [], [], [])
+def load_bank(bank: Any, found: ComfyLayer, device: torch.device) -> None:
+    """Hand a bank its tensors as the file has them."""
+    bank.factory_kwargs["device"] = device
+    del bank.weight
+    vars(bank).pop("weight_comfy_model_dtype", None)
+    tensors = found.load() | {NOTE: note_tensor(found.note)}
+    super(type(bank), bank)._load_from_state_dict(tensors, "", {}, False, [], [], [])

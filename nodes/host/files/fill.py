@@ -31,7 +31,8 @@ from ..formats import ASKS_FOR_FLOATS
 from ..layers import host_layer_kind, install
 from ..quantize import adopt
 from ..record import Record
-from .banks import is_bank, load_banks
+from ..weights import allocate
+from .banks import is_bank, load_bank
 from .rehearsal import Placement, Slot, slots_of
 from .source import decoded
 
@@ -86,17 +87,19 @@ def fill(
     if recipe:
         record.take(recipe)
     packed, widened = set(), 0
-    banks = {key: at for key, at in placed.items() if is_bank(at.slot.module) and _is_quantized(at)}
-    load_banks(list(banks.values()), patcher.offload_device)
     progress = comfy.utils.ProgressBar(len(placed))
     for key, at in placed.items():
         management.throw_exception_if_processing_interrupted()
         slot, source, origin, _ = at
         name, was_packed = key.removesuffix(".weight"), _is_quantized(at)
         record.source_bytes += _float_bytes(slot)
-        if key in banks:
+        found = source.comfy_layer(origin)
+        if found and is_bank(slot.module):
+            load_bank(slot.module, found, patcher.offload_device)
             continue
-        value = _read(at, layers.get(name))
+        in_place = found and name in stored and name not in specs and management.is_device_cpu(patcher.offload_device)
+        buffer = allocate(stored[name], torch.device("cpu")) if in_place else None
+        value = source.read(origin, buffer) if in_place else _read(at, layers.get(name))
         record.adopted |= name in stored and source.adopted
         if recipe and name in specs:
             value = recipe.fit(name, decoded(value).to(patcher.load_device), f"{source.path}: {source.label(origin)}")
@@ -108,7 +111,7 @@ def fill(
         if compensated:
             record.compensated.add(f"{root}.{key}".lstrip("."))
         if isinstance(value, PackedWeight):
-            install(slot.module, value, dtype, patcher.offload_device)
+            install(slot.module, value, dtype, patcher.offload_device, buffer)
             packed.add(name)
             if why := _why_exact(name, at, None if name in specs else value):
                 record.exact[name] = why

@@ -12,6 +12,7 @@ import torch
 
 from ....errors import QuenchError
 from ....quant.checkpoint import Checkpoint, Entry, Hint
+from ....quant.checkpoint.comfy_layer import ComfyLayer
 from ....quant.checkpoint.floats import UNREADABLE
 from ....quant.packed import PackedWeight
 
@@ -33,6 +34,7 @@ class Source:
                 parts[mark] = key
         self.parts = {name: [parts[mark] for mark in sorted(parts)] for name, parts in marked.items()}
         self._swapped = {name for name, parts in marked.items() if "swap" in parts}
+        self._vectors: dict[str, torch.Tensor] = {}
 
     @property
     def path(self) -> Path:
@@ -90,11 +92,19 @@ class Source:
             raise QuenchError(f"{self.path}: the shapes of {self.label(name)} do not fit together. Download it again.")
         first = entries[0]
         if len(first.shape) < 2:
-            return self.read_dense(name)
+            if name not in self._vectors:
+                self._vectors[name] = self.read_dense(name)
+            return self._vectors[name]
         return torch.empty(sum(e.shape[0] for e in entries), *first.shape[1:], dtype=first.dtype, device="meta")
 
-    def read(self, name: str) -> torch.Tensor | PackedWeight:
-        parts = [self.checkpoint.read(key) for key in self.parts[name]]
+    def comfy_layer(self, name: str) -> ComfyLayer | None:
+        """If the tensor is one layer in a format of ComfyUI's, just as the file has it."""
+        key, *more = self.parts[name]
+        return None if more or name in self._swapped else self.checkpoint.comfy_layers.get(key)
+
+    def read(self, name: str, room: torch.Tensor | None = None) -> torch.Tensor | PackedWeight:
+        """`room` is as in `Checkpoint.read`, and only for a `comfy_layer`."""
+        parts = [self.checkpoint.read(key, room) for key in self.parts[name]]
         if name in self._swapped:
             (whole,), rows = parts, parts[0].shape[0]
             spans = (rows // 2, rows), (0, rows // 2)
