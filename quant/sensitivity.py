@@ -13,6 +13,7 @@ from ..families import MODULATION
 from ..kernels.hadamard import rotate
 from ..kernels.spec import Spec
 from .fit import fit
+from .formats import GRID_TYPES
 from .patterns import matches
 from .statistics import LayerStats
 
@@ -98,6 +99,7 @@ class Probe:
     def _change(self, spec: Spec, smooth: torch.Tensor | None, effort: str) -> torch.Tensor:
         """The low-rank term is left out, as it would fit so few rows exactly."""
         spec = dataclasses.replace(spec, shape=tuple(self.weight.shape), rank=0)
+        effort = "fast" if spec.dtype in GRID_TYPES else effort  # its other efforts trade weight error for the output's
         return fit(self.weight, [spec], self.name, effort=effort, smooth=smooth).decode() - self.weight
 
     @staticmethod

@@ -11,6 +11,7 @@ from ...kernels.packing import pack, unpack
 from ...kernels.spec import Segment, Spec
 from ..statistics import LayerStats
 from .compensation import factored
+from .feedback import Step, feedback_steps, loud_directions
 from .grid_levels import TOP, Grid, default_levels, grid_for, look_up, on_grid
 from .low_rank import leading_factors
 from .rounding import checked, chunks
@@ -21,7 +22,7 @@ Fitted = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # codes [N, G, g], fp3
 _PEAKS = {"fast": (127,), "auto": (127,), "best": (127, 123, 119, 131, 125, 121, 129, 117)}
 _RIVALS = {"fast": 2, "auto": 4, "best": 8}  # scales of a group for which compensation is carried out
 _PANEL = 128  # columns that get what the finished ones owe them in one product
-_MOST_WEIGHTS = 1 << 21  # that are merged at a time: each group then holds all of its levels
+_FITTED, _MERGED = 1 << 23, 1 << 21  # weights at a time on a GPU. In a merge each group holds all of its levels
 
 
 def fit_grid(
@@ -40,19 +41,23 @@ def fit_grid(
     grid = grid_for(table, weight.device)
     planes = {key: weight.new_empty(shape, dtype=dtype) for key, (shape, dtype) in spec.planes.items()}
     planes["levels"].copy_(torch.tensor(table, device="cpu"))
+    guesses = effort != "fast" and stats is None and (previous is None or rng is None)
+    steps = feedback_steps(loud_directions(weight, spec.hadamard), spec.group) if guesses else []
+    most = _FITTED if rng is None else _MERGED
     if spec.rank:
         weight = rotate(weight, spec.hadamard).float()
         factors = (previous.planes["up"], previous.planes["down"]) if previous else leading_factors(weight, spec.rank)
         for key, factor in zip(("up", "down"), factors, strict=True):
             planes[key].copy_(factor)
         weight = torch.addmm(weight, planes["up"].float(), planes["down"].float(), alpha=-1)
-    for rows, groups in chunks(weight, spec, 0 if spec.rank else spec.hadamard, stats is not None, _MOST_WEIGHTS):
+    for rows, groups in chunks(weight, spec, 0 if spec.rank else spec.hadamard, stats is not None, most):
         if previous is not None and rng is not None:
             codes, scale, outer = _merged(groups, _stored(previous, rows, groups), planes["levels"], grid, rng)
         elif stats is not None:
             codes, scale, outer = _compensated(groups, spec, stats, grid, _RIVALS[effort])
         else:
-            codes, scale, outer = _nearest(groups, _best_outer(groups, grid, _PEAKS[effort]), grid)
+            outer = _best_outer(groups, grid, _PEAKS[effort])
+            codes, scale, outer = _steered(groups, outer, grid, steps) if steps else _nearest(groups, outer, grid)
         planes["codes"][rows], planes["outer"][rows] = pack(codes.flatten(1), bits), outer[:, 0]
         planes["scale"][rows] = (floats.encode(scale, floats.E4M3) if spec.scale_dtype == floats.E4M3 else scale)[
             ..., 0
@@ -77,6 +82,18 @@ def _nearest(groups: torch.Tensor, outer: torch.Tensor, grid: Grid) -> Fitted:
     x = floats.over(groups, outer)
     choice = grid.costs(x).argmin(2, keepdim=True)
     return look_up(grid.codes, grid.place(x, grid.start(choice))), look_up(grid.scales, choice), outer
+
+
+def _steered(groups: torch.Tensor, outer: torch.Tensor, grid: Grid, steps: list[Step]) -> Fitted:
+    """Each run of groups makes up for the errors of those before it, in the loud directions only."""
+    debt, places, choices = groups.new_zeros(len(groups), steps[0].directions.shape[1]), [], []
+    for run, directions, gain in steps:
+        x = floats.over(groups[:, run], outer)
+        wanted = torch.addmm(x.flatten(1), debt, gain, alpha=-1).view(x.shape)
+        choices.append(grid.costs(wanted).argmin(2, keepdim=True))
+        places.append(grid.place(wanted, grid.start(choices[-1])))
+        debt.addmm_(look_up(grid.values, places[-1]).sub_(x).flatten(1), directions)
+    return look_up(grid.codes, torch.cat(places, 1)), look_up(grid.scales, torch.cat(choices, 1)), outer
 
 
 def _compensated(groups: torch.Tensor, spec: Spec, stats: LayerStats, grid: Grid, rivals: int) -> Fitted:

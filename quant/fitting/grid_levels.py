@@ -76,10 +76,10 @@ def grid_for(table: tuple[float, ...], device: torch.device) -> Grid:
         if len(table) > 16:  # comfy-kitchen never writes the lowest uniform code
             levels, codes = levels[1:], codes[1:]
         scales = value_table(E4M3, torch.device("cpu"))[1:127]
-        # A smaller scale than the first has no other values, and at the last both ends are clamped.
+        # A smaller scale than the first has no other values, and from the last on both ends are clamped.
         first = max(int((scales * levels.diff().max() <= 1).sum()) - 1, 0)
         last = int((scales * torch.minimum(-levels[0], levels[-1]) < TOP - 0.5).sum())
-        scales = scales[first : max(first, last) + 1]
+        scales = scales[first : max(first, last) + 3]
         values = on_grid(levels, scales[:, None])
         nearest = torch.searchsorted((values[:, 1:] + values[:, :-1]) / 2, _centres(2).repeat(len(scales), 1))
         values = values.gather(1, nearest)

@@ -10,6 +10,7 @@ from comfyui_quench import gather, quantize
 from comfyui_quench.quant.algorithms import algorithm_spec
 from comfyui_quench.quant.api import size_of
 from comfyui_quench.quant.fit import fit, refit
+from comfyui_quench.quant.formats import make_spec
 from comfyui_quench.quant.options import QuantOptions
 from comfyui_quench.quant.recipe import Recipe, Weights
 from comfyui_quench.quant.selection import LayerInfo
@@ -28,6 +29,15 @@ def test_an_algorithm_follows_the_weight_to_another_device(name, effort):
         assert all(plane.is_meta for plane in result.planes + refit(weight, result, None).planes)
 
 
+def test_a_grid_follows_the_weight_to_another_device():
+    """The meta device simulates a GPU."""
+    weight, spec = torch.empty(8, 32, device="meta"), make_spec((8, 32), "linear", "w4a8")
+    with Answering():
+        for stats in (None, stats_of(uneven(16, 32))):
+            result = fit(weight, [spec], effort="auto", stats=stats)
+            assert all(plane.is_meta for plane in result.planes + refit(weight, result, None).planes)
+
+
 def test_a_safeguards_smoothing_follows_the_weight_to_another_device():
     """The meta device simulates a GPU. The safeguards measure on the CPU, so they read the real weight."""
     network = nn.Sequential(nn.Conv1d(32, 16, 3))
@@ -43,6 +53,9 @@ def test_a_safeguards_smoothing_follows_the_weight_to_another_device():
     "options",
     [
         {},
+        {"weights_dtype": "w4a8"},
+        {"weights_dtype": "w6a8", "fit": "fast"},
+        pytest.param({"weights_dtype": "w4a8", "fit": "best"}, marks=pytest.mark.slow),
         *(pytest.param(more, marks=pytest.mark.slow) for more in ({"fit": "best"}, {"fit": "best", "group_size": 16})),
     ],
     ids=str,
@@ -51,7 +64,7 @@ def test_fitting_stays_within_the_memory_that_is_freed_for_it(options):
     """The meta device simulates a GPU, and counts tensors only."""
     weight = torch.empty(4096, 4096, device="meta", dtype=torch.bfloat16)
     weights = Weights({"layer": LayerInfo("linear", (4096, 4096))}, lambda name: weight, lambda: (0, {}))
-    recipe = Recipe(weights, QuantOptions.parse(weights_dtype="uint4", **options))
+    recipe = Recipe(weights, QuantOptions.parse(**{"weights_dtype": "uint4"} | options))
     with Answering(), Peak() as peak:
         recipe.fit("layer", weight, "layer")
     assert 2 * weight.nbytes < peak.nbytes <= recipe.scratch_bytes

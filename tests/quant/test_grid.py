@@ -51,7 +51,7 @@ def test_they_come_after_every_released_choice():
 @pytest.mark.parametrize(("columns", "block"), [(512, 256), (384, 64), (96, 16)])
 def test_comfy_kitchen_reads_the_planes_and_its_own_fit_is_worse(dtype, columns, block):
     kitchen, weight, four = kitchen_for(dtype), torch.randn(96, columns) * 0.02, dtype == "w4a8"
-    ours = packed(weight, dtype)
+    ours = packed(weight, dtype, "fast")
     ((spec, planes),) = ours.segments
     assert (spec.group, spec.hadamard) == (16, block) and (planes["scale"].view(E4M3).float() > 0).all()
     settings = {"convrot_groupsize": block, "output_dtype": torch.float32}
@@ -59,13 +59,14 @@ def test_comfy_kitchen_reads_the_planes_and_its_own_fit_is_worse(dtype, columns,
     read = kitchen.dequantize_w4a8_int8_weight(*parts, planes["levels"] if four else None, **settings)
     assert error(ours.decode(), read) < 1e-6
     *parts, _, codebook = kitchen.quantize_w4a8_int8_weight(weight, 16, block, **{} if four else {"bits": 6})
-    assert error(read, weight) < 0.97 * error(kitchen.dequantize_w4a8_int8_weight(*parts, codebook, **settings), weight)
+    theirs = error(kitchen.dequantize_w4a8_int8_weight(*parts, codebook, **settings), weight)
+    assert error(read, weight) < 0.99 * theirs and error(packed(weight, dtype).decode(), weight) < theirs
 
 
 @pytest.mark.parametrize("dtype", GRID_TYPES)
 def test_no_other_positive_scale_is_better(dtype):
     weight = torch.randn(4, 1024) * torch.tensor([1.0, 0.3, 0.05, 0.01]).repeat_interleave(256)
-    ours, rotated = packed(weight, dtype), rotate(weight, 256)
+    ours, rotated = packed(weight, dtype, "fast"), rotate(weight, 256)
     planes = ours.segments[0].planes
     levels = planes["levels"][dtype == "w6a8" :]
     values = (value_table("float8_e4m3fn", weight.device)[1:127, None] * levels).round().clamp(-127, 127)
@@ -75,10 +76,10 @@ def test_no_other_positive_scale_is_better(dtype):
 
 
 @pytest.mark.parametrize("dtype", GRID_TYPES)
-def test_more_effort_is_never_worse_and_repeats_exactly(dtype):
+def test_best_is_closer_than_auto_and_repeats_exactly(dtype):
     weight, state = torch.randn(64, 512), torch.get_rng_state()
-    fast, auto, best, again = (packed(weight, dtype, effort).decode() for effort in ("fast", "auto", "best", "best"))
-    assert error(fast, weight) >= error(auto, weight) > error(best, weight)
+    auto, best, again = (packed(weight, dtype, effort).decode() for effort in ("auto", "best", "best"))
+    assert error(auto, weight) > error(best, weight)
     assert torch.equal(best, again) and torch.equal(state, torch.get_rng_state())
 
 
@@ -100,6 +101,28 @@ def test_calibration_lowers_the_error_of_the_output(dtype, options):
     plain, calibrated = (packed(weight, dtype, stats=stats, **options) for stats in (None, statistics(weight)))
     assert calibrated.specs == plain.specs
     assert error(x @ calibrated.decode().t(), x @ weight.t()) < 0.65 * error(x @ plain.decode().t(), x @ weight.t())
+
+
+@pytest.mark.parametrize("sign", ["small columns", "singular vector", "mean"])
+def test_without_calibration_errors_avoid_the_directions_that_weights_point_to(sign):
+    weight, x, direction = torch.randn(256, 1024), torch.randn(256, 1024), torch.randn(1024)
+    if sign == "small columns":
+        weight[:, :3] /= 4
+        x[:, :3] *= 30
+    elif sign == "singular vector":
+        weight += torch.randn(256, 1) * direction / 2
+        x += torch.randn(256, 1) * direction * 2
+    else:
+        x += 2
+    fast, auto = ((x @ (packed(weight, "w4a8", effort).decode() - weight).t()).norm() for effort in ("fast", "auto"))
+    assert auto < 0.7 * fast
+
+
+@pytest.mark.parametrize("shape", [(1, 16), (3, 48), (300, 16)])
+@pytest.mark.parametrize("value", [0.0, 1.0])
+def test_small_and_constant_weights(shape, value):
+    weight = torch.full(shape, value)
+    assert (packed(weight, "w4a8").decode() - weight).abs().max() <= 0.1 * value
 
 
 def test_other_layers_get_a_plain_type_and_say_why():
