@@ -19,13 +19,20 @@ from ...errors import QuenchError
 from ...families import TRACEABLE_PARTS
 from ...kernels.dispatch import backend_for
 from .blocks import CPU_ATTENTION
+from .formats import traces
 from .overrides import replaces_attention
 from .plan import change_plan, fetched_whole
+from .quantize import adopt_codes
+from .record import record_of
 
 
 def compile_model(source: Any, settings: CompileOptions, optional: bool = False) -> Any:
     """If `optional`, blocks that fail to compile run eagerly, and the report says why."""
     network, device, notes = source.get_model_object("diffusion_model"), source.load_device, []
+    if settings.fullgraph and record_of(source) is None and not all(map(traces, network.modules())):
+        source = adopt_codes(source)
+        network = source.get_model_object("diffusion_model")
+        notes.append("ComfyUI's 4-bit layers cannot be traced whole, so its codes run on Quench's kernels.")
     units = find_units(network, settings)
     eager = check_device(settings, device)
     fetches_inside = not eager and len(fetched_whole(network, units)) < len(units)

@@ -9,9 +9,11 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...errors import QuenchError
+from ...kernels.encodings import encoding
 from ...kernels.spec import Spec
 from ...quant.checkpoint.comfy_layer import PARTS, ComfyLayer, comfy_layer
 from ...quant.checkpoint.comfy_read import NOTE
+from ...quant.formats import has_integer_values
 from ...quant.packed import PackedWeight
 from .layers import HostStorage
 from .weights import is_packed
@@ -37,6 +39,12 @@ def packed_form(found: ComfyLayer) -> PackedWeight:
     packed = found.read()
     assert isinstance(packed, PackedWeight)
     return packed
+
+
+def traces(layer: Any) -> bool:
+    """Whether a graph can hold the layer. comfy-kitchen's matmuls of narrow integers break it."""
+    found = host_format(layer) if hasattr(layer, "quant_format") else None
+    return found is None or not has_integer_values(found.spec.dtype) or encoding(found.spec.dtype).bits == 8
 
 
 def stored_specs(layer: Any) -> tuple[Spec, ...]:

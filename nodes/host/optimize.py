@@ -33,7 +33,7 @@ from .offload.feature import offload_within
 from .offload.overlap import link_of, operations
 from .patcher import weight_bytes
 from .plan import change_plan, plan_of, set_feature
-from .quantize import is_readable, quantize_model
+from .quantize import adopt_codes, is_readable, quantize_model
 from .record import KEY, Record, record_of
 
 _ATTACHMENT = "quench_optimize"
@@ -73,9 +73,8 @@ def _optimize(source: Any, goal: str) -> Any:
     else:
         if model.adopted and (before is None or ("weights" in superseded and before.source and before.source())):
             try:
-                source = quantize_model(source, QuantOptions.parse(**kept), lambda layer: False)
+                source = adopt_codes(source, **kept)
                 before = record_of(source)
-                before.explicit = False
             except QuenchError as error:  # the model still runs, on the host's kernels
                 decision = decision._replace(matmul=Choice(KEPT, _naming_this_node(error)))
         out, record = source.clone(), before

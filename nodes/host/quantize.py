@@ -42,6 +42,13 @@ def quantize_model(source: Any, options: QuantOptions, rounds: Callable[[Any], b
     return out
 
 
+def adopt_codes(source: Any, **options: Any) -> Any:
+    """A MODEL whose layers in ComfyUI's formats run on our kernels. Nothing is rounded."""
+    out = quantize_model(source, QuantOptions.parse(**options), lambda layer: False)
+    record_of(out).explicit = False
+    return out
+
+
 def quantize_patcher(
     source: Any,
     options: QuantOptions,

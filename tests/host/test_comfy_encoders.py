@@ -43,8 +43,9 @@ def stock(tensors, kind):
     return comfy.sd.load_text_encoder_state_dicts([dict(tensors)], None, comfy.sd.CLIPType[kind.upper()])
 
 
+@pytest.mark.slow
 def test_a_mixed_file_with_a_quantized_table(load, monkeypatch):
-    sizes = dict(vocab_size=128, intermediate_size=64, num_hidden_layers=3, num_attention_heads=1)
+    sizes = dict(vocab_size=123, intermediate_size=64, num_hidden_layers=3, num_attention_heads=1)
     small = functools.partial(llama.Qwen3_4BConfig, **sizes, num_key_value_heads=1)
     monkeypatch.setattr(llama, "Qwen3_4BConfig", small)
     floats = random_weights(llama.Qwen3_4B({}, torch.float32, "meta", comfy.ops.manual_cast), torch.float32)
@@ -57,6 +58,23 @@ def test_a_mixed_file_with_a_quantized_table(load, monkeypatch):
         assert error(clip.encode_from_tokens({"qwen3_4b": TOKENS}), want) < 1e-4
         assert sum(map(is_packed, clip.cond_stage_model.parameters())) == count
         assert clip.patcher.model_size() < 1.02 * source.patcher.model_size()
+
+
+@pytest.mark.parametrize(("name", "width"), [("nvfp4", 48), ("mxfp8", 40)])
+def test_padded_layers(name, width, load, monkeypatch):
+    sizes = dict(vocab_size=123, intermediate_size=width, num_hidden_layers=3, num_attention_heads=1)
+    monkeypatch.setattr(
+        llama, "Qwen3_4BConfig", functools.partial(llama.Qwen3_4BConfig, **sizes, num_key_value_heads=1)
+    )
+    floats = random_weights(llama.Qwen3_4B({}, torch.float32, "meta", comfy.ops.manual_cast), torch.float32)
+    tensors, meant = dict(floats), dict(floats)
+    for key in [key for key in floats if "0.mlp." in key or "embed_tokens" in key]:
+        parts, meant[key] = comfy_layer_tensors(floats[key], name)
+        tensors |= {key.removesuffix("weight") + part: value for part, value in parts.items()}
+    got, want = (
+        clip.encode_from_tokens({"qwen3_4b": TOKENS}) for clip in (load(tensors, "lumina2"), stock(meant, "lumina2"))
+    )
+    assert error(got, want) < 1e-4
 
 
 @pytest.mark.parametrize(("name", "lazy"), [("nvfp4", False), ("fp8", True), (None, False)])

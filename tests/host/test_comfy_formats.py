@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from support import error
 from support.comfy_files import FORMATS, NEWER, USUAL, comfy_tensors, note
@@ -13,7 +13,7 @@ from support.shelves import load, use_folders
 
 # isort: split
 import comfy.hooks
-import comfy.lora
+import comfy.memory_management
 import comfy.model_management as management
 import comfy.sd
 from comfy_extras.nodes_model_merging import ModelMergeSimple
@@ -22,9 +22,10 @@ from comfyui_quench.errors import QuenchError
 from comfyui_quench.nodes import QuenchOffload, QuenchOptimize
 from comfyui_quench.nodes.host.weights import is_packed, unwrap
 from support.graphs import BACKEND
-from support.offload import limit_memory
+from support.offload import CARD, SimulatedPaging, limit_memory
 
 LAYER = "double_blocks.1.img_mlp.0"
+FAST = ("int8_convrot", "w4a8", "nvfp4")
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def assert_same_codes(model, tensors, meant):
     assert max(error(weight.decode(), meant[key]) for key, weight in found.items()) < 1e-6
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in USUAL)) for n in FORMATS])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in FAST)) for n in FORMATS])
 def test_no_way_in_is_larger_or_less_exact_than_the_stock_loader(name, write):
     tensors, meant = comfy_tensors(floats(), name)
     source, want = stock(path := write(tensors)), sample(build())
@@ -159,9 +160,10 @@ def test_hooks_and_merges(mixed):
 
 @pytest.mark.slow
 def test_blocks_compile_whole(mixed):
-    for model in (optimize(stock(mixed[0])), load(mixed[0].name), stock(mixed[0])):
+    want = sample(optimize(source := stock(mixed[0])))
+    for model in (optimize(source), load(mixed[0].name), source):
         whole = compiled(model, backend=BACKEND, fullgraph=True)
-        assert error(sample(whole), sample(model)) < 1e-5 and report(whole)["blocks_compiled"] == 6
+        assert error(sample(whole), want) < 1e-5 and report(whole)["blocks_compiled"] == 6
 
 
 def test_optimize_leaves_the_layers_that_an_earlier_node_holds(mixed):
@@ -170,6 +172,22 @@ def test_optimize_leaves_the_layers_that_an_earlier_node_holds(mixed):
     source.set_model_patch(lambda arguments: block and arguments, "double_block")
     model = optimize(source)
     assert model.model is source.model and "Move that node" in report(model)["optimize"]["choices"]["matmul"]["reason"]
+
+
+def test_dynamic_vram(mixed, monkeypatch):
+    """comfy-aimdo's native library and the card are simulated."""
+    (path, meant), lora = mixed, make_lora()
+    want, paging = sample(with_lora(meant, lora)), SimulatedPaging(monkeypatch)
+    with monkeypatch.context() as loading:
+        loading.setattr(comfy.memory_management, "aimdo_enabled", True)
+        loading.setattr(management, "get_torch_device", lambda: CARD)
+        loading.setattr(management, "unet_dtype", lambda **_: torch.float32)
+        loading.setattr(management, "free_memory", lambda *_: None)
+        models = load(path.name, matmul="off"), quantize(from_floats(load_file(path)), matmul="off")
+    for model in models:
+        paging.faults = 0
+        assert model.is_dynamic() and error(sample(with_lora(model, lora)), want) < 1e-4 and paging.faults
+        management.unload_all_models()
 
 
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model.", "net."])
