@@ -15,7 +15,7 @@ import torch
 
 from ...errors import QuenchError
 from ...kernels.encodings import FP8_NAMES, encoding, value_table
-from ...kernels.floats import E2M1, E4M3, E8M0
+from ...kernels.floats import E2M1, E4M3
 from ...kernels.formats import CODED_SCALES, FORMATS, ROW, Format
 from ...kernels.spec import Segment, Spec
 from ..packed import PackedWeight
@@ -54,6 +54,10 @@ class ComfyLayer:
         if len(self.shape) != 2 or self.shape[1] != self.spec.shape[1]:
             return ()
         return (dataclasses.replace(self.spec, shape=self.shape),)
+
+    @property
+    def may_be_padded(self) -> bool:
+        return _is_padded(self.spec)
 
     @property
     def matmul(self) -> bool:
@@ -113,7 +117,7 @@ def comfy_layer(
     header = _Header(name, note, tensors, what)
     spec = header.spec()
     stored = (*header.bank, *spec.shape) if len(weight.shape) in (2, 3) else tuple(weight.shape)
-    if shape is None or spec.scale_dtype not in CODED_SCALES or not _pads_to(shape, stored, spec.group):
+    if shape is None or not _is_padded(spec) or not _pads_to(shape, stored, spec.group):
         shape = stored
     if (smoothing := tensors.get("pre_quant_scale")) is not None:
         count = math.prod(smoothing.shape)
@@ -214,6 +218,10 @@ class _Header:
         return int(text)
 
 
+def _is_padded(spec: Spec) -> bool:
+    return spec.scale_dtype in CODED_SCALES and encoding(spec.dtype).kind != "grid"
+
+
 def _pads_to(shape: tuple[int, ...], stored: tuple[int, ...], unit: int) -> bool:
     if len(shape) != len(stored) or shape[:-2] != stored[:-2]:
         return False
@@ -239,7 +247,7 @@ def _of_expert(tensors: Mapping[str, Tensor], index: int) -> dict[str, Tensor]:
 def _planes_of(spec: Spec) -> Callable[[Spec, Tensor, Mapping[str, Tensor], str], dict[str, Tensor]]:
     if encoding(spec.dtype).kind == "grid":
         return _grid_planes
-    return _block_planes if spec.scale_dtype in (E4M3, E8M0) else _row_planes
+    return _block_planes if _is_padded(spec) else _row_planes
 
 
 def _per_row(scale: Tensor, spec: Spec) -> Tensor:

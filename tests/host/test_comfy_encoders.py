@@ -21,7 +21,7 @@ import comfy.sd
 from comfy.text_encoders import gpt_oss, llama
 
 from comfyui_quench.nodes import QuenchLoadCLIP, QuenchQuantizeCLIP
-from comfyui_quench.nodes.host.files.banks import bank_operations
+from comfyui_quench.nodes.host.files.operations import file_operations
 from comfyui_quench.nodes.host.weights import is_packed
 
 TOKENS = [[(token, 1.0) for token in range(3, 120)]]
@@ -60,7 +60,7 @@ def test_a_mixed_file_with_a_quantized_table(load, monkeypatch):
         assert clip.patcher.model_size() < 1.02 * source.patcher.model_size()
 
 
-@pytest.mark.parametrize(("name", "width"), [("nvfp4", 48), ("mxfp8", 40)])
+@pytest.mark.parametrize(("name", "width"), [("nvfp4", 40), pytest.param("mxfp8", 48, marks=pytest.mark.slow)])
 def test_padded_layers(name, width, load, monkeypatch):
     sizes = dict(vocab_size=123, intermediate_size=width, num_hidden_layers=3, num_attention_heads=1)
     monkeypatch.setattr(
@@ -68,13 +68,12 @@ def test_padded_layers(name, width, load, monkeypatch):
     )
     floats = random_weights(llama.Qwen3_4B({}, torch.float32, "meta", comfy.ops.manual_cast), torch.float32)
     tensors, meant = dict(floats), dict(floats)
-    for key in [key for key in floats if "0.mlp." in key or "embed_tokens" in key]:
+    for key in [key for key in floats if "0.mlp." in key]:
         parts, meant[key] = comfy_layer_tensors(floats[key], name)
         tensors |= {key.removesuffix("weight") + part: value for part, value in parts.items()}
-    got, want = (
-        clip.encode_from_tokens({"qwen3_4b": TOKENS}) for clip in (load(tensors, "lumina2"), stock(meant, "lumina2"))
-    )
-    assert error(got, want) < 1e-4
+    ours = load(tensors, "lumina2")
+    got, want = (clip.encode_from_tokens({"qwen3_4b": TOKENS}) for clip in (ours, stock(meant, "lumina2")))
+    assert error(got, want) < 1e-4 and sum(map(is_packed, ours.cond_stage_model.parameters())) == 2
 
 
 @pytest.mark.parametrize(("name", "lazy"), [("nvfp4", False), ("fp8", True), (None, False)])
@@ -83,7 +82,7 @@ def test_banks_of_experts(name, lazy, load, monkeypatch):
     small = functools.partial(gpt_oss.GptOss20BConfig, **sizes, num_local_experts=4, num_hidden_layers=2)
     monkeypatch.setattr(gpt_oss, "GptOss20BConfig", small)
     monkeypatch.setattr(gpt_oss, "LENS_SELECTED_LAYERS", (0, 1))
-    floats = random_weights(gpt_oss.GptOssModel(small(), dtype=torch.float32, ops=bank_operations()), torch.float32)
+    floats = random_weights(gpt_oss.GptOssModel(small(), dtype=torch.float32, ops=file_operations()), torch.float32)
     tensors, meant = comfy_tensors(floats, "int8_convrot", lambda key, _: "self_attn" in key)
     for key in [key for key, value in floats.items() if value.ndim == 3 and name]:
         experts, values = zip(

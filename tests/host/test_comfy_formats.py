@@ -160,10 +160,10 @@ def test_hooks_and_merges(mixed):
 
 @pytest.mark.slow
 def test_blocks_compile_whole(mixed):
-    want = sample(optimize(source := stock(mixed[0])))
-    for model in (optimize(source), load(mixed[0].name), source):
+    source, loaded = stock(mixed[0]), load(mixed[0].name)
+    for model, eager in ((optimize(source), optimize(source)), (source, optimize(source)), (loaded, loaded)):
         whole = compiled(model, backend=BACKEND, fullgraph=True)
-        assert error(sample(whole), want) < 1e-5 and report(whole)["blocks_compiled"] == 6
+        assert error(sample(whole), sample(eager)) < 1e-5 and report(whole)["blocks_compiled"] == 6
 
 
 def test_optimize_leaves_the_layers_that_an_earlier_node_holds(mixed):

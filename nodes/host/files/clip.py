@@ -15,8 +15,8 @@ from ....quant.checkpoint.tensorfile import read_json, reading
 from ....quant.options import QuantOptions, one_of
 from ..parts import route_for_good, token_tables, with_tables
 from . import keymaps, llama_cpp
-from .banks import bank_operations, has_banks
 from .fill import LoadOptions, fill
+from .operations import file_operations, needs_operations, without_padding
 from .rehearsal import Rehearsal
 from .source import Source
 
@@ -79,8 +79,8 @@ def load_clip(paths: list[Path], clip_type: str, options: LoadOptions) -> Any:
     rehearsal = Rehearsal(" with ".join(str(file.path) for file in files), sum(len(file.entries) for file in files))
     # The host loads a CLIP at once if it starts on its load device. With an index, the CPU never counts as that.
     settings: dict[str, Any] = {"initial_device": torch.device("cpu", 1)}
-    if any(map(has_banks, files)):
-        settings["custom_operations"] = bank_operations()
+    if any(map(needs_operations, files)):
+        settings["custom_operations"] = file_operations()
     with rehearsal.explaining(_REMEDY):
         tensors = [rehearsal.offer(_source(file)) | _tokenizer(file) for file in files]
         for file, found in zip(files, tensors, strict=True):
@@ -92,7 +92,7 @@ def load_clip(paths: list[Path], clip_type: str, options: LoadOptions) -> Any:
         with rehearsal:
             clip = comfy.sd.load_text_encoder_state_dicts(tensors, embeddings, kind, settings)
     llama_cpp.remove_absent_towers(clip.cond_stage_model, files)
-    placed = rehearsal.placements(clip.cond_stage_model, _OPTIONAL, _UNUSED, _REMEDY)
+    placed = without_padding(rehearsal.placements(clip.cond_stage_model, _OPTIONAL, _UNUSED, _REMEDY))
     llama_cpp.keep_half_floats(placed.values())
     tables = token_tables(clip.cond_stage_model)
     chosen = with_tables(QuantOptions.parse(**options.given), tables)

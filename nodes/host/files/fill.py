@@ -32,7 +32,7 @@ from ..layers import host_layer_kind, install
 from ..quantize import adopt
 from ..record import Record
 from ..weights import allocate
-from .banks import is_bank, load_bank
+from .operations import is_bank, load_bank
 from .rehearsal import Placement, Slot, slots_of
 from .source import decoded
 

@@ -16,6 +16,8 @@ from ....quant.checkpoint.comfy_layer import ComfyLayer
 from ....quant.checkpoint.floats import UNREADABLE
 from ....quant.packed import PackedWeight
 
+PADDED = "quench_padded"  # an attribute of a stand-in that may be larger than its layer
+
 _MARK = re.compile(r"#(\d+|swap)(?=\.)")
 
 
@@ -95,7 +97,9 @@ class Source:
             if name not in self._vectors:
                 self._vectors[name] = self.read_dense(name)
             return self._vectors[name]
-        return torch.empty(sum(e.shape[0] for e in entries), *first.shape[1:], dtype=first.dtype, device="meta")
+        empty = torch.empty(sum(e.shape[0] for e in entries), *first.shape[1:], dtype=first.dtype, device="meta")
+        setattr(empty, PADDED, bool((layer := self.comfy_layer(name)) and layer.may_be_padded))
+        return empty
 
     def comfy_layer(self, name: str) -> ComfyLayer | None:
         """If the tensor is one layer in a format of ComfyUI's, just as the file has it."""
