@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from ..quant.checkpoint import Checkpoint, Entry
+from ..quant.checkpoint.gguf_file import is_gguf
 from ..quant.checkpoint.tensorfile import dtype_name
 from .checkpoints import add_source, open_source, size_text
 
@@ -48,7 +49,7 @@ def type_table(entries: Collection[Entry]) -> str:
 def _format(source: Checkpoint) -> str:
     if source.format == "sdnq":
         return f"SDNQ {source.settings.get('sdnq_version') or '(no version)'}"
-    if source.format == "gguf":
+    if is_gguf(source.path):
         return f"GGUF ({source.metadata.get('general.architecture') or 'no architecture'})"
     return {"quench": f"Quench format {source.version}", "comfy": "ComfyUI"}.get(source.format, "float")
 

@@ -61,7 +61,7 @@ def describe(shelf: str, name: str) -> dict[str, Any]:
     stock = shelf == _CHECKPOINTS.folder
     if stock and file.format in ("quench", "sdnq"):
         raise QuenchError(f"Load Checkpoint cannot read {path}, which Quench wrote. Move it to diffusion_models.")
-    if stock and file.format == "gguf":
+    if stock and is_gguf(path):
         raise QuenchError(f"Load Checkpoint cannot read the GGUF file {path}. Move it to diffusion_models.")
     folders = [name for name in list_components(path) if any((path / name).glob("*.safetensors"))]
     parts = _parts(list(file.entries)) if stock else folders

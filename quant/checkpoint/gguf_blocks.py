@@ -29,7 +29,7 @@ PLAIN = {
     "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
 }  # fmt: skip
 
-_CHUNK = 1 << 21  # weights that are repacked at once: their temporaries stay in the cache
+_CHUNK = 1 << 20  # weights that are repacked at once: their temporaries stay in the cache
 _WORDS = {4: torch.int32, 8: torch.int64}
 
 

@@ -52,7 +52,8 @@ def read_gguf(found: LocatedGguf) -> Contents:
     if tower:
         items |= tower_items(tower, _items(tower, dtype), config["hidden_size"])
         warnings.append(f"{model.path.name} takes its vision tower from {tower.path.name}.")
-    return Contents("gguf", items, config, found.metadata, warnings=warnings + _size_notes(items))
+    kind = "gguf" if any(entry.stored_type for entry, _ in items.values()) else "float"
+    return Contents(kind, items, config, found.metadata, warnings=warnings + _size_notes(items))
 
 
 def _items(file: GgufFile, dtype: torch.dtype) -> dict[str, Item]:

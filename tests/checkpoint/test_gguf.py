@@ -13,6 +13,7 @@ import torch
 from comfyui_quench.cli.main import main
 from comfyui_quench.errors import QuenchError
 from comfyui_quench.quant.checkpoint import gguf_blocks, open_checkpoint
+from support import error
 from support.gguf_files import K_TYPES, LEGACY, TYPES, Type, gguf, vocabulary_fields, write_gguf
 
 TEXTS = (
@@ -49,7 +50,7 @@ def test_a_type_keeps_its_values_and_its_size(kind, path, monkeypatch):
     monkeypatch.setattr(gguf_blocks, "_CHUNK", 16 * 768)
     shapes = {"a.weight": (37, 768), "row.weight": (1, 256), "pointwise.weight": (8, 256, 1, 1)}
     file = check(path, write_gguf(path, {key: torch.randn(shape) for key, shape in shapes.items()}, kind))
-    assert file.format == "gguf" and not file.warnings
+    assert file.format == ("gguf" if kind in TYPES else "float") and not file.warnings
     for key, entry in file.entries.items():
         assert entry.packed == (kind in TYPES) and file.read(key).nbytes == entry.nbytes == entry.stored_bytes
 
@@ -140,8 +141,8 @@ def test_any_damage_to_the_header_is_a_quench_error(path):
         try:
             file = open_checkpoint(path)
             assert all(file.read_dense(key).shape == entry.shape for key, entry in file.entries.items())
-        except QuenchError as error:
-            assert "model.gguf" in str(error)
+        except QuenchError as refusal:
+            assert "model.gguf" in str(refusal)
 
 
 @pytest.mark.parametrize(("kind", "at"), [(LEGACY[0], 0), ("Q5_1", 2), ("Q4_K", 2), ("Q6_K", 208)])
@@ -208,8 +209,17 @@ def test_inspect_convert_and_dequantize(path, capsys):
     assert main(["inspect", str(path)]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["format:", "GGUF", "(flux)"] in lines and ["Q4_K", "1", "16,384", "4.50", "9.22", "kB"] in lines
-    for command in ("dequantize",):
+    for command in ("convert", "dequantize"):
         out = path.with_name(f"{command}.safetensors")
         assert main([command, str(path), str(out)]) == 0
         file = check(out, expected)
         assert file.metadata["config"] == "{}" and file.entries["blocks.Q4_K.weight"].packed == (command == "convert")
+
+
+def test_converting_a_float_file_quantizes_it(path):
+    expected = write_gguf(path, {"blocks.0.weight": torch.randn(256, 256)}, "F16")
+    out = path.with_suffix(".safetensors")
+    assert main(["convert", str(path), str(out)]) == 0
+    file = open_checkpoint(out)
+    assert file.entries["blocks.0.weight"].packed
+    assert error(file.read_dense("blocks.0.weight"), expected["blocks.0.weight"]) < 0.01

@@ -16,6 +16,7 @@ import comfy.text_encoders.llama
 import comfy.text_encoders.qwen3vl
 from comfy.text_encoders.bpe_tokenizer import from_tekken_json
 
+from comfyui_quench.cli.main import main
 from comfyui_quench.errors import QuenchError
 from comfyui_quench.nodes import QuenchLoadCLIP
 from comfyui_quench.nodes.host.weights import is_packed
@@ -90,6 +91,9 @@ def test_decoders(architecture, kind, sizes, clip_type, name, encoders):
     assert error(network(tokens, dtype=torch.float32)[0], reference.model(tokens).last_hidden_state) < 1e-4
     assert is_packed(network.model.embed_tokens.weight) and is_packed(network.model.layers[0].self_attn.q_proj.weight)
     if architecture == "qwen2vl":
+        assert main(["convert", str(encoders / "text.gguf"), str(encoders / "text.safetensors")]) == 0
+        again = load("text.safetensors", type=clip_type).cond_stage_model.qwen25_7b.transformer
+        assert torch.equal(again(tokens, dtype=torch.float32)[0], network(tokens, dtype=torch.float32)[0])
         with pytest.raises(QuenchError, match=r"text\.gguf was loaded without its vision tower.*mmproj"):
             network.preprocess_embed({"type": "image", "data": torch.rand(1, 56, 56, 3)}, "cpu")
 

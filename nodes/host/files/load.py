@@ -44,7 +44,7 @@ def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
         weight_dtype, parameters = comfy.utils.weight_dtype(tensors), comfy.utils.calculate_parameters(tensors)
         if checkpoint.format == "comfy":  # as the stock loader, which then takes the device's best float type
             weight_dtype = None
-        elif checkpoint.format == "gguf" and any(entry.stored_type for entry in checkpoint.entries.values()):
+        elif checkpoint.format == "gguf":
             weight_dtype = None  # its F16 layers say nothing of the type that the model was trained in
         with rehearsal:
             model = architecture.build(tensors, weight_dtype, parameters, dtype)
