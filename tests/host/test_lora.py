@@ -85,7 +85,7 @@ def test_a_lora_on_one_part_of_a_fused_layer():
 @pytest.mark.parametrize("weights_dtype", LIMITS)
 def test_a_delta_below_one_step_is_not_erased(weights_dtype, share, monkeypatch):
     source, lora = build(), make_lora(size=0.002)  # 0.4% of the weights' spread; an int8 step is 2.3%
-    model = quantize(source, weights_dtype, matmul="off")
+    model = quantize(source, weights_dtype, matmul="off", hadamard=False)  # test_types.py measures rotated weights
     wanted = sample(with_lora(source, lora), size=32) - sample(source, size=32)
     limit_memory(monkeypatch, share)
     assert 0.9 < projection(sample(with_lora(model, lora), size=32) - sample(model, size=32), wanted) < 1.1

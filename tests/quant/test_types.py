@@ -94,9 +94,10 @@ def test_rotation_tames_outliers_in_weights_and_activations():
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint4", "float8_e4m3fn"])
-def test_rounding_again_keeps_small_changes_and_adds_little_to_large_ones(dtype):
+@pytest.mark.parametrize("hadamard", [False, True])
+def test_rounding_again_keeps_small_changes_and_adds_little_to_large_ones(dtype, hadamard):
     weight = torch.randn(512, 1024)
-    first = packed(weight, dtype)
+    first = packed(weight, dtype, hadamard=hadamard)
     base = first.decode()
     noise = (base - weight).std()
     small, large = torch.randn_like(base) * noise / 2, torch.randn_like(base) * noise * 30
@@ -104,4 +105,6 @@ def test_rounding_again_keeps_small_changes_and_adds_little_to_large_ones(dtype)
     assert 0.95 < (change * small).sum() / small.square().sum() < 1.05
     merged = refit(base + large, first, seed=1)
     assert merged.specs == first.specs
-    assert error(merged.decode(), base + large) < 1.15 * error(packed(base + large, dtype).decode(), base + large)
+    assert error(merged.decode(), base + large) < 1.15 * error(
+        packed(base + large, dtype, hadamard=hadamard).decode(), base + large
+    )
