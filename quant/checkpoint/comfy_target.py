@@ -39,6 +39,8 @@ class ComfyTarget:
             self.obstacle = "the source's architecture and LoRAs are in Quench's header"
         elif source.config.get("_class_name") not in _SAME_KEYS or any(map(_DIFFUSERS.search, source.entries)):
             self.obstacle = "the source has diffusers' keys"
+        elif source.config.get("zero_cond_t"):  # of Qwen-Image-Edit, which ComfyUI knows by a marker tensor
+            self.obstacle = "ComfyUI does not read the zero_cond_t of the source's config.json"
 
     def stored(self, key: str, spec: Spec) -> Spec | str:
         """For `Weights.stored`: a layer is fitted to the format that will hold it."""
