@@ -183,9 +183,12 @@ def main():
             write_flux(Path(folder, name), args.size_gb, packed=name == "sdnq")
         for name in ("int8", "w4a8"):
             write_comfy_flux(Path(folder, f"{name}.safetensors"), args.size_gb, grid=name == "w4a8")
-        for case in [*(PEERS.values() if args.comfy_only else [*CASES, *[STOCK] * args.stock]), *PEERS]:
-            runs = (in_a_new_process(case, folder) for _ in range(args.repeats if "ComfyUI" in case else 1))
-            results[case] = min(runs, key=lambda run: run[2])
+        others = (
+            [] if args.comfy_only else [*(case for case in CASES if case not in PEERS.values()), *[STOCK] * args.stock]
+        )
+        for case in others + [case for peer, ours in PEERS.items() for case in (ours, peer) * args.repeats]:
+            run = in_a_new_process(case, folder)
+            results[case] = min(run, results.get(case, run), key=lambda each: each[2])
     rows = [
         [case, f"{size / 1e9:.2f}", f"{peak / size:.2f}x", f"{seconds:.2f}", f"{mapped:.2f}" if mapped else ""]
         for case, (size, peak, seconds, mapped) in results.items()

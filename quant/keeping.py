@@ -40,11 +40,12 @@ def recipe_keeping_codes(weights: Weights, options: QuantOptions, stored: Mappin
     for name in kept:
         for facts in (recipe.specs, recipe.skipped, recipe.remarks, recipe.exact):
             facts.pop(name, None)
-    other = sum(any(spec.dtype != asked[name].dtype for spec in stored[name]) for name in kept if name in asked)
+    tuned = options.calibration is not None or options.svd_rank or options.group_size
+    other = sum(any(tuned or spec.dtype != asked[name].dtype for spec in stored[name]) for name in kept & asked.keys())
     if other and not options.budget_gb:
         recipe.notes.append(
-            f"{other} layers keep the type that they have: the one asked for is no smaller, and the errors of two "
-            "roundings would add up. To change it, start from the float model."
+            f"{other} layers keep their codes: the type asked for has no fewer bits, and the errors of two "
+            "roundings would add up. To change them, start from the float model."
         )
     if again := len(recipe.specs.keys() & stored.keys()):
         recipe.notes.append(

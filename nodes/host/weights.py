@@ -5,13 +5,10 @@ The host backs up, moves, pins and counts only `weight`, so scales kept anywhere
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import functools
 import itertools
 import math
-import mmap
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -32,8 +29,6 @@ CANNOT_SAVE = (
     "This MODEL is quantized by Quench, and ComfyUI's checkpoint format cannot hold its weights. "
     "Use Quench Save Model, or connect this save node ahead of the Quench node."
 )
-
-_HUGE_PAGE = 1 << 21
 
 Places = tuple[tuple[int, int, tuple[int, ...], torch.dtype], ...]  # each plane's start, stop, shape and dtype
 
@@ -134,19 +129,10 @@ def allocate(specs: tuple[Spec, ...], device: torch.device) -> torch.Tensor:
     whole = vram_aligned_size([TensorGeometry((size,), torch.uint8), TensorGeometry((biases,), torch.float32)])
     dynamic = comfy.model_patcher.CoreModelPatcher is comfy.model_patcher.ModelPatcherDynamic
     buffer = torch.empty(whole if dynamic and device.type == "cpu" else size, dtype=torch.uint8, device=device)
-    _ask_for_huge_pages(buffer)
     for (_, stop, *_), (start, *_) in itertools.pairwise(places):
         if stop < start:
             buffer[stop:start] = 0
     return buffer[:size]
-
-
-def _ask_for_huge_pages(buffer: torch.Tensor) -> None:
-    """As NumPy does. Most of the time of a load goes to the first touch of each page."""
-    if sys.platform == "linux" and buffer.is_cpu and len(buffer) >= 2 * _HUGE_PAGE:
-        skipped = -buffer.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(buffer.data_ptr() + skipped), ctypes.c_size_t(len(buffer) - skipped)
-        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
 @functools.cache
