@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...kernels.trace import Trace
 from ...quant.options import QuantOptions
 from ...quant.recipe import Recipe
+from ...quant.statistics import LayerStats
 
 KEY = "quench"  # of our wrapper, callback and attachment
 
@@ -30,12 +32,15 @@ class Record:
     source: weakref.ref[Any] | None = None  # the float MODEL; weak, so that its memory can be freed
     adopted: bool = False  # it has codes from one of ComfyUI's formats, or from GGUF
     explicit: bool = False  # made by Quench Quantize, and not by a loader or Quench Optimize
+    # By layer name, for merging a LoRA before a save; weak, as they can take gigabytes.
+    stats: MutableMapping[str, LayerStats] = field(default_factory=weakref.WeakValueDictionary)
 
     def take(self, recipe: Recipe) -> None:
         self.skipped |= recipe.skipped
         self.exact |= recipe.exact
         self.remarks |= recipe.remarks
         self.notes += recipe.notes
+        self.stats.update({name: stats for name in recipe.specs if (stats := recipe.stats(name))})
 
 
 def record_of(patcher: Any) -> Any:

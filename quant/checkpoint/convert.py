@@ -171,8 +171,8 @@ def convert_to_file(
         plan.notes.append(f"{decoded} quantized tensors have no packed form, and are written in float.")
     settings, produce = _settings(source, plan), functools.partial(read_as, source, plan=plan)
     header: dict[str, Any] = {"metadata": source.metadata, "config": source.config, "progress": progress}
-    why = "Quench reads settings only from its own" if source.config or settings.get("matmul", "auto") != "auto" else ""
-    if format == "comfyui" or (format == "auto" and not (target.obstacle or why)):
+    why = ""
+    if format == "comfyui" or (format == "auto" and not target.obstacle):
         export = target.export(plan.entries)
         if format == "comfyui" or not (why := export.difference or ""):
             export.check()

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from ...errors import QuenchError
+from .comfy_header import with_our_settings
 from .comfy_read import METADATA, NOTE, find_layers
 from .entry import FLOAT_DTYPES, Contents, Entry, Hint, Item, model_dtype, plain_items
 from .locate import Located
@@ -36,7 +37,8 @@ def read_floats(found: Located, config: dict[str, Any], hints: Mapping[str, Hint
         entry = Entry(tensor.shape, dtype, (), True, tensor.nbytes, UNREADABLE, fault)
         items[key] = Item(entry, functools.partial(_refuse, fault))
     metadata = {name: value for name, value in found.metadata.items() if name != METADATA}
-    return Contents("comfy" if layers else "float", items, config, metadata, comfy_layers=layers)
+    contents = Contents("comfy" if layers else "float", items, config, metadata, comfy_layers=layers)
+    return with_our_settings(contents, found.path)
 
 
 def refuse_codes(tensors: Mapping[str, Stored]) -> None:

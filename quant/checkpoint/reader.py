@@ -33,7 +33,7 @@ class Checkpoint:
     files: every file that holds its tensors
     component, components: which part of a pipeline this is, and all of them; None and () for anything else
     format: `float` in any container, else `sdnq`, `comfy`, `gguf` or `quench`
-    version: that of the `quench` format, else 0
+    version: that of the `quench` format, or of our settings in a file of ComfyUI's; else 0
     config: the model's config.json without its quantization_config, or {}
     metadata: the header's entries, other than those that describe the quantization
     settings: those given to save_checkpoint, or the SDNQ config

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from comfyui_quench.errors import QuenchError
 from comfyui_quench.kernels.formats import FORMATS
@@ -15,13 +15,14 @@ from comfyui_quench.kernels.spec import Spec
 from comfyui_quench.quant.checkpoint import Entry, open_checkpoint
 from comfyui_quench.quant.checkpoint.export import Export
 from comfyui_quench.quant.fit import fit
-from support import error
+from support import ROOT, error
 from support.checkpoints import same
 
 kitchen = pytest.importorskip("comfy_kitchen.tensor")
 
 SHAPE = 160, 512  # more than one tile of scales, and a part of one
 KEY = "blocks.0.fc.weight"
+FIXTURE = ROOT / "tests" / "fixtures" / "comfyui1.safetensors"
 
 
 def spec(name, shape=SHAPE, **changes):
@@ -133,3 +134,24 @@ def test_one_weight_is_held_at_a_time(tmp_path):
     entries = {f"{number}.weight": Entry(SHAPE, torch.float32, (one,)) for number in range(3)}
     Export(entries).write(tmp_path / "out.safetensors", {}, produce)
     assert len(made) == 3
+
+
+def test_the_lasting_file_with_settings_of_version_1():
+    """Never write this file again."""
+    file = open_checkpoint(FIXTURE)
+    assert (file.format, file.version, file.config) == ("comfy", 1, {"width": 256})
+    assert file.settings == {"matmul": "int8", "lora": "merge"} and file.metadata == {"format": "pt"}
+    for name in ("blocks.0.img_mod.lin", "blocks.0.fc"):
+        assert file.entries[f"{name}.weight"].matmul and file.entries[f"{name}.weight"].dtype == torch.bfloat16
+        assert error(file.read_dense(f"{name}.weight"), file.read(f"{name}.decoded")) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [('{"format_version": 2}', "Update Quench"), ('{"format_version": 1}', "is damaged"), ("[", "not valid JSON")],
+)
+def test_settings_that_cannot_be_followed_cost_no_weights(entry, message, tmp_path):
+    save_file(load_file(FIXTURE), tmp_path / "other.safetensors", {"comfyui_quench": entry})
+    file = open_checkpoint(tmp_path / "other.safetensors")
+    assert message in file.warnings[0] and not file.settings and not file.entries["blocks.0.img_mod.lin.weight"].matmul
+    assert same(file.read(KEY), open_checkpoint(FIXTURE).read(KEY))

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import json
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from support.models import (
     DIRECT,
     FLUX,
     LOADABLE,
+    TEXT_DIM,
     WAN,
     build,
     lora_tensors,
@@ -33,6 +35,7 @@ import comfy.model_patcher
 import comfy.sd
 import comfy.utils
 
+from comfyui_quench import gather
 from comfyui_quench.cli.main import main
 from comfyui_quench.errors import QuenchError
 from comfyui_quench.nodes import QuenchSaveModel
@@ -89,6 +92,28 @@ def weight_of(model, name=LAYER):
 def ratio(theirs, ours, float_model, **options):
     expected = sample(float_model, **options)
     return error(sample(theirs, **options), expected) / error(sample(ours, **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "name"),
+    [
+        ("wan", dict(matmul="int8"), "int8_tensorwise"),
+        ("flux", dict(matmul="int8", hadamard=False, skip="*mod*"), "int8_tensorwise"),
+        ("wan", dict(weights_dtype="w4a8", matmul="int8", fit="fast"), "asym_w4a8_int8"),
+        ("wan", dict(algorithm="FP8"), "float8_e4m3fn"),
+        ("wan", dict(algorithm="NVFP4"), "nvfp4"),
+    ],
+)
+def test_auto_writes_the_same_codes_for_both_loaders(family, options, name):
+    original = made(family)
+    model = quantize(original, **options)
+    path, text = export(model, "auto")
+    assert "in ComfyUI's format" in text and set(formats(path)) == {name}
+    theirs, layer = stock(path), next(iter(layers(path)))
+    assert error(weight_of(theirs, layer), weight_of(model, layer)) < 1e-6
+    assert ratio(theirs, model, original) <= 1.05
+    ours = load(path.name)
+    assert torch.equal(sample(ours), sample(model)) and ours.model_size() == model.model_size()
 
 
 def test_layers_that_keep_float_activations_say_so():
@@ -156,6 +181,23 @@ def test_loras_are_merged_before_rounding(options):
     assert error(weight_of(stock(path)), weight_of(quantize(merged, fit="fast", **options))) < 1e-6
 
 
+def test_a_merged_lora_keeps_the_gain_of_a_calibration():
+    original, x = made(), torch.randn(600, 8) @ torch.randn(8, 256) + 0.1 * torch.randn(600, 256)
+    with gather(original.model.diffusion_model) as calibration:
+        original.get_model_object(f"diffusion_model.{LAYER}")(x)
+    lora = lora_tensors(weights("wan"), only=LAYER)
+    model = with_lora(quantize(original, overrides=f"{LAYER}: w4a8", calibration=calibration), lora)
+    expected = with_lora(original, lora).patch_weight_to_device(f"diffusion_model.{LAYER}.weight", return_weight=True)
+    kept, text = export(model)
+    assert "with the calibration" in text
+    del calibration
+    gc.collect()
+    lost, text = export(model)
+    assert "lose the gain" in text
+    better, plain = (error(x @ weight_of(stock(path)).t(), x @ expected.t()) for path in (kept, lost))
+    assert better < 0.6 * plain
+
+
 @pytest.mark.parametrize(("options", "bound"), [(dict(), 0.02), (dict(algorithm="FP8"), 0.05)])
 def test_without_the_float_model_a_lora_is_merged_into_the_codes(options, bound):
     lora = lora_tensors(weights("wan"))
@@ -174,6 +216,19 @@ def test_fp8_by_rows_is_rounded_anew_or_refused():
     assert error(weight_of(stock(path)), expected) <= 1.05 * error(weight_of(model), expected)
     with pytest.raises(QuenchError, match=r"a scale for each row.*algorithm FP8"):
         export(load(export(model, "auto")[0].name))
+
+
+def test_int4_never_meets_int4_activations_unannounced():
+    original, lora = made(), lora_tensors(weights("wan"), only=LAYER)
+    model = quantize(original, "int4", group_size=-1, matmul="int8", fit="fast")
+    path, text = export(model, "auto")
+    assert (note := layers(path)[LAYER])["format"] == "convrot_w4a4" and note["linear_dtype"] == "int8"
+    assert "to 4 bits" in text and error(weight_of(stock(path)), weight_of(model)) < 1e-6
+    theirs = stock(export(model)[0])
+    assert error(weight_of(theirs), weight_of(model)) < 1e-6 and ratio(theirs, model, original) <= 1.05
+    key, plain = f"diffusion_model.{LAYER}.weight", with_lora(original, lora)
+    merged = with_lora(theirs, lora).patch_weight_to_device(key, return_weight=True).dequantize()
+    assert error(merged, plain.patch_weight_to_device(key, return_weight=True)) < 0.3
 
 
 def test_a_model_of_the_stock_loader_keeps_its_tensors():
@@ -215,6 +270,15 @@ def test_an_unknown_format_and_a_cancel_leave_no_file(output, monkeypatch):
     with pytest.raises(management.InterruptProcessingException):
         export(model)
     assert not [path for path in output.rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("flags", ["--matmul int8", "--weights-dtype w4a8 --fit fast --matmul int8 --format comfyui"])
+def test_a_converted_file(flags, tmp_path):
+    source, target = tmp_path / "in.safetensors", tmp_path / "diffusion_models" / "out.safetensors"
+    tensors = {f"model.diffusion_model.{key}": value for key, value in weights("wan").items()}
+    save_file(tensors, source, {"config": json.dumps({"transformer": {"text_dim": TEXT_DIM}})})
+    assert main(["convert", str(source), str(target), *flags.split()]) == 0
+    assert len(layers(target)) == 20 and ratio(stock(target), load(target.name, matmul="int8"), made()) <= 1.05
 
 
 @pytest.mark.slow

@@ -107,7 +107,8 @@ def fill(
         else:
             record.remarks.pop(name, None)
             record.remarks |= {name: remark} if (remark := _saved(at, REMARKS)) else {}
-            compensated = bool(_saved(at, COMPENSATED)) or (name in stored and source.adopted)
+            foreign = name in stored and source.adopted and not source.checkpoint.version
+            compensated = foreign or bool(_saved(at, COMPENSATED))
         if compensated:
             record.compensated.add(f"{root}.{key}".lstrip("."))
         if isinstance(value, PackedWeight):

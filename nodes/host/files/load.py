@@ -37,12 +37,12 @@ _UNUSED = rf"^({'|'.join(_MARKERS)}|__\w+__|model_sampling\..*)$"
 def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
     checkpoint = open_checkpoint(path, None, options.sdnq_version, strict=False)
     rehearsal = Rehearsal(checkpoint.path, len(checkpoint.entries))
-    saved = checkpoint.settings if checkpoint.format == "quench" else {}
+    saved = checkpoint.settings if checkpoint.version else {}
     with rehearsal.explaining():
         source, architecture = _recognise(checkpoint, saved.get("architecture"))
         tensors = source.stand_ins()
         weight_dtype, parameters = comfy.utils.weight_dtype(tensors), comfy.utils.calculate_parameters(tensors)
-        if checkpoint.format == "comfy":  # as the stock loader, which then takes the device's best float type
+        if checkpoint.format == "comfy" and not saved:  # as the stock loader, which takes the device's best float type
             weight_dtype = None
         elif checkpoint.format == "gguf":
             weight_dtype = None  # its F16 layers say nothing of the type that the model was trained in

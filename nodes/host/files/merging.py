@@ -71,10 +71,12 @@ class Merger:
             return held
         weight = self.dense(key)
         if self.has_floats(key):
-            how = "uncalibrated" if key in self._record.compensated else "before"
+            name = key.removeprefix(f"{self._record.root}.").removesuffix(".weight")
+            stats = self._record.stats.get(name) if key in self._record.compensated else None
+            how = "calibrated" if stats else "uncalibrated" if key in self._record.compensated else "before"
             self._done[key] = how if patched else "rescaled"
             smooth = held.segments[0].planes.get("smooth")
-            return fit(weight, specs, label, effort=self._record.options.fit, smooth=smooth)
+            return fit(weight, specs, label, effort=self._record.options.fit, stats=stats, smooth=smooth)
         self._done[key] = "after"
         merged = refit(weight, held.to(weight.device), comfy.utils.string_to_seed(key), label)
         if _fits(merged, stored):

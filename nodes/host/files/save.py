@@ -59,9 +59,6 @@ def save_model(
         return _value(key, slots[key], patcher, entries[key])
 
     export = _choose(format, bool(records), functools.partial(ModelExport, patcher, slots, entries, sampled))
-    unusual = left_out or {settings.get("matmul"), settings.get("lora")} - {None, "auto"}
-    if format == "auto" and unusual and isinstance(export, ModelExport):
-        export = "Quench Load Model reads settings only from that"
     if isinstance(export, ModelExport):
         left_out += export.lost
         path = _numbered(prefix, functools.partial(export.write, settings=settings))
