@@ -45,6 +45,8 @@ class _Part:
                 layer.columns, dtype, self.codes, spec.hadamard, spec.smooth, self.totals
             )
             self._whole: Matmul = self._steps
+        elif spec.hadamard:
+            self._rotate = backend.rotator(layer.columns, dtype, spec.hadamard, spec.smooth)
         if self.rounding and self.activations == "int8":
             whole = layer._replace(activations="int8_whole", hadamard=spec.hadamard)
             self._whole = backend.prepare_whole(whole, self._steps)
@@ -82,8 +84,10 @@ class _Part:
             if self.quantized:
                 return self.matmul(self._quantize(x, planes[-1]), matrix, bias, low_rank)
             x = flat(x)
-            if spec.smooth or spec.hadamard:
-                x = rotate(smoothed(x, self._segment(planes)), spec.hadamard).to(self.dtype)
+            if spec.hadamard:
+                x = self._rotate(x, planes[-1] if spec.smooth else None)
+            elif spec.smooth:
+                x = smoothed(x, self._segment(planes))
             return self.matmul(x, matrix, bias, low_rank)
         if rounded is None:  # a whole-layer kernel would add the low-rank term in a pass of its own
             return (self._whole if low_rank is None else self._steps)(x, matrix, bias, low_rank)

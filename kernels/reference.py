@@ -60,6 +60,7 @@ class Ran(NamedTuple):
 
 Matmul = Callable[[Any, Any, torch.Tensor | None, LowRank | None], Ran]  # input and weight as `Layer` says, and bias
 Quantizer = Callable[[torch.Tensor, torch.Tensor | None], Rows]  # a float [..., K], and its smoothing
+Rotator = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]  # the same for a `flat` input, kept in float
 Rounding = tuple[torch.dtype, int]  # the type of an input's codes, and the rotation before them
 Joined = Callable[[Rows, list[Matrix], list[torch.Tensor | None]], tuple[list[torch.Tensor], str, str | None]]
 
@@ -221,6 +222,10 @@ class Backend:
     ) -> Quantizer:
         """`quantize_rows` for inputs of one width and type. Without `totals`, those of its result may be anything."""
         return lambda x, factors: self.quantize_rows(flat(x), codes, hadamard, factors)
+
+    def rotator(self, columns: int, dtype: torch.dtype, hadamard: int, smooth: bool) -> Rotator:
+        """Smooths and rotates in fp32, for a matmul with float activations."""
+        return lambda x, factors: rotate(x if factors is None else x * factors, hadamard).to(dtype)
 
     def decode(self, matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
         """[N, K], computed in fp32 and rounded once."""

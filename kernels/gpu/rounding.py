@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..reference import Quantizer, Rows, flat, limit
+from ..reference import Quantizer, Rotator, Rows, flat, limit
 from .launch import Launch, empty
 
 WIDEST_ROTATION = 1024
@@ -127,6 +127,17 @@ def quantize_kernel(
         tl.store(totals + row, tl.sum(total, 1) * scale, live)
 
 
+@triton.jit
+def rotate_kernel(
+    x, smooth, out, row_stride, columns, STAGES: tl.constexpr, BY_FOURS: tl.constexpr, BLOCK_K: tl.constexpr
+):
+    steps = tl.cdiv(columns, BLOCK_K)
+    row = (tl.program_id(0) // steps).to(tl.int64)
+    column = tl.program_id(0) % steps * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    tile = _smoothed(tl.load(x + row * row_stride + column, column < columns, 0.0), smooth, column, columns)
+    tl.store(out + row * columns + column, rotated(tile, STAGES, BY_FOURS).to(out.dtype.element_ty), column < columns)
+
+
 def rotation(hadamard: int) -> dict[str, int]:
     """How `rotated` is told of a rotation."""
     by_fours = hadamard > 0 and hadamard.bit_length() % 2 == 1
@@ -165,6 +176,19 @@ def quantizer(columns: int, codes: torch.dtype, hadamard: int, totals: bool = Tr
         return rows
 
     return quantize
+
+
+def rotator(columns: int, hadamard: int) -> Rotator:
+    """For inputs of one dtype, which all come with smoothing or all without."""
+    block = max(abs(hadamard), min(power_of_two(columns), 1024))
+    launch = Launch(rotate_kernel, columns=columns, **rotation(hadamard), BLOCK_K=block, num_warps=4)
+
+    def rotate(x: torch.Tensor, smooth: torch.Tensor | None) -> torch.Tensor:
+        out = empty(x, (len(x), columns), (columns, 1), x.dtype)
+        launch(len(x) * -(-columns // block), (x, smooth, out), x.stride(0))
+        return out
+
+    return rotate
 
 
 def pixel_quantizer(channels: int, totals: bool) -> Callable[[torch.Tensor], Rows]:

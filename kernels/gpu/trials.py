@@ -133,6 +133,13 @@ def quantize_rows(
     return Trial((sample, factors), agrees)
 
 
+def rotate(device: torch.device, columns: int, dtype: torch.dtype, hadamard: int, smooth: bool) -> Trial:
+    random = Random(device)
+    sample, factors = random.normal(37, columns, dtype=dtype), random.scales(columns, size=1.0) if smooth else None
+    reference = _REFERENCE.rotator(columns, dtype, hadamard, smooth)
+    return Trial((sample, factors), lambda out: _close(out, reference(sample.cpu(), _on_cpu(factors))))
+
+
 def rows_agree(rows: Rows, expected: Rows, totals: bool) -> bool:
     return _same_rounding(rows, expected) and (not totals or _close(rows.total, rows.codes.float().sum(1) * rows.scale))
 

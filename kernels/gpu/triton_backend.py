@@ -11,7 +11,7 @@ import torch
 from .. import switches
 from ..layer import Layer
 from ..prologue import Prologue
-from ..reference import Backend, Made, Maker, Quantizer, Rounding, Rows, RowScaled, flat, is_direct
+from ..reference import Backend, Made, Maker, Quantizer, Rotator, Rounding, Rows, RowScaled, flat, is_direct
 from ..spec import Matrix, Segment, Spec
 from . import blocks, matmul, trials, weights
 from . import prologue as fused
@@ -19,7 +19,7 @@ from .backend import GpuBackend
 from .card import Card
 from .probe import triton_version
 from .recording import Recordings
-from .rounding import WIDEST_ROTATION, quantizer
+from .rounding import WIDEST_ROTATION, quantizer, rotator
 from .tuning import Trial
 
 Tensor = torch.Tensor
@@ -72,6 +72,19 @@ class TritonBackend(GpuBackend):
             return Backend.quantize_rows(self, flat(x), codes, hadamard, factors)
 
         return self._steps.setdefault(kind, quantize)
+
+    def rotator(self, columns: int, dtype: torch.dtype, hadamard: int, smooth: bool) -> Rotator:
+        kind, plain = (columns, dtype, hadamard, smooth), super().rotator(columns, dtype, hadamard, smooth)
+        if abs(hadamard) > WIDEST_ROTATION:
+            return plain
+        key, trial = ("rotate", repr(kind)), functools.partial(trials.rotate, self.device, *kind)
+        candidates = self._steps.setdefault(key, {"rotate_triton": rotator(columns, hadamard)})
+
+        def rotate(x: Tensor, factors: Tensor | None) -> Tensor:
+            ran = self.tuner.run(key, candidates, trial, (x, factors))
+            return ran[1] if ran else plain(x, factors)
+
+        return rotate
 
     def quantize_rows(self, x: Tensor, dtype: torch.dtype, hadamard: int, smooth: Tensor | None = None) -> Rows:
         return self.quantizer(x.shape[1], x.dtype, dtype, hadamard, smooth is not None, True)(x, smooth)

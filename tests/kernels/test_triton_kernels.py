@@ -76,6 +76,17 @@ def test_quantize_rows(codes, columns, hadamard):
         torch.testing.assert_close(rows.total / rows.scale, rows.codes.float().sum(1), rtol=1e-5, atol=0.05)
 
 
+@pytest.mark.parametrize(("columns", "hadamard"), [(1280, 256), (96, 32), (48, -16)])
+@on_device
+def test_rotating_float_activations(columns, hadamard):
+    backend = make_backend()
+    for dtype, factors in zip(FLOATS, (None, randn(columns), None), strict=False):
+        x = randn(3, columns + 5, dtype=dtype)[:, 2:-3]
+        out = backend.rotator(columns, dtype, hadamard, factors is not None)(x, factors)
+        assert out.dtype == dtype and backend.tuner.ops[-1] == "rotate"
+        assert_close(out, rotate(x if factors is None else x * factors, hadamard).cpu(), ROUNDING[dtype])
+
+
 @pytest.mark.parametrize("codes", CODES)
 @on_device
 def test_every_value_and_tie_rounds_as_torch_does(codes):

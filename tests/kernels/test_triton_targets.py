@@ -126,6 +126,7 @@ def test_activation_and_weight_kernels(arch):
     with compiling(arch) as (backend, built):
         backend.quantize_rows(empty(4096, WIDTH), torch.int8, 0)
         backend.quantize_rows(empty(4096, WIDTH), backend.fp8_dtype, 256)
+        backend.rotator(WIDTH, torch.bfloat16, 256, False)(empty(4096, WIDTH), None)
         for name in ("uint4", "float8_e4m3fn"):
             unpack_every_way(backend, name)
     assert_fit(built, arch)
