@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -22,7 +23,11 @@ def dense(
     for segment in segments:
         spec, planes = segment
         plain = not (spec.rank or spec.hadamard or spec.smooth or branch)
-        part = spec.from_matrix(backend.decode(segment.matrix_by(backend.decode), dtype if plain else torch.float32))
+        matrix, wide = segment.matrix_by(backend.decode), dtype if plain else torch.float32
+        if spec.kind == "conv":
+            part = backend.decode_conv(matrix, wide, math.prod(spec.shape[2:]))
+        else:
+            part = spec.from_matrix(backend.decode(matrix, wide))
         if spec.rank:
             part = torch.addmm(part, planes["up"].float(), planes["down"].float())
         parts.append(unfolded(part, segment))

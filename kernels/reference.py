@@ -248,6 +248,10 @@ class Backend:
             values += matrix.zero.unsqueeze(2)
         return values.flatten(1).to(dtype)
 
+    def decode_conv(self, matrix: Matrix, dtype: torch.dtype, taps: int) -> torch.Tensor:
+        """The same with each channel's taps side by side, as torch keeps a convolution's weight."""
+        return self.decode(matrix, dtype).view(matrix.rows, taps, -1).transpose(1, 2).contiguous().flatten(1)
+
     def row_scaled(self, matrix: Matrix, dtype: torch.dtype) -> RowScaled:
         """Direct codes keep their values. Any others are rounded again, to one scale for each row."""
         kind = matrix.encoding
@@ -336,7 +340,7 @@ class Backend:
         self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, geometry: Geometry
     ) -> torch.Tensor:
         """What `int8_conv` computes, with float activations."""
-        weight = self.decode(matrix, x.dtype).view(matrix.rows, *geometry.kernel, -1).movedim(-1, 1).contiguous()
+        weight = self.decode_conv(matrix, x.dtype, math.prod(geometry.kernel)).view(matrix.rows, -1, *geometry.kernel)
         return self.float_conv(x, weight, bias, geometry)
 
     def int8_conv(self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, geometry: Geometry) -> Ran:

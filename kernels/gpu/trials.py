@@ -144,9 +144,9 @@ def rows_agree(rows: Rows, expected: Rows, totals: bool) -> bool:
     return _same_rounding(rows, expected) and (not totals or _close(rows.total, rows.codes.float().sum(1) * rows.scale))
 
 
-def decode(like: Matrix, dtype: torch.dtype) -> Trial:
+def decode(like: Matrix, dtype: torch.dtype, taps: int = 1) -> Trial:
     matrix = Random(like.codes.device).like(like, 37)
-    return Trial((matrix,), lambda out: _close(out, _REFERENCE.decode(_on_cpu(matrix), dtype)))
+    return Trial((matrix,), lambda out: _close(out, _REFERENCE.decode_conv(_on_cpu(matrix), dtype, taps)))
 
 
 def row_scaled(like: Matrix, dtype: torch.dtype) -> Trial:

@@ -114,19 +114,26 @@ class TritonBackend(GpuBackend):
         return super().round_blocks(x, spec)
 
     def _unpacked(
-        self, step: str, prepare: Callable[..., Any], trial: Callable[..., Trial], matrix: Matrix, dtype: torch.dtype
+        self, step: str, prepare: Callable[..., Any], trial: Callable[..., Trial], matrix: Matrix, *how: object
     ) -> Any:
         """A weight through one of the kernels of weights.py; None if that does not work."""
-        key = step, matrix.encoding.name, matrix.columns, matrix.groups, matrix.scale.dtype, dtype
+        key = step, matrix.encoding.name, matrix.columns, matrix.groups, matrix.scale.dtype, *how
         if key not in self._steps:
-            self._steps[key] = {} if weights.refusal(matrix.encoding) else {f"{step}_triton": prepare(matrix, dtype)}
-        ran = self._steps[key] and self.tuner.run(key, self._steps[key], lambda: trial(matrix, dtype), (matrix,))
+            self._steps[key] = {} if weights.refusal(matrix.encoding) else {f"{step}_triton": prepare(matrix, *how)}
+        ran = self._steps[key] and self.tuner.run(key, self._steps[key], lambda: trial(matrix, *how), (matrix,))
         return ran[1] if ran else None
 
     def decode(self, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-        served = dtype in (torch.float32, torch.bfloat16, torch.float16)
-        found = self._unpacked("decode", weights.decoder, trials.decode, matrix, dtype) if served else None
+        found = self._decoded(matrix, dtype, 1)
         return super().decode(matrix, dtype) if found is None else found
+
+    def decode_conv(self, matrix: Matrix, dtype: torch.dtype, taps: int) -> Tensor:
+        found = self._decoded(matrix, dtype, taps)
+        return super().decode_conv(matrix, dtype, taps) if found is None else found
+
+    def _decoded(self, matrix: Matrix, dtype: torch.dtype, taps: int) -> Tensor | None:
+        served = dtype in (torch.float32, torch.bfloat16, torch.float16)
+        return self._unpacked("decode", weights.decoder, trials.decode, matrix, dtype, taps) if served else None
 
     def row_scaled(self, matrix: Matrix, dtype: torch.dtype) -> RowScaled:
         in_place = matrix.encoding.signed and matrix.encoding.bits == 8 and is_direct(matrix, dtype)

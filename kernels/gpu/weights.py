@@ -147,7 +147,7 @@ def _block_rows(block, count, BLOCK_N: tl.constexpr):
 @triton.jit(do_not_specialize=["count", "units"])
 def decode_kernel(
     codes, scales, zeros, outers, levels, out, count, columns, units, groups,
-    BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr,
+    BITS: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr, NUMBER: tl.constexpr, TAPS: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     steps = tl.cdiv(columns, BLOCK_K)
@@ -157,7 +157,8 @@ def decode_kernel(
         codes, scales, zeros, outers, levels, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K
     )
     column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-    tl.store(out + row[:, None] * columns + column, weight.to(out.dtype.element_ty), live[:, None] & (column < columns))
+    place = column if TAPS == 1 else column % (columns // TAPS) * TAPS + column // (columns // TAPS)
+    tl.store(out + row[:, None] * columns + place, weight.to(out.dtype.element_ty), live[:, None] & (column < columns))
 
 
 @triton.jit
@@ -253,10 +254,14 @@ def _blocks(like: Matrix) -> dict[str, Any]:
     return {**found, "BLOCK_N": 2048 // block_k, "num_warps": 4 if like.columns % 16 else 2}
 
 
-def decoder(like: Matrix, dtype: torch.dtype) -> Callable[[Matrix], torch.Tensor]:
+def decoder(like: Matrix, dtype: torch.dtype, taps: int = 1) -> Callable[[Matrix], torch.Tensor]:
     """For matrices that differ from this one in their rows alone."""
     blocks, columns = _blocks(like), like.columns
-    launch, height, across = Launch(decode_kernel, **blocks), blocks["BLOCK_N"], -(-columns // blocks["BLOCK_K"])
+    launch, height, across = (
+        Launch(decode_kernel, **blocks, TAPS=taps),
+        blocks["BLOCK_N"],
+        -(-columns // blocks["BLOCK_K"]),
+    )
 
     def decode(matrix: Matrix) -> torch.Tensor:
         out = empty(matrix.codes, (matrix.rows, columns), (columns, 1), dtype)

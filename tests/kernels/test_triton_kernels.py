@@ -144,6 +144,17 @@ def test_every_code_decodes_to_its_table_value(name):
     assert backend.tuner.ops == ["decode"]
 
 
+@pytest.mark.parametrize("name", ["int8", "uint4"])
+@on_device
+def test_a_convolutions_weight_is_decoded_in_torchs_order(name):
+    backend, weight = make_backend(), torch.randn(5, 72, 3, 3)
+    packed = fit(weight, [make_spec(weight.shape, "conv", name)])
+    found = backend.decode_conv(packed.to(DEVICE).segments[0].matrix, torch.float32, 9).view(weight.shape)
+    assert_close(found, packed.decode(), 1e-6)
+    assert_close(found, weight, 0.1)
+    assert backend.tuner.ops == ["decode"]
+
+
 def float_result(x, matrix, bias, low_rank):
     out = x.cpu().double() @ REFERENCE.decode(moved(matrix, CPU), x.dtype).double().t()
     if low_rank is not None:

@@ -167,6 +167,7 @@ def test_conv(arch):
             empty_matrix((320, 320, 3, 3), "int8", 0, "conv"),
         )
         backend.int8_conv(empty(2, 320, 64, 64), matrix, empty(320), geometry)
+        backend.decode_conv(matrix, torch.float16, 9)
     assert_fit(built, arch)
     (one,) = named(built, "conv")
     assert re.search(int8_instruction(arch), one.code)
