@@ -63,7 +63,7 @@ class QuenchLoadCLIP(io.ComfyNode):
         return schema(
             "QuenchLoadCLIP",
             "Quench Load CLIP",
-            "Loads SDNQ or float text encoders, from a pipeline, a folder or a file, as an ordinary CLIP.",
+            "Loads text encoders as an ordinary CLIP: float, in ComfyUI's quantized formats, GGUF or SDNQ.",
             ["SDNQ", "text encoder", "T5", "UMT5", "Qwen", "diffusers"],
             inputs=[
                 io.Combo.Input(

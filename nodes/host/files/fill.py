@@ -80,7 +80,7 @@ def fill(
     }
     if options.calibration is not None:
         options.calibration.check(network)
-    stored = {name: specs for name, layer in layers.items() if (specs := _stored(placed[f"{name}.weight"], layer))}
+    stored = {name: held for name, layer in layers.items() if (held := _stored(placed[f"{name}.weight"], layer))}
     recipe = recipe_keeping_codes(_weights(patcher, placed, layers, stored), options, stored) if quantize else None
     specs = recipe.specs if recipe else {}
     _prepare(patcher, placed, recipe, options.matmul)

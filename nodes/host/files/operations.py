@@ -36,6 +36,8 @@ def file_operations() -> Any:
     stock: Any = comfy.ops.mixed_precision_ops(full_precision_mm=True).MoEExperts
 
     class MoEExperts(stock):
+        bias: nn.Parameter | None
+
         def __init__(self, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             self.factory_kwargs["dtype"] = dtype
@@ -47,8 +49,8 @@ def file_operations() -> Any:
 
     class Linear(comfy.ops.manual_cast.Linear):
         def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-            if getattr(weight := state.get(f"{prefix}weight"), PADDED, False):
-                state[f"{prefix}weight"] = weight[: self.out_features, : self.in_features]
+            if getattr(state.get(key := f"{prefix}weight"), PADDED, False):
+                state[key] = state[key][: self.out_features, : self.in_features]
             super()._load_from_state_dict(state, prefix, *args)
 
     return type("Operations", (comfy.ops.manual_cast,), {"MoEExperts": MoEExperts, "Linear": Linear})
