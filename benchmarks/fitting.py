@@ -140,7 +140,7 @@ def times():
         return f"{min(found) / 3072**2 * 1e6:.3f}"
 
     ways = ("fast",), ("auto",), ("best",), ("auto", calibration[""])
-    types = ("int8", 0), ("uint4", 0), ("uint3", 0), ("uint4", 32), ("w4a8", 0), ("w6a8", 0)
+    types = ("int8", 0), ("uint4", 0), ("uint3", 0), ("uint4", 32)
     rows = [
         [dtype + f", SVD {rank}" * bool(rank), *(seconds(dtype, rank, *way) for way in ways)] for dtype, rank in types
     ]

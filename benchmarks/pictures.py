@@ -50,7 +50,7 @@ def counting(network):
         yield counts
 
 
-def contenders(network, device):
+def contenders(network, device, hadamard):
     @functools.cache
     def calibration():
         with gather(network) as gathered:
@@ -62,7 +62,7 @@ def contenders(network, device):
         return sdnq.sdnq_post_load_quant(copy.deepcopy(network), weights_dtype=dtype, quant_conv=True)
 
     def ours(dtype, calibrated):
-        return quantize(network, dtype, calibration=calibration() if calibrated else None)
+        return quantize(network, dtype, hadamard=hadamard, calibration=calibration() if calibrated else None)
 
     for dtype in ("int8", "uint4"):
         yield f"sdnq {dtype}", functools.partial(theirs, dtype)
@@ -85,6 +85,7 @@ def main():
     parser.add_argument("--device", help="default: the GPU if there is one")
     parser.add_argument("--images", type=positive, default=4)
     parser.add_argument("--only", nargs="+", metavar="GLOB", default=["*"], help="contenders, such as '*uint4*'")
+    parser.add_argument("--no-hadamard", dest="hadamard", action="store_false", help="as sdnq, rotate nothing")
     args = parser.parse_args()
     os.environ.setdefault("SDNQ_USE_TORCH_COMPILE", "0")  # nothing is timed
     device, _ = peers.start(args)
@@ -94,7 +95,7 @@ def main():
         return torch.cat([ddim(model, batch, STEPS) for batch in batches])
 
     expected, rows = sample(network), []
-    for name, make in contenders(network, device):
+    for name, make in contenders(network, device, args.hadamard):
         if not any(fnmatch.fnmatch(name, glob) for glob in args.only):
             continue
         model = make()
