@@ -42,10 +42,10 @@ def loud_directions(weight: torch.Tensor, hadamard: int) -> torch.Tensor:
     axes = sample.new_zeros(len(channels), columns).scatter_(1, channels[:, None], 1.0)
     down = leading_factors(sample, min(_SINGULAR, rows))[1]
     values = down.square().sum(1).clamp_min_(1e-20)
-    chance = power.mean() * (1 + math.sqrt(columns / rows)) ** 2
+    edge = power.mean() * (1 + math.sqrt(columns / rows)) ** 2  # the most that random weights give
     mean = sample.new_full((1, columns), columns**-0.5)
     directions = torch.cat([axes, down / values.sqrt()[:, None], mean])
-    powers = torch.cat([loudness, _PER_SINGULAR * (values.square() / chance - 1), mean.new_full((1,), _MEAN)])
+    powers = torch.cat([loudness, _PER_SINGULAR * (values.square() / edge - 1), mean.new_full((1,), _MEAN)])
     return (rotate(directions, hadamard) * powers.clamp_(0, _LOUDEST).sqrt_()[:, None]).t().contiguous()
 
 

@@ -274,6 +274,12 @@ def test_a_calibration_rotates_no_single_layer_of_an_sdnq_folder(tmp_path):
         assert error(written.read_dense("blocks.0.0.weight"), network.blocks[0][0].weight) < 0.02
 
 
+def test_an_sdnq_folder_never_gets_comfyuis_types(tmp_path, capsys):
+    calibrated_blocks(tmp_path / "in")
+    assert run(tmp_path / "in", tmp_path / "out", "--weights-dtype", "w4a8")
+    assert "cannot hold w4a8" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
 def test_another_models_calibration_is_refused(tmp_path, capsys):
     calibrated_blocks(tmp_path / "in"), calibrated_blocks(tmp_path / "deeper", 3)
     assert run(tmp_path / "in", tmp_path / "out", "--calibration", tmp_path / "deeper.calibration")

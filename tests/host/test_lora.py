@@ -213,3 +213,14 @@ def test_side_branches_count_towards_what_the_model_needs_and_holds():
     assert left < model.loaded_size() <= left + size // 4
     sample(plain, steps=1)
     assert plain.loaded_size() == plain.model_size()
+
+
+@pytest.mark.parametrize("weights_dtype", ["w4a8", "w6a8"])
+def test_a_lora_merges_into_comfyuis_types_before_and_after_the_node(weights_dtype):
+    source, lora = build(), make_lora()
+    plain, expected = sample(source), sample(with_lora(source, lora))
+    model = quantize(source, weights_dtype, lora="merge")
+    noise = error(sample(model), plain)
+    for merged in (with_lora(model, lora), quantize(with_lora(source, lora), weights_dtype, lora="merge")):
+        found = sample(merged)
+        assert error(found, expected) < 2 * noise and 0.8 < projection(found - plain, expected - plain) < 1.2
