@@ -11,9 +11,8 @@ import textwrap
 from ..quant.algorithms import ALGORITHMS
 from ..quant.checkpoint import open_checkpoint
 from ..quant.checkpoint.convert import convert_to_file, convert_to_folder
-from ..quant.checkpoint.export import FILE_FORMATS
 from ..quant.checkpoint.locate import absolute
-from ..quant.options import QuantOptions, one_of
+from ..quant.options import FILE_FORMATS, QuantOptions, one_of
 from .checkpoints import add_source, open_source, size_text, warn, writing
 from .inspect import type_table
 

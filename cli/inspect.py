@@ -51,7 +51,8 @@ def _format(source: Checkpoint) -> str:
         return f"SDNQ {source.settings.get('sdnq_version') or '(no version)'}"
     if is_gguf(source.path):
         return f"GGUF ({source.metadata.get('general.architecture') or 'no architecture'})"
-    return {"quench": f"Quench format {source.version}", "comfy": "ComfyUI"}.get(source.format, "float")
+    names = {"quench": f"Quench format {source.version}", "comfy": "ComfyUI", "comfy_fp8": "ComfyUI scaled fp8"}
+    return names.get(source.format, "float")
 
 
 def _type(entry: Entry) -> str:

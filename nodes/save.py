@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from ..quant.checkpoint.export import FILE_FORMATS
+from ..quant.options import FILE_FORMATS
 from .host.version import require_versions
 from .schema import choice, option, schema
 

@@ -20,6 +20,7 @@ from .patterns import split_patterns
 if TYPE_CHECKING:
     from .calibration import Calibration
 
+FILE_FORMATS = ("auto", "comfyui", "quench")
 LORA_MODES = ("auto", "merge", "side_branch")
 
 

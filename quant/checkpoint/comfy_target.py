@@ -67,7 +67,7 @@ class ComfyTarget:
                     has_one_scale(weight.segments[0]) if isinstance(weight, PackedWeight) else stored in entry.specs
                 )
                 lacking |= {} if shared else {key: ROW_SCALES}
-        as_comfyui_had_it = kept if source.format == "comfy" else set()
+        as_comfyui_had_it = kept if source.format.startswith("comfy") else set()
         return Export(entries, set(filter(self._is_measured, entries)) - as_comfyui_had_it, lacking, self._adapt)
 
     def notes(self, entries: Mapping[str, Entry]) -> list[str]:

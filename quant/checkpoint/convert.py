@@ -17,7 +17,7 @@ from ...errors import QuenchError
 from ...kernels.spec import Spec
 from ..budget import held_bytes
 from ..keeping import recipe_keeping_codes
-from ..options import QuantOptions, one_of
+from ..options import FILE_FORMATS, QuantOptions, one_of
 from ..packed import PackedWeight
 from ..recipe import Recipe, Weights
 from ..safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS
@@ -25,7 +25,6 @@ from ..selection import LayerInfo
 from .atomic import durable, new_file, new_folder
 from .comfy_target import ComfyTarget
 from .entry import FLOAT_DTYPES, Entry, Value
-from .export import FILE_FORMATS
 from .locate import absolute, holds_weights, list_folder
 from .native import Progress, save_checkpoint
 from .reader import Checkpoint

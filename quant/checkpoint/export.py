@@ -24,8 +24,6 @@ from .locate import absolute
 from .native import Progress
 from .tensorfile import Shapes, total_bytes, write_tensors
 
-FILE_FORMATS = ("auto", "comfyui", "quench")
-
 _NEWER = ("w3a8", "w5a8", "w6a8")
 _REMEDY = (
     "Quantize the float model to int8, w4a8 or w6a8, or with the algorithm FP8 or NVFP4, and leave group_size and "

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from ...errors import QuenchError
+from ...kernels.encodings import FP8_NAMES
 from .comfy_header import with_our_settings
 from .comfy_read import METADATA, NOTE, find_layers
 from .entry import FLOAT_DTYPES, Contents, Entry, Hint, Item, model_dtype, plain_items
@@ -37,7 +38,10 @@ def read_floats(found: Located, config: dict[str, Any], hints: Mapping[str, Hint
         entry = Entry(tensor.shape, dtype, (), True, tensor.nbytes, UNREADABLE, fault)
         items[key] = Item(entry, functools.partial(_refuse, fault))
     metadata = {name: value for name, value in found.metadata.items() if name != METADATA}
-    contents = Contents("comfy" if layers else "float", items, config, metadata, comfy_layers=layers)
+    only_fp8 = all(layer.format in FP8_NAMES for layer in layers.values())
+    contents = Contents(
+        "float" if not layers else "comfy_fp8" if only_fp8 else "comfy", items, config, metadata, comfy_layers=layers
+    )
     return with_our_settings(contents, found.path)
 
 

@@ -32,7 +32,7 @@ class Checkpoint:
     path: the file, or the folder of the shards
     files: every file that holds its tensors
     component, components: which part of a pipeline this is, and all of them; None and () for anything else
-    format: `float` in any container, else `sdnq`, `comfy`, `gguf` or `quench`
+    format: `float` in any container, else `sdnq`, `comfy`, `comfy_fp8` (if it has no other format), `gguf` or `quench`
     version: that of the `quench` format, or of our settings in a file of ComfyUI's; else 0
     config: the model's config.json without its quantization_config, or {}
     metadata: the header's entries, other than those that describe the quantization

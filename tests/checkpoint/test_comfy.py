@@ -34,7 +34,9 @@ def test_each_format_stays_packed_with_the_same_values(name, opened, tmp_path):
     tensors, meant = comfy_layer_tensors(weight(), name, a_later_option=1)
     file = opened(tensors | {"input_scale": torch.ones(())})
     packed, entry = file.read(KEY), file.entries[KEY]
-    assert list(file.entries) == [KEY] and file.format == "comfy" and entry.specs == packed.specs and entry.matmul
+    assert (
+        list(file.entries) == [KEY] and file.format.startswith("comfy") and entry.specs == packed.specs and entry.matmul
+    )
     assert error(packed.decode(), meant) < 1e-6
     assert packed.nbytes <= entry.stored_bytes + 4 * len(meant) + 256, "at most a scale for each row, and the levels"
     save_checkpoint(tmp_path / "ours.safetensors", {KEY: packed})

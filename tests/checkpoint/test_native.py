@@ -210,7 +210,7 @@ def test_a_header_that_contradicts_the_tensors(path, change, message):
 
 
 @pytest.mark.parametrize(
-    ("metadata", "message"), [({"quench.format_version": "3"}, "version 3.*Update Quench"), (None, "their metadata")]
+    ("metadata", "message"), [({"quench.format_version": "4"}, "version 4.*Update Quench"), (None, "their metadata")]
 )
 def test_a_newer_or_missing_version(path, metadata, message):
     save_file(load_file(FIXTURE), path, metadata)

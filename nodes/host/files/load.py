@@ -42,7 +42,9 @@ def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
         source, architecture = _recognise(checkpoint, saved.get("architecture"))
         tensors = source.stand_ins()
         weight_dtype, parameters = comfy.utils.weight_dtype(tensors), comfy.utils.calculate_parameters(tensors)
-        if checkpoint.format == "comfy" and not saved:  # as the stock loader, which takes the device's best float type
+        if (
+            checkpoint.format.startswith("comfy") and not saved
+        ):  # as the stock loader, which takes the device's best float type
             weight_dtype = None
         elif checkpoint.format == "gguf":
             weight_dtype = None  # its F16 layers say nothing of the type that the model was trained in

@@ -17,8 +17,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from ....errors import QuenchError
 from ....quant.checkpoint import AlreadyExists, Entry, save_checkpoint
-from ....quant.checkpoint.export import FILE_FORMATS
-from ....quant.options import one_of
+from ....quant.options import FILE_FORMATS, one_of
 from ....quant.packed import PackedWeight
 from ....quant.safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS
 from .. import hooks, lora

@@ -72,7 +72,7 @@ class Source:
         for name, (kind, shape) in layers.items():
             for key in self.parts.get(name, ()):
                 entry = self.checkpoint.entries[key]
-                if self.checkpoint.format == "comfy":  # some of its formats pad a weight
+                if self.checkpoint.format.startswith("comfy"):  # some of its formats pad a weight
                     if entry.stored_type and entry.shape != shape and len(self.parts[name]) == 1:
                         hints[key] = Hint(kind, shape)
                 elif entry.doubt and entry.stored_type != UNREADABLE:
