@@ -134,7 +134,7 @@ def test_sizes_and_models_that_do_not_fit_are_refused_by_the_node(monkeypatch):
     with pytest.raises(QuenchError, match="ulysses_size 4 x tp_size 2 does not divide this model's 4 attention heads"):
         parallel(build("wan"), ulysses_size=4, tp_size=2)
     with pytest.raises(QuenchError, match=r"tp_size 4 would cut blocks\.0\.self_attn\.o inside"):
-        parallel(models.quantize(build("wan"), "uint4", group_size=128), tp_size=4)
+        parallel(models.quantize(build("wan"), "uint4", group_size=128, hadamard=False), tp_size=4)
     with pytest.raises(QuenchError, match="this model has JointTransformerBlock"):
         parallel(models.build("lumina2"), cfg_size=2)
     monkeypatch.setenv("QUENCH_RAY_ADDRESS", "no port")
