@@ -14,9 +14,9 @@ from torch import nn
 
 from ..errors import QuenchError
 from ..kernels.dispatch import choose_activations
-from .buffers import install
+from .buffers import Form, install
 from .layers import Storage, layer_kind
-from .options import QuantOptions
+from .options import OptionsOf02, QuantOptions
 from .recipe import Recipe, Weights
 from .routing import route
 from .selection import LayerInfo
@@ -36,7 +36,9 @@ def quantize(module: nn.Module, weights_dtype: str = "int8", **options: Any) -> 
     if settings.calibration is not None:
         settings.calibration.check(result)
     read: Any = lambda name: result.get_submodule(name).weight  # noqa: E731
-    recipe = Recipe(Weights(layers, read, lambda: _sizes(result, layers)), settings)
+    weights = Weights(layers, read, lambda: _sizes(result, layers))
+    recipe = Recipe(weights, settings)
+    earlier = recipe if not settings.hadamard else _recipe_of_02(weights, settings, options.get("hadamard"))
     if not recipe.specs and not settings.budget_gb:
         notes.append("No layer was quantized: none is a torch Linear or Conv that is large enough and not skipped.")
     for note in notes + recipe.notes:
@@ -46,13 +48,23 @@ def quantize(module: nn.Module, weights_dtype: str = "int8", **options: Any) -> 
         choose_activations(weight.device, settings.matmul, spec.dtype)  # refuse an impossible choice now
         packed = recipe.fit(name, weight.to(work_device(weight.device)), f"Layer {name or type(layer).__name__}")
         install(layer, packed.to(weight.device), weight.dtype)
+        layer.quench_forms = (
+            Form(spec, name in recipe.exact),
+            Form(earlier.specs.get(name, spec), name in earlier.exact),
+        )
         vars(layer).update(quench_exact=recipe.exact.get(name), quench_remark=recipe.remarks.get(name))
     # Layers that an earlier call packed, and this one skipped, keep what was found then.
     exact = {name: why for name, layer in result.named_modules() if (why := vars(layer).get("quench_exact"))}
     # Blocks share a compiled graph only if their labels are equal, so labels leave out the path to the block.
     for layer, kernel, _ in route(result, settings.matmul, lambda name: re.sub(r"^.*\d\.", "", name), exact).values():
         layer.quench_kernel = kernel
+        vars(layer).pop("quench_asked", None)
     return result
+
+
+def _recipe_of_02(weights: Weights, settings: QuantOptions, hadamard: object) -> Recipe:
+    """What version 0.2 made of the same call. Its state dicts hold planes, and do not say what they mean."""
+    return Recipe(weights, OptionsOf02(**vars(settings) | {"hadamard": hadamard is not None}))
 
 
 def work_device(device: torch.device) -> torch.device:

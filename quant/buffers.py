@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from ..kernels import ops
-from ..kernels.spec import Spec, dump_specs, load_specs, logical_shape
-from .layers import Operands, Storage, quantized_class
+from ..kernels.spec import Segment, Spec, dump_specs, load_specs, logical_shape
+from .layers import Kernel, Operands, Storage, quantized_class
 from .packed import PackedWeight
+
+# In a state dict, an empty tensor whose width is the rotation's size. A layer without it is as version 0.2 made it.
+_ROTATION = "weight_rotation"
+
+
+class Form(NamedTuple):
+    spec: Spec
+    exact: bool  # it keeps float activations
 
 
 class BufferStorage(Storage):
@@ -21,6 +30,7 @@ class BufferStorage(Storage):
     quench_spec_text: str
     quench_planes: tuple[str, ...]
     quench_dtype: torch.dtype
+    quench_forms: tuple[Form, Form] | None = None  # what `quantize` made, and what it made in version 0.2
 
     @property
     def quench_specs(self) -> tuple[Spec, ...]:
@@ -37,6 +47,33 @@ class BufferStorage(Storage):
     def quench_fetch(self, device: torch.device, dtype: torch.dtype) -> tuple[Operands, None]:
         planes = [self._buffers[name] for name in self.quench_planes]
         return Operands(self.quench_spec_text, planes, self.bias, None), None
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
+        spec = self.quench_specs[0]
+        if self.quench_forms and (spec.hadamard or spec != self.quench_forms[1].spec):
+            destination[prefix + _ROTATION] = torch.empty(0, spec.hadamard, dtype=torch.uint8)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        rotation = state.pop(prefix + _ROTATION, None)
+        if prefix + "weight_codes" in state and (self.quench_forms or rotation is not None):
+            own, earlier = self.quench_forms or [Form(self.quench_specs[0], False)] * 2
+            if rotation is not None:
+                own = own._replace(spec=dataclasses.replace(own.spec, hadamard=rotation.shape[1]))
+            self._take_form(earlier if rotation is None else own)
+        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[misc]
+
+    def _take_form(self: Any, form: Form) -> None:
+        """Its planes are about to be filled."""
+        if (spec := form.spec) == self.quench_specs[0]:
+            return
+        held = self._buffers["weight_codes"]
+        planes = {name: held.new_zeros(shape, dtype=dtype) for name, (shape, dtype) in spec.planes.items()}
+        install(self, PackedWeight((Segment(spec, planes),)), self.quench_dtype)
+        if (kernel := self.quench_kernel) is not None:
+            floats = form.exact or (spec.kind != "linear" and ops.conv_refusal([spec], self.groups))
+            asked = vars(self).setdefault("quench_asked", kernel.activations)
+            self.quench_kernel = Kernel("float" if floats else asked, kernel.label)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """`.half()` and the like change the type that the layer computes in, never its scales."""

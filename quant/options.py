@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import QuenchError
 from ..kernels.dispatch import MATMULS
@@ -66,6 +66,7 @@ class QuantOptions:
     algorithm: str = "none"
     budget_gb: float = 0.0
     calibration: Calibration | None = None
+    rotates_all: ClassVar[bool] = False  # see OptionsOf02
 
     @classmethod
     def parse(cls, **options: Any) -> QuantOptions:
@@ -92,6 +93,12 @@ class QuantOptions:
     def without_calibration(self) -> QuantOptions:
         """For what outlives the quantizing, as the statistics can take gigabytes."""
         return dataclasses.replace(self, calibration=None)
+
+
+class OptionsOf02(QuantOptions):
+    """As version 0.2 understood them, for its state dicts: `hadamard` rotates every layer, and there are no grids."""
+
+    rotates_all = True
 
 
 def _gigabytes(value: object) -> float:

@@ -136,7 +136,7 @@ class Recipe:
         total, now = self._weights.sizes()
         fixed = total - sum(now[name] for name in self.specs)
         fixed += sum(held_bytes([self.specs[name]]) for name in self.specs.keys() - set(free))
-        types = (*TYPES, *(GRID_TYPES if self.options.hadamard else ()))
+        types = (*TYPES, *(GRID_TYPES if self.options.hadamard and not self.options.rotates_all else ()))
         offered = {name: tuple(filter(None, dict.fromkeys(self._as_type(name, t) for t in types))) for name in free}
         least = sum(min([now[name], *(held_bytes([spec]) for spec in specs)]) for name, specs in offered.items())
         budget = budget_bytes(self.options.budget_gb, fixed + least, fixed)
@@ -183,7 +183,7 @@ class Recipe:
         smoothed = dataclasses.replace(spec, smooth=True)
         price = held_bytes([smoothed]) - held_bytes([spec])
         allowed = price <= self._spare and not isinstance(self._weights.stored(name, smoothed), str)
-        allowed &= not spec.hadamard  # ComfyUI's rotated formats have no smoothing
+        allowed &= not spec.hadamard or self.options.rotates_all  # ComfyUI's rotated formats have no smoothing
         rotated = dataclasses.replace(spec, hadamard=HADAMARD_BLOCK)
         may_rotate = not isinstance(self._weights.stored(name, rotated), str)
 

@@ -48,7 +48,7 @@ def select(layers: Mapping[str, LayerInfo], options: QuantOptions) -> Selection:
         remark = _grid_remark(spec, dtype, options.group_size) if dtype in GRID_TYPES else None
         if override is None and algorithm != "none":
             calibrated = options.calibration is not None and name in options.calibration
-            settings = options.group_size, options.svd_rank
+            settings = options.group_size, options.svd_rank, options.hadamard and options.rotates_all
             spec, remark = algorithm_spec(algorithm, layer.shape, layer.kind, *settings, calibrated=calibrated)
         if skip is not None:
             selection.skipped[name] = f"skip: {skip}"
@@ -69,9 +69,9 @@ def select(layers: Mapping[str, LayerInfo], options: QuantOptions) -> Selection:
 
 
 def spec_for(layer: LayerInfo, dtype: str, options: QuantOptions) -> Spec:
-    settings = options.group_size, options.svd_rank
+    settings = options.group_size, options.svd_rank, options.hadamard and options.rotates_all
     spec = make_spec(layer.shape, layer.kind, dtype, *settings, matmul=options.matmul != "off")
-    return rotated(spec) if options.hadamard else spec
+    return rotated(spec) if options.hadamard and not options.rotates_all else spec
 
 
 def _grid_remark(spec: Spec, dtype: str, group_size: int) -> str | None:
