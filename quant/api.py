@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 import re
 import warnings
@@ -48,7 +49,7 @@ def quantize(module: nn.Module, weights_dtype: str = "int8", **options: Any) -> 
         choose_activations(weight.device, settings.matmul, spec.dtype)  # refuse an impossible choice now
         packed = recipe.fit(name, weight.to(work_device(weight.device)), f"Layer {name or type(layer).__name__}")
         install(layer, packed.to(weight.device), weight.dtype)
-        layer.quench_forms = (
+        vars(layer)["quench_forms"] = (
             Form(spec, name in recipe.exact),
             Form(earlier.specs.get(name, spec), name in earlier.exact),
         )
@@ -64,7 +65,7 @@ def quantize(module: nn.Module, weights_dtype: str = "int8", **options: Any) -> 
 
 def _recipe_of_02(weights: Weights, settings: QuantOptions, hadamard: object) -> Recipe:
     """What version 0.2 made of the same call. Its state dicts hold planes, and do not say what they mean."""
-    return Recipe(weights, OptionsOf02(**vars(settings) | {"hadamard": hadamard is not None}))
+    return Recipe(weights, dataclasses.replace(OptionsOf02(**vars(settings)), hadamard=hadamard is not None))
 
 
 def work_device(device: torch.device) -> torch.device:

@@ -90,10 +90,11 @@ def _meaning(kind: Encoding) -> tuple[Tensor, int, tuple[float, ...]]:
     return values, kinds.get(kind.kind, other), (*layout, *value_range(kind.name))
 
 
-def _weight(matrix: Matrix, taps: int = 1) -> _Weight:
+def _weight(matrix: Matrix, taps: int = 1, zero_optional: bool = False) -> _Weight:
     kind, columns, codes, scale, zero, outer, levels = matrix
     (rows, groups), size = scale.shape, row_bytes(columns, kind.bits)
-    stray = (zero is not None and kind.signed) or not (outer is None) == (levels is None) == (kind.kind != "grid")
+    stray = kind.signed if zero is not None else kind.has_zero_point and not zero_optional
+    stray |= not (outer is None) == (levels is None) == (kind.kind != "grid")
     if columns % groups or (groups > 1 and groups % taps) or stray:
         raise RuntimeError(f"The scales {tuple(scale.shape)} do not fit a {kind.name} weight of {columns} columns.")
     values, code, rest = _meaning(kind)
@@ -166,7 +167,8 @@ class Kernels:
 
     def decode(self, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         out = _empty(matrix.rows, matrix.columns, dtype=dtype)
-        self._call("decode", _weight(matrix), out.data_ptr(), DTYPES[dtype])
+        weight = _weight(matrix, zero_optional=True)  # coded scales are unsigned and have none
+        self._call("decode", weight, out.data_ptr(), DTYPES[dtype])
         return out
 
     def row_scaled(self, matrix: Matrix) -> RowScaled:
