@@ -24,6 +24,7 @@ from ...kernels.cpu.probes import processor
 from ..flatten import Unsupported
 
 _SETTLED = {"torch", "numpy", *sys.stdlib_module_names}  # their versions stand for their code
+_DECORATORS = "typing_extensions"  # torch wraps its own functions in these
 _MODULE_STATE = frozenset(vars(nn.Module())) - {"training"}
 _SWITCHES = (bool, int, float, str, type(None))
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -71,7 +72,7 @@ def read_code(classes: frozenset[type], skip: Callable[[str], bool]) -> Code:
         visit(cls)
     homes = {str(value.__globals__.get("__name__")) for value in found if isinstance(value, types.FunctionType)}
     packages = frozenset(home.partition(".")[0] for home in homes if not home.startswith("namedtuple_"))
-    return Code(digest(sorted(found.values())), frozenset(names), packages - _SETTLED)
+    return Code(digest(sorted(found.values())), frozenset(names), packages - _SETTLED - {_DECORATORS})
 
 
 def _package(value: Any) -> str:
