@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import support.checkout  # noqa: F401
 from comfyui_quench.cli.bench import positive
 from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.kernels import ops
 from comfyui_quench.kernels.joined import load_group
 from comfyui_quench.kernels.layer import FEW_ROWS
 from support.null_card import Card, build, device
@@ -61,10 +62,12 @@ def layer_times():
     model = models.load("sdxl", 1, host_int8=True)
     comfy.model_management.load_models_gpu([model], force_full_load=True)
     theirs = model.get_model_object("diffusion_model.middle_block.1.transformer_blocks.0.attn1.to_out.0")
+    (specs, planes, bias, *_), _ = ours.quench_fetch(x.device, x.dtype)
     calls = {
         "F.linear": lambda: torch.nn.functional.linear(x, plain.weight, plain.bias),
         "ComfyUI's int8 layer": lambda: theirs(x),
         "Quench's int8 layer": lambda: ours(x),
+        "Its op alone, as F.linear is": lambda: ops.call_linear(x, [], planes, bias, None, specs, "auto", ""),
     }
     seconds = {name: [] for name in calls}
     for _ in range(9):

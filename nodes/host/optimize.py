@@ -18,15 +18,16 @@ from ...compile.blocks import find_blocks
 from ...compile.options import CompileOptions
 from ...compile.toolchain import missing_toolchain
 from ...errors import QuenchError
-from ...goals import GOALS, KEPT, OFF, TYPES, Choice, Decision, Machine, Model, decide
+from ...goals import GOALS, KEPT, OFF, TYPES, Choice, Decision, Machine, Model, decide, stays_with_host
 from ...kernels.dispatch import backend_for
+from ...kernels.gpu.backend import GpuBackend
 from ...quant.budget import held_bytes
 from ...quant.keeping import keeps_codes
 from ...quant.options import QuantOptions, one_of
 from ...quant.selection import LayerInfo, select
 from .attention import OVERRIDE, set_attention
 from .compile import compile_model
-from .formats import stored_specs
+from .formats import has_int4_activations, stored_specs
 from .layers import HostStorage, host_layer_kind
 from .offload.choice import Limits
 from .offload.feature import offload_within
@@ -71,7 +72,8 @@ def _optimize(source: Any, goal: str) -> Any:
         out = quantize_model(source, options, (lambda layer: bool(stored_specs(layer))) if model.adopted else None)
         record_of(out).explicit = False
     else:
-        if model.adopted and (before is None or ("weights" in superseded and before.source and before.source())):
+        starts_over = before is None or ("weights" in superseded and before.source and before.source())
+        if model.adopted and starts_over and not stays_with_host(goal, machine, model):
             try:
                 source = adopt_codes(source, **kept)
                 before = record_of(source)
@@ -123,7 +125,9 @@ def machine_of(patcher: Any) -> Machine:
     backend = backend_for(device)
     no_int8, no_fp8 = (backend.refusal(kind) or backend.why_not_auto(kind) for kind in ("int8", "fp8"))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return Machine(name, device.type, room_for(patcher), no_int8, no_fp8, missing_toolchain(device), link_of(device))
+    int4 = isinstance(backend, GpuBackend) and 75 <= backend.card.sm < 90
+    facts = room_for(patcher), no_int8, no_fp8, missing_toolchain(device), link_of(device), int4
+    return Machine(name, device.type, *facts)
 
 
 def room_for(patcher: Any) -> int | None:
@@ -200,6 +204,7 @@ def _describe(patcher: Any) -> Model:
         bits=8 * sum(held[name] for name in chosen) / sum(math.prod(layers[name].shape) for name in chosen),
         packed=bool(stored),
         adopted=adopted,
+        w4a4=any(has_int4_activations(modules[name]) for name in stored),
         **facts,
     )
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.null_card import device, on_null_card
+from support.null_card import Card, device, on_null_card
 
 pytestmark = pytest.mark.slow
 
@@ -39,3 +39,27 @@ def test_coded_scales_and_grids_run_on_our_kernels_alone():
                     ops.call_linear(x, [], weight.planes, None, None, dump_specs(weight.specs), "int8", "")
             assert log.count("decode_kernel") == decodes and log.count("matmul_kernel|weight_only_kernel") == 1
             assert log.waits == log.count("aten") == 0, (name, log.launches)
+
+
+@pytest.mark.parametrize(("sm", "stays"), [(89, True), (90, False)])
+def test_w4a4_stays_on_comfyuis_kernels_where_the_card_multiplies_in_4_bits(sm, stays):
+    kept, closest = Card(sm=sm).run(layers_taken_from_w4a4)
+    assert (kept == 0) == stays and closest > 0
+
+
+def layers_taken_from_w4a4():
+    import comfy.sd
+
+    from comfyui_quench.nodes.host.layers import HostStorage
+    from comfyui_quench.quant.checkpoint.comfy_read import note_tensor
+    from support.null_card import models
+
+    tensors = {key: torch.empty(shape, dtype=torch.bfloat16) for key, shape in models.shapes("flux", 1).items()}
+    tensors |= {
+        "single_blocks.0.linear1.weight": torch.empty(21504, 1536, dtype=torch.int8),
+        "single_blocks.0.linear1.weight_scale": torch.ones(21504),
+        "single_blocks.0.linear1.comfy_quant": note_tensor({"format": "convrot_w4a4"}),
+    }
+    source = comfy.sd.load_diffusion_model_state_dict(tensors)
+    results = [models.optimized(source, goal) for goal in ("balanced", "closest")]
+    return [sum(isinstance(layer, HostStorage) for layer in result.model.modules()) for result in results]
