@@ -130,7 +130,10 @@ def test_it_loads_as_its_twin_and_runs(ui, name):
 @pytest.mark.slow
 def test_the_first_released_workflow_still_loads(ui):
     ui.load(read(ROOT / "tests" / "fixtures" / "released_flux_workflow.json"))
-    assert_is(ui, twin_of("Quench Flux") | {"13": node("PreviewAny", source=["12", 1])})
+    twin = twin_of("Quench Flux")
+    (quantize,) = (each for each in twin.values() if each["class_type"] == "QuenchQuantize")
+    quantize["inputs"]["hadamard"] = False  # as it was saved
+    assert_is(ui, twin | {"13": node("PreviewAny", source=["12", 1])})
 
 
 @pytest.mark.slow
