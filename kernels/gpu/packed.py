@@ -106,6 +106,8 @@ class Int8(MatmulKernel[Gpu]):
         # Each tile of the weight is unpacked once for every tile of rows, so these are tall.
         sm, short, tall = self.device.card.sm, Tile(128, 64, 64, 8, 2), Tile(256, 64, 64, 8, 2)
         tiles = [tall] if sm >= 120 else [short, tall] if 0 < sm < 90 else [short]  # the others would spill
+        if layer.encoding.looks_up and not sm:
+            tiles = [Tile(128, 32, 64, 8, 2)]
         return {str(tile): self._apply(layer, tile) for tile in tiles}
 
     def _apply(self, layer: Layer, tile: Tile) -> Apply:
@@ -137,11 +139,14 @@ class WeightOnly(MatmulKernel[Gpu]):
         return weights.refusal(layer.encoding)
 
     def prepare(self, layer: Layer) -> Mapping[str, Apply]:
-        tiles, decode = [], self.device.decode
+        tiles, decode, nvidia = [], self.device.decode, self.device.card.sm
+        part = (
+            2 if layer.encoding.looks_up and not nvidia else 1
+        )  # AMD's registers do not hold a whole tile's addresses
         if layer.few:  # the narrowest tile of a matrix instruction, so that one row still makes hundreds of programs
-            tiles = [Tile(16, 16, 32 if layer.dtype == torch.float32 else 128, 2, 3 if self.device.card.sm else 2)]
+            tiles = [Tile(16, 16, 32 if layer.dtype == torch.float32 else 128 // part, 2, 3 if nvidia else 2)]
         elif layer.encoding.bits < 8 and layer.dtype != torch.float32 and not layer.columns % 16:
-            tiles = [Tile(128, 64, 64, 8, 2)]
+            tiles = [Tile(128, 64 // part, 64, 8, 2)]
 
         def decoded(x: Tensor, matrix: Matrix, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
             return library.add_low_rank(F.linear(x, decode(matrix, x.dtype), bias), low_rank)

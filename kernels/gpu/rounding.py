@@ -181,7 +181,7 @@ def quantizer(columns: int, codes: torch.dtype, hadamard: int, totals: bool = Tr
 def rotator(columns: int, hadamard: int) -> Rotator:
     """For inputs of one dtype, which all come with smoothing or all without."""
     block = max(abs(hadamard), min(power_of_two(columns), 1024))
-    launch = Launch(rotate_kernel, columns=columns, **rotation(hadamard), BLOCK_K=block, num_warps=4)
+    launch = Launch(rotate_kernel, columns=columns, **rotation(hadamard), BLOCK_K=block, num_warps=2)
 
     def rotate(x: torch.Tensor, smooth: torch.Tensor | None) -> torch.Tensor:
         out = empty(x, (len(x), columns), (columns, 1), x.dtype)
