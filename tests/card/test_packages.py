@@ -5,19 +5,22 @@ import pytest
 from support.null_card import Card, models
 
 # isort: split
+import folder_paths
+
 from comfyui_quench.nodes import QuenchCompile
 
 pytestmark = pytest.mark.slow
 
 
-def from_packages(family, rank=None):
+def from_packages(folder, family, rank=None):
+    folder_paths.user_directory = str(folder)
     model = QuenchCompile.execute(models.optimized(models.load(family)), save_packages=True, strict_packages=True)
     return models.observe(models.with_lora(model.result[0], rank) if rank else model.result[0])
 
 
 def test_a_restart_compiles_nothing(tmp_path):
-    card = Card(flags=("--user-directory", str(tmp_path)), env={"QUENCH_CACHE_DIR": tmp_path / "cache"})
-    first, second = card.run(from_packages, "wan"), card.run(from_packages, "wan", rank=16)
+    card = Card(env={"QUENCH_CACHE_DIR": tmp_path / "cache"})
+    first, second = card.run(from_packages, tmp_path, "wan"), card.run(from_packages, tmp_path, "wan", rank=16)
     assert first.report["packages_built"] == second.report["packages_loaded"] > 0
     assert second.report["packages_built"] == second.report["graphs_compiled"] == 0
     for run in first, second:
