@@ -140,9 +140,8 @@ class WeightOnly(MatmulKernel[Gpu]):
 
     def prepare(self, layer: Layer) -> Mapping[str, Apply]:
         tiles, decode, nvidia = [], self.device.decode, self.device.card.sm
-        part = (
-            2 if layer.encoding.looks_up and not nvidia else 1
-        )  # AMD's registers do not hold a whole tile's addresses
+        # AMD's registers do not hold a whole tile's addresses into the levels.
+        part = 2 if layer.encoding.looks_up and not nvidia else 1
         if layer.few:  # the narrowest tile of a matrix instruction, so that one row still makes hundreds of programs
             tiles = [Tile(16, 16, 32 if layer.dtype == torch.float32 else 128 // part, 2, 3 if nvidia else 2)]
         elif layer.encoding.bits < 8 and layer.dtype != torch.float32 and not layer.columns % 16:

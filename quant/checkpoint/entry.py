@@ -84,6 +84,10 @@ class Contents:
     comfy_layers: dict[str, Any] = field(default_factory=dict)  # a ComfyLayer for each weight that is one
 
 
+def decoded(value: Value) -> torch.Tensor:
+    return value.decode() if isinstance(value, PackedWeight) else value
+
+
 def plain_items(tensors: Mapping[str, Stored]) -> dict[str, Item]:
     return {
         name: Item(Entry(tensor.shape, tensor.dtype, stored_bytes=tensor.nbytes), tensor.read)

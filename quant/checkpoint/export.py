@@ -19,7 +19,7 @@ from ..selection import activations_for
 from .atomic import new_file
 from .comfy_header import header_entry
 from .comfy_write import is_unchanged, layer_shapes, layer_tensors, stored_spec
-from .entry import Entry, Value
+from .entry import Entry, Value, decoded
 from .locate import absolute
 from .native import Progress
 from .tensorfile import Shapes, total_bytes, write_tensors
@@ -156,7 +156,7 @@ class Export:
 
     def _tensors(self, key: str, value: Value, matmul: bool) -> dict[str, torch.Tensor]:
         if key not in self._specs:
-            return {key: (value.decode() if isinstance(value, PackedWeight) else value).to(self.entries[key].dtype)}
+            return {key: decoded(value).to(self.entries[key].dtype)}
         if not isinstance(value, PackedWeight) or self._stored(key, value.specs) != self._specs[key]:
             raise QuenchError(f"{key} is stored as {Entry.of(value).specs}, not as {self._given[key].specs}.")
         return _beside(key, layer_tensors(value.segments[0], self._specs[key], matmul, key))

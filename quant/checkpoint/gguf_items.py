@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from ..packed import PackedWeight
-from .entry import Item, Value
+from .entry import Item, Value, decoded
 
 
 def changed(item: Item, change: Callable[[torch.Tensor], torch.Tensor], **entry: Any) -> Item:
     """A function of the decoded tensor. `entry` says what it does to the Entry."""
-    return Item(dataclasses.replace(item.entry, specs=(), **entry), lambda: change(_dense(item)))
+    return Item(dataclasses.replace(item.entry, specs=(), **entry), lambda: change(decoded(item.read())))
 
 
 def unshifted(item: Item) -> Item:
@@ -42,9 +42,6 @@ def joined(items: Sequence[Item]) -> Item:
         entry = dataclasses.replace(entry, specs=(dataclasses.replace(first.specs[0], shape=shape),))
         return Item(entry, lambda: PackedWeight.join([item.read() for item in items]))  # type: ignore[misc]
     dtype = first.dtype if all(item.entry == first for item in items) else torch.float32
-    return Item(dataclasses.replace(entry, dtype=dtype), lambda: torch.cat([_dense(item).to(dtype) for item in items]))
-
-
-def _dense(item: Item) -> torch.Tensor:
-    value = item.read()
-    return value.decode() if isinstance(value, PackedWeight) else value
+    return Item(
+        dataclasses.replace(entry, dtype=dtype), lambda: torch.cat([decoded(item.read()).to(dtype) for item in items])
+    )

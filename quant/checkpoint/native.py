@@ -36,7 +36,7 @@ _FIELDS = {
     "scale_dtype": str, "factor_dtype": str,
 }  # fmt: skip
 _SINCE_2: dict[str, Any] = {"smooth": False, "block": 1, "algorithm": ""}  # left out where they have these values
-_ALGORITHMS_OF_2 = tuple(FORMATS)[:6]
+_ALGORITHMS_OF_2 = ("FP8", "FP8_BLOCK_SCALES", "NVFP4", "W4A16_AWQ", "W4A8_AWQ", "W8A8_SQ_PER_CHANNEL")
 _PLANE = re.compile(r".*weight\.\d+\.codes")
 
 Progress = Callable[[int, int], None]

@@ -12,9 +12,8 @@ from contextlib import suppress
 import torch
 
 from ...errors import QuenchError
-from ..packed import PackedWeight
 from .comfy_layer import ComfyLayer
-from .entry import Contents, Hint, Value
+from .entry import Contents, Hint, Value, decoded
 from .floats import read_floats
 from .gguf_file import is_gguf
 from .gguf_read import LocatedGguf, locate_gguf, read_gguf
@@ -79,8 +78,7 @@ class Checkpoint:
 
     def read_dense(self, key: str) -> torch.Tensor:
         """Like `read`, with a packed weight decoded to fp32."""
-        value = self.read(key)
-        return value.decode() if isinstance(value, PackedWeight) else value
+        return decoded(self.read(key))
 
 
 def open_checkpoint(

@@ -10,7 +10,7 @@ from ...kernels.encodings import encoding, value_range
 from ...kernels.packing import pack
 from ...kernels.reference import TILE, Backend
 from ...kernels.spec import Segment, Spec
-from .levels import encode
+from .levels import dither_for, encode
 from .rounding import fit_segment
 
 
@@ -47,12 +47,7 @@ def _fit_rows(
     groups = spec.to_matrix(weight).to(torch.float32, copy=True).contiguous().unflatten(1, (-1, spec.group))
     dither = None
     if old is not None and rng is not None:
-        moved = (groups - Backend(groups.device).decode(old, torch.float32).view(groups.shape)).abs_()
-
-        def dither(step: torch.Tensor) -> torch.Tensor:
-            chance = torch.rand(moved.shape, generator=rng, device=moved.device).clamp_(2**-12, 1 - 2**-12)
-            return torch.where(moved < step.abs(), chance, 0.5)
-
+        dither = dither_for(groups - Backend(groups.device).decode(old, torch.float32).view(groups.shape), rng)
     scales = {key: getattr(found, key).unsqueeze(2) for key in plain.planes if key != "codes"}
     return planes | {"codes": encode(groups, scales, kind, dither)["codes"]}
 

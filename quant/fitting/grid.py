@@ -13,6 +13,7 @@ from ..statistics import LayerStats
 from .compensation import factored
 from .feedback import Step, feedback_steps, loud_directions
 from .grid_levels import TOP, Grid, default_levels, grid_for, look_up, on_grid
+from .levels import chance
 from .low_rank import leading_factors
 from .rounding import checked, chunks
 
@@ -169,7 +170,7 @@ def _merged(groups: torch.Tensor, old: Fitted, table: torch.Tensor, grid: Grid, 
     values = on_grid(grid.levels, scale)
     above = torch.searchsorted(values, x).clamp_(1, values.shape[2] - 1)
     low, high = values.gather(2, above - 1), values.gather(2, above)
-    above -= (x < low.lerp_(high, _chance(x, rng))).long()
+    above -= (x < low.lerp_(high, chance(x, rng))).long()
     fresh = _nearest(groups, outer, grid)
     return torch.where(near, look_up(grid.level_codes, above), fresh[0]), torch.where(near, scale, fresh[1]), outer
 
@@ -192,10 +193,5 @@ def _covering(
     )
     wider = torch.maximum(look_up(grid.scales, index.clamp_(max=len(grid.scales) - 1)), scale)
     share = floats.over(extremes - edges, on_grid(ends, wider) - edges).amax(2, keepdim=True).clamp_(0, 1)
-    widened = _chance(share, rng) < share
+    widened = chance(share, rng) < share
     return torch.where(widened, wider, scale), inside.add_(floats.over(beyond, share * widened))
-
-
-def _chance(like: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
-    """Away from 0 and 1, or float rounding would now and then flip a code that has not moved."""
-    return torch.rand(like.shape, generator=rng, device=like.device).clamp_(2**-12, 1 - 2**-12)

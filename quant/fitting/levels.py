@@ -14,6 +14,16 @@ Scales = dict[str, torch.Tensor]  # `scale`, and `zero` if the encoding is unsig
 Dither = Callable[[torch.Tensor], torch.Tensor]  # from the size of a step to where in it each weight rounds up
 
 
+def chance(like: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    """Away from 0 and 1, or float rounding would now and then flip a code that has not moved."""
+    return torch.rand(like.shape, generator=rng, device=like.device).clamp_(2**-12, 1 - 2**-12)
+
+
+def dither_for(moved: torch.Tensor, rng: torch.Generator) -> Dither:
+    """Weights that `moved` by less than a step round stochastically, and the others to nearest."""
+    return lambda step: torch.where(moved.abs() < step.abs(), chance(moved, rng), 0.5)
+
+
 def code_range(kind: Encoding) -> tuple[float, float]:
     """The values that codes are given. int8 leaves out -128, which not every int8 matmul can take."""
     low, high = value_range(kind.name)

@@ -13,7 +13,7 @@ from ...kernels.reference import Backend
 from ...kernels.spec import Segment, Spec
 from ..statistics import LayerStats
 from .compensation import compensate
-from .levels import Dither, Scales, better_scales, encode, plain_scales, rounded, stretched_scales
+from .levels import Dither, Scales, better_scales, dither_for, encode, plain_scales, rounded, stretched_scales
 from .low_rank import alternate, leading_factors
 from .search import Search, column_importance, search_scales
 
@@ -151,13 +151,7 @@ def _kept(
     if rng is None:
         return table or better_scales(groups, importance, scales, kind), None
     moved = groups - Backend(old.codes.device).decode(old, torch.float32).to(groups.device).view(groups.shape)
-
-    def threshold(step: torch.Tensor) -> torch.Tensor:
-        # Away from the ends of a step, or float rounding would now and then flip a code that has not moved.
-        chance = torch.rand(moved.shape, generator=rng, device=moved.device).clamp_(2**-12, 1 - 2**-12)
-        return torch.where(moved.abs() < step.abs(), chance, 0.5)
-
-    return table or stretched_scales(groups, moved, scales, kind), threshold
+    return table or stretched_scales(groups, moved, scales, kind), dither_for(moved, rng)
 
 
 class _Trial:

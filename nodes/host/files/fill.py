@@ -18,6 +18,7 @@ from ....errors import QuenchError
 from ....kernels.dispatch import MATMULS, choose_activations
 from ....kernels.spec import Spec
 from ....quant.budget import held_bytes
+from ....quant.checkpoint.entry import decoded
 from ....quant.keeping import recipe_keeping_codes
 from ....quant.options import QuantOptions, one_of
 from ....quant.packed import PackedWeight
@@ -34,7 +35,6 @@ from ..record import Record
 from ..weights import allocate
 from .operations import is_bank, load_bank
 from .rehearsal import Placement, Slot, slots_of
-from .source import decoded
 
 AS_SAVED = "as_saved"
 

@@ -42,12 +42,9 @@ def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
         source, architecture = _recognise(checkpoint, saved.get("architecture"))
         tensors = source.stand_ins()
         weight_dtype, parameters = comfy.utils.weight_dtype(tensors), comfy.utils.calculate_parameters(tensors)
-        if (
-            checkpoint.format.startswith("comfy") and not saved
-        ):  # as the stock loader, which takes the device's best float type
+        # The stock loader takes the device's best float type, and GGUF's F16 says nothing of the model's own.
+        if checkpoint.format == "gguf" or (checkpoint.format.startswith("comfy") and not saved):
             weight_dtype = None
-        elif checkpoint.format == "gguf":
-            weight_dtype = None  # its F16 layers say nothing of the type that the model was trained in
         with rehearsal:
             model = architecture.build(tensors, weight_dtype, parameters, dtype)
         slots = slots_of(model.diffusion_model)

@@ -13,6 +13,7 @@ import torch
 from ....errors import QuenchError
 from ....quant.checkpoint import Checkpoint, Entry, Hint
 from ....quant.checkpoint.comfy_layer import ComfyLayer
+from ....quant.checkpoint.entry import decoded
 from ....quant.checkpoint.floats import UNREADABLE
 from ....quant.packed import PackedWeight
 
@@ -123,7 +124,3 @@ class Source:
 
     def read_dense(self, name: str) -> torch.Tensor:
         return decoded(self.read(name))
-
-
-def decoded(value: torch.Tensor | PackedWeight) -> torch.Tensor:
-    return value.decode() if isinstance(value, PackedWeight) else value
