@@ -12,10 +12,9 @@ from ...errors import QuenchError
 from ...kernels.encodings import FP8_NAMES
 from .comfy_layer import PARTS, ComfyLayer, comfy_layer
 from .entry import FLOAT_DTYPES, Hint
-from .locate import Located
+from .locate import METADATA, Located
 from .tensorfile import AGAIN, Stored, dtype_name, parse_object
 
-METADATA = "_quantization_metadata"
 NOTE = "comfy_quant"
 
 _OLD_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}

@@ -24,7 +24,7 @@ from ..safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS
 from ..selection import LayerInfo
 from .atomic import durable, new_file, new_folder
 from .comfy_target import ComfyTarget
-from .entry import FLOAT_DTYPES, Entry, Value
+from .entry import FLOAT_DTYPES, Entry, Value, savable
 from .locate import absolute, holds_weights, list_folder
 from .native import Progress, save_checkpoint
 from .reader import Checkpoint
@@ -216,7 +216,7 @@ def convert_to_folder(
     def produce(key: str) -> Value:
         value = read_as(source, key, plan)
         advance(total_bytes(model.shapes[key]))
-        return value
+        return value if isinstance(value, PackedWeight) else savable(value, key)
 
     with new_folder(absolute(path), total) as draft:
         (draft / folder.relative_to(root)).mkdir(exist_ok=True)

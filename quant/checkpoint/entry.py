@@ -117,6 +117,18 @@ def check_finite(planes: Mapping[str, torch.Tensor], what: str, scale_dtype: str
             raise QuenchError(f"{what} has NaN or infinite {_PARTS[name]}, which would give a black image. {AGAIN}")
 
 
+def savable(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """`tensor`, unless it holds NaN or infinity."""
+    if tensor.is_floating_point() and tensor.numel() and not tensor.is_meta:
+        parts = (part.float() for part in tensor.reshape(-1).split(1 << 22)) if tensor.itemsize == 1 else [tensor]
+        if not all(_finite(part, "") for part in parts):
+            raise QuenchError(
+                f"{name} has NaN or infinite values, which would give a black image, so no file is written. Use "
+                "another copy of the model, or leave out the LoRA or merge that brings them."
+            )
+    return tensor
+
+
 def checked_weight(segments: Iterable[Segment], what: str) -> PackedWeight:
     weight = PackedWeight(tuple(segments))
     for spec, planes in weight.segments:

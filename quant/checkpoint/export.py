@@ -19,7 +19,7 @@ from ..selection import activations_for
 from .atomic import new_file
 from .comfy_header import header_entry
 from .comfy_write import is_unchanged, layer_shapes, layer_tensors, stored_spec
-from .entry import Entry, Value, decoded
+from .entry import Entry, Value, decoded, savable
 from .locate import absolute
 from .native import Progress
 from .tensorfile import Shapes, total_bytes, write_tensors
@@ -133,7 +133,8 @@ class Export:
         def stream() -> Iterator[tuple[str, torch.Tensor]]:
             done = 0
             for key in self.entries:
-                yield from self._tensors(key, produce(key), key not in exact).items()
+                tensors = self._tensors(key, produce(key), key not in exact)
+                yield from ((name, savable(tensors.pop(name), name)) for name in list(tensors))
                 done += total_bytes(parts[key])
                 if progress:
                     progress(done, size)

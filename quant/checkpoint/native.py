@@ -20,11 +20,12 @@ from ...kernels.formats import CODED_SCALES, FORMATS
 from ...kernels.spec import Segment, Spec, format_of, logical_shape
 from ..packed import PackedWeight
 from .atomic import new_file
-from .entry import FLOAT_DTYPES, Contents, Entry, Hint, Item, Value, checked_weight, plain_items
+from .entry import FLOAT_DTYPES, Contents, Entry, Hint, Item, Value, checked_weight, plain_items, savable
 from .locate import Located, absolute
+from .signposts import signposts, without_signposts
 from .tensorfile import AGAIN, Shapes, Stored, checked_shape, dtype_name, parse_object, total_bytes, write_tensors
 
-FORMAT_VERSION = 3  # the newest. A file gets the oldest format that can hold it, which older releases read
+FORMAT_VERSION = 3
 MAX_HADAMARD = 8192  # its matrix takes 256 MB
 
 _PREFIX = "quench."
@@ -75,7 +76,8 @@ def save_checkpoint(
     header = {"format": "pt"} | {k: v for k, v in (metadata or {}).items() if not k.startswith(_PREFIX)}
     if not all(isinstance(value, str) for value in header.values()):
         raise QuenchError(f"{target} cannot be written: metadata values must be text.")
-    header[_VERSION] = str(max((_version(spec) for entry in entries.values() for spec in entry.specs), default=1))
+    empty, pointers = signposts(entries)
+    header |= pointers | {_VERSION: str(FORMAT_VERSION)}
     for name, part in {"weights": records, "settings": settings, "config": config}.items():
         try:
             header[_PREFIX + name] = json.dumps(dict(part or {}), separators=(",", ":"))
@@ -83,6 +85,7 @@ def save_checkpoint(
             raise QuenchError(f"{target} cannot be written: its {name} are not JSON ({error}).") from None
 
     def stream() -> Iterator[tuple[str, torch.Tensor]]:
+        yield from ((name, torch.empty(shape, dtype=dtype, device="cpu")) for name, (shape, dtype) in empty.items())
         done = 0
         for key, value in tensors.items():
             if isinstance(value, Entry):
@@ -91,7 +94,7 @@ def save_checkpoint(
                 value = produce(key)
             if Entry.of(value).specs != entries[key].specs:
                 raise QuenchError(f"{key} is stored as {Entry.of(value).specs}, not as {entries[key].specs}.")
-            planes = value.planes if isinstance(value, PackedWeight) else [value]
+            planes = value.planes if isinstance(value, PackedWeight) else [savable(value, key)]
             yield from zip(_shapes(key, entries[key]), planes, strict=True)
             del value, planes
             done += entries[key].nbytes
@@ -99,7 +102,7 @@ def save_checkpoint(
                 progress(done, size)
 
     with new_file(target, size) as file:
-        write_tensors(file, shapes, header, stream())
+        write_tensors(file, {**shapes, **empty}, header, stream())
 
 
 def read_native(found: Located, hints: Mapping[str, Hint]) -> Contents:
@@ -115,7 +118,7 @@ def read_native(found: Located, hints: Mapping[str, Hint]) -> Contents:
         parse_object(found.metadata.get(_PREFIX + name, "{}"), f"{_PREFIX}{name} in {path}")
         for name in ("weights", "settings", "config")
     )
-    rest, items = dict(found.tensors), {}
+    (rest, metadata), items = without_signposts(found), {}
     for key, record in records.items():
         what = f"{path}: {key:.200}"
         entry, planes = _entry(record, what, int(version)), []
@@ -130,7 +133,7 @@ def read_native(found: Located, hints: Mapping[str, Hint]) -> Contents:
     for name in rest:
         if name in items or _like_a_plane(name, items):
             raise QuenchError(f"{path} holds the leftover tensor {name}, which its header does not explain. {AGAIN}")
-    metadata = {name: value for name, value in found.metadata.items() if not name.startswith(_PREFIX)}
+    metadata = {name: value for name, value in metadata.items() if not name.startswith(_PREFIX)}
     return Contents("quench", plain_items(rest) | items, config, metadata, settings, version=int(version))
 
 

@@ -46,10 +46,14 @@ def test_the_lasting_fixture_still_loads():
     check_against_numpy(FIXTURE)
 
 
-@pytest.mark.parametrize(("name", "version"), [("Q4_1", 1), ("NVFP4", 2), ("Q4_K", 3), ("w4a8", 3), ("FP8_E5M2", 3)])
-def test_a_file_gets_the_oldest_version_that_can_hold_it(path, name, version):
-    save_checkpoint(path, {"a.weight": random_weight(name, (2, 256))})
-    assert open_checkpoint(path).version == version
+@pytest.mark.parametrize("listed", ['{"tensors": 5}', '{"tensors": [[]]}', "[" * 2000, '{"tensors": []}'])
+def test_a_damaged_list_of_signposts_is_refused(path, listed):
+    save_checkpoint(path, {"a.weight": random_weight("Q4_1", (2, 256))})
+    header, data = split_file(path)
+    header["__metadata__"]["quench.signposts"] = listed
+    join_file(path, header, data)
+    with pytest.raises(QuenchError, match="copy it again"):
+        open_checkpoint(path)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_the_lasting_fixture_still_loads_and_is_written_the_same(path):
     old = open_checkpoint(FIXTURE)
     save_checkpoint(path, old.entries, old.settings, produce=old.read, metadata=old.metadata)
     assert open_checkpoint(path).entries == old.entries
-    assert all(same(tensor, load_file(FIXTURE)[name]) for name, tensor in load_file(path).items())
+    assert all(same(tensor, load_file(path)[name]) for name, tensor in load_file(FIXTURE).items())
 
 
 def test_everything_comes_back(path):

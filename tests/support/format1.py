@@ -15,6 +15,8 @@ def decode_file(path):
     header = json.loads(data[8:start])
     metadata, tensors = header.pop("__metadata__"), {}
     assert metadata["quench.format_version"] in ("1", "2", "3")
+    for name in json.loads(metadata.get("quench.signposts", "{}")).get("tensors", ()):
+        del header[name]
     for name, record in header.items():
         first, last = record["data_offsets"]
         array = np.frombuffer(data[start + first : start + last], _STORAGE[record["dtype"]]).reshape(record["shape"])
