@@ -16,6 +16,7 @@ from .hadamard import rotate
 from .layer import FEW_ROWS, Geometry, Layer
 from .reference import Backend, LowRank, Matmul, Ran, Rounding, Rows, flat
 from .spec import Matrix, Segment, Spec, load_specs, logical_shape, segments_of
+from .stack import Stack
 
 Tensor = torch.Tensor
 Verdict = tuple[str, str | None]  # the activations that a device gives a segment, and the reason for a fallback
@@ -121,6 +122,11 @@ class LinearPlan:
     ) -> Ran:
         """The result is [M, N]. With `rounded`, the input is quantized only if that lacks it, and is then added."""
         side, first, bias = unpack_branch(branch, self.shape), self.parts[0], self.bias(bias)
+        if isinstance(side, Stack):
+            inputs = side.inputs(x := flat(x))
+            ran = self(inputs[0], planes, None, None, rounded if inputs[0] is x else None)
+            side.add_to_output(ran.out, inputs)
+            return ran if bias is None else ran._replace(out=ran.out.add_(bias))
         if len(self.parts) == 1:
             ran = first(x, planes, bias, side, rounded)
             return ran if first.reason is None else Ran(ran.out, ran.kernel, first.reason)
@@ -148,7 +154,7 @@ class ConvPlan:
         backend, geometry = self.backend, self.geometry
         segments, side = segments_of(self.specs, planes), unpack_branch(branch, self.shape)
         bias = None if bias is None else bias.to(x.dtype).contiguous()
-        if self.int8 is None or not x.numel() or min(geometry.output_size(x.shape[2:])) < 1:
+        if self.int8 is None or isinstance(side, Stack) or not x.numel() or min(geometry.output_size(x.shape[2:])) < 1:
             weight = dense(backend, segments, backend.float_dtype(x.dtype), side)
             out = backend.float_conv(x, weight, bias, geometry)
             return Ran(out, f"weight_only_{backend.name}", self.reason or backend.reason)

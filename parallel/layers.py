@@ -23,7 +23,7 @@ def float_linear(
     """Opaque, so that a LoRA needs no new graph. The weight comes as bytes: Inductor refuses fp8 on older cards."""
     weight, flat = weight.view(stored), x.reshape(-1, x.shape[-1])
     out = F.linear(flat, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-    if factors := unpack_branch(branch, weight.shape):
+    if isinstance(factors := unpack_branch(branch, weight.shape), tuple):  # workers get no stacks
         out.addmm_(F.linear(flat, factors[1].to(x.dtype)), factors[0].to(x.dtype).t())
     return out.view(*x.shape[:-1], len(weight))
 

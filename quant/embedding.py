@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ..kernels.branch import unpack_branch
+from ..kernels.branch import unpack_branch, with_branch
 from ..kernels.decoding import dense
 from ..kernels.dispatch import backend_for
 from ..kernels.spec import load_specs, logical_shape, segments_of
+from ..kernels.stack import Stack
 
 
 def look_up(
@@ -24,6 +25,9 @@ def look_up(
     shape = logical_shape(parsed)
     if ((flat < 0) | (flat >= shape[0])).any():
         raise IndexError(f"A token lies outside the vocabulary of {shape[0]}: the tokenizer is for another model.")
+    if isinstance(factors := unpack_branch(branch, shape), Stack):  # its terms may mix rows
+        table = dense(backend_for(ids.device), segments_of(parsed, planes), torch.float32) if table is None else table
+        table, factors = with_branch(table, factors), None
     if table is not None:
         rows = table[flat].float()
     else:
@@ -33,6 +37,6 @@ def look_up(
             if len(chosen := flat[inside] - start):
                 rows[inside] = dense(backend_for(ids.device), [segment.take(chosen)], torch.float32)
             start += segment.spec.shape[0]
-    if factors := unpack_branch(branch, shape):
+    if factors:
         rows = torch.addmm(rows, factors[0][flat].float(), factors[1].float())
     return rows.view(*ids.shape, shape[1])

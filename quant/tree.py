@@ -18,7 +18,8 @@ Copies = dict[int, nn.Module]  # by the id of the original
 
 
 def frozen(tensor: torch.Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor.detach(), requires_grad=False)
+    with torch.inference_mode(tensor.is_inference()):  # or a tensor subclass would fail to detach, now or later
+        return nn.Parameter(tensor.detach(), requires_grad=False)
 
 
 def copy_tree(

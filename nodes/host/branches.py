@@ -15,7 +15,6 @@ import comfy_aimdo.torch
 import torch
 from torch import nn
 
-from ...kernels.branch import branch_length
 from . import lora
 
 Loras = Mapping[Any, list[lora.Patch]]  # by layer; layers.py imports this file
@@ -37,7 +36,7 @@ class PagedBranches:
         self._places: weakref.WeakKeyDictionary[Any, tuple[int, list[lora.Patch]]] = weakref.WeakKeyDictionary()
         for layer, patches in loras.items():
             self._places[layer] = self._size, patches
-            size = branch_length(lora.rank(patches), layer.weight.shape) * layer.weight.dtype.itemsize
+            size = lora.branch_bytes(patches, layer.weight)
             self._size += -(-size // _ALIGNMENT) * _ALIGNMENT
         self._range = paging.ModelVBAR(self._size, device.index)
         self._pages = self._range.alloc(self._size)
@@ -112,5 +111,6 @@ def holding_branches(model: nn.Module) -> Iterator[None]:
 
 
 def _identity(loras: Loras, device: torch.device) -> Hashable:
-    """It holds the adapters, so that no other can take their place in memory and pass for them."""
-    return device, tuple((id(layer), layer.weight.dtype, *patches) for layer, patches in loras.items())
+    """`_places` holds the adapters, so that no other can take their place in memory and pass for them."""
+    held = ((layer, [(a, id(b), *rest) for a, b, *rest in patches]) for layer, patches in loras.items())
+    return device, tuple((id(layer), layer.weight.dtype, *patches) for layer, patches in held)

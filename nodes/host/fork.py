@@ -17,6 +17,7 @@ from ...quant.tree import Copies, copy_tree, frozen, rebind
 from .hooks import copy_before_hooks
 from .layers import HostStorage
 from .upstream import carry_over
+from .weights import is_packed
 
 LOAD_STATE = frozenset(
     {
@@ -111,7 +112,9 @@ def _settle_dtypes(model: nn.Module) -> None:
             dtype = getattr(module, f"{name}_comfy_model_dtype", None)
             if tensor is not None and dtype not in (None, tensor.dtype):
                 _replace(module, name, tensor.to(dtype))
-            elif tensor is not None and tensor.is_inference() and not torch.is_inference_mode_enabled():
+            elif tensor is None or is_packed(tensor) or torch.is_inference_mode_enabled():
+                continue
+            elif tensor.is_inference():
                 _replace(module, name, tensor.clone())  # for training, whose backward cannot keep the original
 
 

@@ -18,7 +18,7 @@ from ...quant.packed import PackedWeight
 from ...quant.tree import frozen
 from . import lora
 from .branches import PagedBranches
-from .weights import LAYOUT, Exported, cut, moved, wrap
+from .weights import LAYOUT, Exported, cut, moved, over, wrap
 
 Fetched = tuple[Any, torch.Tensor | None]  # a weight, packed unless a patch made it float, and a bias
 Loans = list[tuple[Callable[..., None], tuple[Any, ...]]]  # the calls that give back what a fetch has borrowed
@@ -96,17 +96,19 @@ class HostStorage(Storage):
         bias = state["_v_bias"]
         return state["_v_weight"], bias if bias is None or bias.dtype == dtype else bias.to(dtype)
 
-    def quench_set_branch(self, source: str, patches: list[lora.Patch], device: torch.device) -> None:
+    def quench_set_branch(
+        self, source: str, patches: list[lora.Patch], device: torch.device, work: torch.device | None = None
+    ) -> None:
         self.quench_loras = {**self.quench_loras, source: patches}
         every = [patch for patches in self.quench_loras.values() for patch in patches]
-        self.quench_branch = lora.packed(every, self.weight, device)
+        self.quench_branch = lora.packed(every, self.weight, device, work)
 
     def convert_weight(self, weight: torch.Tensor, **_: Any) -> torch.Tensor:
         return weight.to(torch.float32).dequantize() if isinstance(weight, QuantizedTensor) else weight
 
     def set_weight(self, weight: torch.Tensor, seed: int = 0, return_weight: bool = False, **_: Any) -> Any:
         merged = self.weight.requantize_from_float(weight, stochastic_rounding=seed)
-        merged = retyped(merged, self.weight.dtype)
+        merged = over(merged._qdata, merged._params, self.weight.dtype)
         if return_weight:
             return merged
         self.weight = frozen(merged)  # never in place: the host's backup, and other MODELs, hold the old buffer
@@ -128,16 +130,10 @@ class HostStorage(Storage):
                 self.quench_branch = fn(self.quench_branch)
             buffer, dtype = moved(weight._qdata, fn), fn(torch.empty(0, dtype=weight.dtype)).dtype
             if buffer is not weight._qdata or dtype != weight.dtype:
-                weight = frozen(retyped(QuantizedTensor(buffer, LAYOUT, weight._params), dtype))
+                weight = frozen(over(buffer, weight._params, dtype))
         finally:
             self._parameters["weight"] = weight
         return self
-
-
-def retyped(weight: QuantizedTensor, dtype: torch.dtype) -> QuantizedTensor:
-    """The same buffer, decoding to another dtype. `.to` would copy it."""
-    params = type(weight._params)(**vars(weight._params) | {"orig_dtype": dtype})
-    return QuantizedTensor(weight._qdata, weight._layout_cls, params)
 
 
 def host_layer_kind(module: nn.Module) -> str | None:

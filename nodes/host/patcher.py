@@ -1,4 +1,4 @@
-"""What a quantized MODEL's patcher does differently: it keeps plain LoRAs out of the codes, and counts their memory.
+"""What a quantized MODEL's patcher does differently: it keeps adapters out of the codes, and counts their memory.
 
 Every method calls the host's own, showing it only the patches that should be merged. The side branch is kept on the
 layer, like a merged weight, so a LoRA holds with or without our wrapper.
@@ -7,7 +7,7 @@ layer, like a merged weight, so a LoRA holds with or without our wrapper.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Any, NoReturn
 
 import comfy.hooks
@@ -36,9 +36,12 @@ class KeepsCodes:
     patches_uuid: Hashable
     is_dynamic: Callable[[], bool]
     _needed: tuple[Hashable, int] = (None, 0)  # the bytes of the side branches, and for which patches
+    _large: tuple[Hashable, Container[str]] = (None, ())
     _held: dict[str, list[lora.Patch]] | None = None  # the patches of quantized weights, while the host loads
 
     def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
+        for key, patches in self.patches.items():
+            lora.check_finite(patches, key)
         budget = max(lowvram_model_memory - self._branches_needed(), 0.1) if lowvram_model_memory else 0
         unmerged = _unmerged_pages(self.model)
         with self._holding_patches():
@@ -111,6 +114,7 @@ class KeepsCodes:
                 return self._settle(key, layer, self._held[key], resident=True)
         return super().patch_weight_to_device(key, device_to, *args, **kwargs)  # type: ignore[misc]
 
+    @torch.inference_mode()  # `POST /free` calls it outside, where the host would copy every weight that it restores
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> Any:
         if unpatch_weights:
             self._clear("load")
@@ -119,16 +123,16 @@ class KeepsCodes:
     def patch_hook_weight_to_device(self, hooks: Any, combined_patches: dict[str, Any], key: str, **kwargs: Any) -> Any:
         layer = self._quantized(key)
         if layer is not None and key in combined_patches and not self.is_dynamic():
+            lora.check_finite(combined_patches[key], key)
             parts = self._split(key, layer, combined_patches[key], resident=False)  # hooks change at every step
-            self._set_branch(layer, "hooks", parts.side, layer.quench_branch.device)
-            if not parts.merged:
-                return None
-            combined_patches = {key: parts.merged}
+            if parts.merged:
+                super().patch_hook_weight_to_device(hooks, {key: parts.merged}, key, **kwargs)  # type: ignore[misc]
+            return self._set_branch(layer, "hooks", parts.side, layer.quench_branch.device)
         return super().patch_hook_weight_to_device(hooks, combined_patches, key, **kwargs)  # type: ignore[misc]
 
-    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> Any:
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        super().unpatch_hooks(*args, **kwargs)  # type: ignore[misc]
         self._clear("hooks")
-        return super().unpatch_hooks(*args, **kwargs)  # type: ignore[misc]
 
     @property
     def hook_mode(self) -> Any:
@@ -145,10 +149,20 @@ class KeepsCodes:
     def _pages(self) -> PagedBranches | None:
         return vars(self.model).get("quench_pages")
 
+    @property
+    def _version(self) -> Hashable:
+        return self.patches_uuid, len(self.patches), record_of(self)
+
+    def too_large(self) -> Container[str]:
+        """The keys whose adapters are merged for their size."""
+        if self._held is None and self._large[0] != self._version:
+            shapes = {key: tuple(layer.weight.shape) for key, layer in self._patched_layers().items()}
+            self._large = self._version, lora.too_large(self.patches, shapes, record_of(self).options.lora)
+        return self._large[1]
+
     def _branches_needed(self) -> int:
         """The bytes of the side branches when the whole MODEL is loaded."""
-        patches = self.patches_uuid, len(self.patches), record_of(self)
-        if self._needed[0] != patches:
+        if self._needed[0] != (patches := self._version):
             layers = self._patched_layers().items()
             sides = ((self._split(k, each, self.patches[k], not self.is_dynamic()).side, each) for k, each in layers)
             self._needed = patches, sum(lora.branch_bytes(side, layer.weight) for side, layer in sides)
@@ -180,6 +194,7 @@ class KeepsCodes:
         held = {key: everything[key] for key in layers}
         visible = {key: patches for key, patches in everything.items() if key not in held}
         dynamic = self.is_dynamic()
+        self.too_large()  # while every patch is in view
         paged: dict[Any, list[lora.Patch]] = {}
         for key, layer in layers.items() if dynamic else ():  # it pages layers by itself, and merges as it pages in
             parts = self._split(key, layer, held[key], resident=False)
@@ -225,15 +240,16 @@ class KeepsCodes:
             layer.quench_specs, record.options.lora, resident, key in record.compensated
         )
         # A weight wrapper must be handed the weight with its LoRAs in it.
-        return lora.split(patches, tuple(layer.weight.shape), side_branch and key not in self.weight_wrapper_patches)
+        side_branch = side_branch and key not in self.weight_wrapper_patches
+        return lora.split(patches, tuple(layer.weight.shape), side_branch, key not in self.too_large())
 
     def _set_branch(self, layer: Any, source: str, patches: list[lora.Patch], device: torch.device) -> None:
-        layer.quench_set_branch(source, patches, device)
+        layer.quench_set_branch(source, patches, device, self.load_device)
         vars(self.model).setdefault("quench_branched", {}).setdefault(source, set()).add(layer)
 
     def _clear(self, source: str) -> None:
         for layer in vars(self.model).get("quench_branched", {}).pop(source, ()):
-            layer.quench_set_branch(source, [], layer.quench_branch.device)
+            layer.quench_set_branch(source, [], layer.quench_branch.device, self.load_device)
             if source == "load":
                 vars(layer).pop("quench_resident", None)
 

@@ -88,6 +88,8 @@ def quantize_patcher(
         forget(owner, _key(root, name))
     if not management.is_device_cpu(out.load_device):
         management.free_memory(recipe.scratch_bytes, out.load_device)
+    shapes = {key: spec.shape for name, spec in recipe.specs.items() if (key := _key(root, name)) in out.patches}
+    large = lora.too_large(out.patches, shapes, options.lora)
     progress = comfy.utils.ProgressBar(len(recipe.specs))
     for name, spec in recipe.specs.items():
         management.throw_exception_if_processing_interrupted()
@@ -95,7 +97,8 @@ def quantize_patcher(
         if recipe.compensates(name):
             record.compensated.add(key)
         side_branch = lora.wants_side_branch([spec], options.lora, True, key in record.compensated)
-        baked, later = lora.split(out.patches.pop(key, []), spec.shape, side_branch)
+        lora.check_finite(out.patches.get(key, []), key)
+        baked, later = lora.split(out.patches.pop(key, []), spec.shape, side_branch, key not in large)
         out.patches |= {key: later} if later else {}
         if baked:
             record.baked[key] = len(baked)

@@ -94,7 +94,13 @@ def wrap(
     buffer = allocate(packed.specs, device or packed.planes[0].device) if buffer is None else buffer
     for target, plane in zip(cut(buffer, places), packed.planes, strict=True):
         target.copy_(plane)
-    return QuantizedTensor(buffer, LAYOUT, PackedParams(None, dtype, packed.shape, dump_specs(packed.specs), places))
+    return over(buffer, PackedParams(None, dtype, packed.shape, dump_specs(packed.specs), places))
+
+
+@torch.inference_mode()
+def over(buffer: torch.Tensor, params: PackedParams, dtype: torch.dtype | None = None) -> QuantizedTensor:
+    """A weight over this buffer. One made outside inference mode, as by `POST /free`, fails in every later prompt."""
+    return QuantizedTensor(buffer, LAYOUT, dataclasses.replace(params, orig_dtype=dtype) if dtype else params)  # type: ignore[call-arg]
 
 
 def unwrap(weight: QuantizedTensor) -> PackedWeight:

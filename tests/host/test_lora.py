@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import error
-from support.models import FAMILIES, build, compiled, make_lora, quantize, report, sample, with_lora
+from support.models import FAMILIES, build, compiled, decoded, make_lora, quantize, report, sample, with_lora
 
 # isort: split
 import comfy.hooks
@@ -15,13 +15,6 @@ from support.graphs import BACKEND
 from support.offload import limit_memory, on_card
 
 LIMITS = {"int8": 2.0, "uint4": 1.15}  # error with a LoRA, over the error without
-
-
-def decoded(model):
-    """A float MODEL that holds what the quantized weights decode to."""
-    twin = build(model.model.test_family)
-    twin.model.load_state_dict({key: value * 1 for key, value in model.model.state_dict().items()})
-    return twin
 
 
 def projection(change, reference):
@@ -224,3 +217,24 @@ def test_a_lora_merges_into_comfyuis_types_before_and_after_the_node(weights_dty
     for merged in (with_lora(model, lora), quantize(with_lora(source, lora), weights_dtype, lora="merge")):
         found = sample(merged)
         assert error(found, expected) < 2 * noise and 0.8 < projection(found - plain, expected - plain) < 1.2
+
+
+@pytest.mark.parametrize("weights_dtype", LIMITS)
+@pytest.mark.parametrize("share", [10, 0.5])
+def test_an_unload_outside_inference_mode_as_by_post_free(weights_dtype, share, monkeypatch):
+    plain = quantize(on_card(build()), weights_dtype)
+    model = with_lora(plain, make_lora())
+    limit_memory(monkeypatch, share)
+    expected = [sample(model), sample(plain)]
+    for each, result in zip((model, plain), expected, strict=True):
+        for _ in range(2):
+            assert torch.equal(sample(each), result)
+            with torch.inference_mode(False):
+                management.unload_all_models()
+
+
+def test_a_model_that_was_quantized_outside_inference_mode_samples_inside():
+    with torch.inference_mode(False):
+        model = quantize(build(), "uint4")
+        expected = sample(with_lora(model, make_lora()))
+    assert torch.equal(sample(with_lora(model, make_lora())), expected)

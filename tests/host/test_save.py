@@ -19,8 +19,9 @@ import comfy.utils
 from comfy_extras.nodes_model_advanced import ModelSamplingFlux
 
 from comfyui_quench.errors import QuenchError
+from comfyui_quench.nodes import QuenchOffload, QuenchSaveModel
 from support.graphs import BACKEND
-from support.offload import limit_memory
+from support.offload import SimulatedPaging, limit_memory
 
 FIXTURES = ROOT / "tests" / "fixtures"
 LAYER = "diffusion_model.double_blocks.1.img_mlp.0"
@@ -32,8 +33,8 @@ def output(monkeypatch, tmp_path):
     return tmp_path / "output"
 
 
-def reloaded(model, **options):
-    name, left_out = save(model)
+def reloaded(model, format="auto", **options):
+    name, left_out = save(model, format=format)
     assert not left_out
     loaded = load(name, **options)
     loaded.model.test_family = getattr(model.model, "test_family", None)
@@ -219,3 +220,66 @@ def test_the_lasting_file_of_format_1(output):
     layers = [layer for layer in report(model)["layers"] if layer["kernel"] != "host"]
     assert {layer["weights_dtype"] for layer in layers} == {"uint4", "int8", "float8_e4m3fn", "int3"}
     assert any("lora" in layer for layer in layers)
+
+
+def _merged(model):
+    """As ModelMergeSimple: a patch on every tensor of the state dict."""
+    model, tensors = model.clone(), model.model.diffusion_model.state_dict()
+    floats = {key: value for key, value in tensors.items() if value.is_floating_point()}
+    model.add_patches({f"diffusion_model.{key}": (torch.randn(value.shape) * 0.02,) for key, value in floats.items()})
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "weights_dtype", "format"),
+    [
+        ("wan", None, "comfyui"),
+        ("wan", None, "quench"),
+        ("wan", "int8", "auto"),
+        ("wan", "uint4", "quench"),
+        ("zimage", None, "quench"),
+        ("seedvr2", "int8", "quench"),
+        ("flux", None, "comfyui"),
+    ],
+)
+def test_a_patch_on_every_tensor(family, weights_dtype, format, output):
+    model = _merged(build(family))
+    model = quantize(model, weights_dtype) if weights_dtype else model
+    assert torch.equal(sample(reloaded(model, format=format)), sample(model))
+
+
+def test_patches_that_the_host_ignores_are_named(output):
+    model = _merged(build("wan"))
+    text = QuenchSaveModel.execute(QuenchOffload.execute(model).result[0]).result[1]
+    assert "without the patches on 4 tensors, such as blocks.0.modulation" in text
+    assert torch.equal(sample(comfy.sd.load_diffusion_model(text.splitlines()[0][6:])), sample(model))
+
+
+def test_patches_under_dynamic_vram(output, monkeypatch):
+    """comfy-aimdo's native library and the card are simulated."""
+    model = _merged(SimulatedPaging(monkeypatch).dynamic(build("seedvr2")))
+    expected, name = sample(model), save(model, format="quench")[0]
+    management.unload_all_models()
+    monkeypatch.undo()
+    use_folders(monkeypatch, output.parent)
+    (loaded := load(name)).model.test_family = "seedvr2"
+    assert error(sample(loaded), expected) < 1e-5
+
+
+@pytest.mark.parametrize("format", ["quench", "comfyui"])
+@pytest.mark.parametrize("key", ["img_in.bias", "double_blocks.0.img_attn.norm.key_norm.weight", "txt_in.weight"])
+def test_values_that_are_not_finite_are_refused(key, format, output):
+    model = quantize(build(), skip="txt_in")
+    model.add_patches({f"diffusion_model.{key}": (model.get_model_object(f"diffusion_model.{key}") / 0,)})
+    with pytest.raises(QuenchError, match=f"{key} has NaN or infinite values"):
+        save(model, format=format)
+    assert not files(output)
+
+
+@pytest.mark.parametrize("format", ["quench", "comfyui"])
+def test_a_lora_that_is_not_finite_is_refused(format, output):
+    tensors = make_lora()
+    tensors[f"{LAYER}.lora_up.weight"][3, 1] = torch.nan
+    with pytest.raises(QuenchError, match=r"double_blocks\.1\.img_mlp\.0.*(NaN|finite)"):
+        save(with_lora(quantize(build()), tensors), format=format)
+    assert not files(output)

@@ -184,3 +184,10 @@ def sample(model, seed=0, steps=2, cfg=1.0, size=16, tokens=40, batch=1, positiv
     options = {"sampler_name": "euler", "scheduler": "simple", "disable_pbar": True, "seed": seed} | options
     sampler, scheduler = options.pop("sampler_name"), options.pop("scheduler")
     return comfy.sample.sample(model, noise, steps, cfg, sampler, scheduler, *conds, latent, **options)
+
+
+def decoded(model):
+    """A float MODEL that holds what the quantized weights decode to."""
+    twin = build(model.model.test_family)
+    twin.model.load_state_dict({key: value * 1 for key, value in model.model.state_dict().items()})
+    return twin

@@ -13,6 +13,7 @@ import comfy.lora
 import comfy.model_management as management
 import comfy.utils
 import torch
+from comfy.model_patcher import ModelPatcher
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ....errors import QuenchError
@@ -48,6 +49,7 @@ def save_model(
         )
     architecture, left_out = Architecture.of(source.model), list(_left_out(source))
     patcher = _weights_only(source)
+    ignored = _drop_ignored_patches(patcher)
     slots = _checked_slots(patcher, architecture)
     records, factors = export_loras({} if format == "comfyui" else _set_loras_aside(patcher, slots))
     entries = {key: _entry(key, slot, patcher) for key, slot in slots.items()}
@@ -69,6 +71,11 @@ def save_model(
         write = functools.partial(save_checkpoint, tensors=entries | factors, settings=settings, produce=sampled)
         path = _numbered(prefix, write)
         notes = [f"It is in Quench's format, which only Quench Load Model reads{export and f', as {export}'}."]
+    if ignored:
+        notes.append(
+            f"ComfyUI samples without the patches on {len(ignored)} tensors, such as {ignored[0]}, so the file is "
+            "without them too."
+        )
     for note in notes:
         tell(note)
     for name in left_out:
@@ -154,6 +161,23 @@ def _weights_only(source: Any) -> Any:
     return fork(bare)
 
 
+def _drop_ignored_patches(patcher: Any) -> list[str]:
+    """Returns their keys. The host patches no buffer, and no parameter of a module whose children have parameters.
+
+    Under dynamic VRAM it patches only its own kinds of layer.
+    """
+    applied = {
+        f"{path}.{name}"
+        for *_, path, module, names in ModelPatcher._load_list(patcher)  # Quench Offload would hide its layers
+        if hasattr(module, "comfy_cast_weights") or not patcher.is_dynamic()
+        for name in names
+    }
+    ignored = [key for key in patcher.patches if key.startswith(f"{ROOT}.") and key not in applied]
+    for key in ignored:
+        del patcher.patches[key]
+    return [key.removeprefix(f"{ROOT}.") for key in ignored]
+
+
 def _checked_slots(patcher: Any, architecture: Architecture) -> dict[str, Slot]:
     """Build the model as the loader will, so that no file is written that it would refuse."""
     slots = slots_of(patcher.model.diffusion_model)
@@ -178,16 +202,23 @@ def _checked_slots(patcher: Any, architecture: Architecture) -> dict[str, Slot]:
 
 
 def _set_loras_aside(patcher: Any, slots: dict[str, Slot]) -> dict[str, list[lora.Patch]]:
-    """Take the plain LoRAs of packed layers out of the patcher. What stays is merged, as the sampler would merge it."""
-    aside = {}
-    for key, slot in slots.items():
-        if is_packed(slot.tensor) and (patches := patcher.patches.pop(f"{ROOT}.{key}", None)):
-            parts = lora.split(patches, slot.shape, side_branch=True)
-            if parts.merged:
-                side_branch = lora.wants_side_branch(slot.module.quench_specs, record_of(patcher).options.lora, True)
-                parts = lora.split(patches, slot.shape, side_branch)
-                patcher.patches[f"{ROOT}.{key}"] = parts.merged
-            aside[key] = parts.side
+    """Take the adapters of packed layers out of the patcher. What stays is merged, as the sampler would merge it."""
+    shapes = {f"{ROOT}.{key}": slot.shape for key, slot in slots.items() if is_packed(slot.tensor)}
+    if not (shapes := {key: shape for key, shape in shapes.items() if patcher.patches.get(key)}):
+        return {}
+    aside, record = {}, record_of(patcher)
+    large = lora.too_large(patcher.patches, shapes, record.options.lora)
+    for key, shape in shapes.items():
+        patches, name = patcher.patches.pop(key), key.removeprefix(f"{ROOT}.")
+        parts = lora.split(patches, shape, side_branch=True)
+        if parts.merged:
+            specs, compensated = slots[name].module.quench_specs, key in record.compensated
+            storable = key not in large and not any(function for *_, function in patches)
+            parts = lora.split(
+                patches, shape, lora.wants_side_branch(specs, record.options.lora, True, compensated), storable
+            )
+            patcher.patches[key] = parts.merged
+        aside[name] = parts.side
     return aside
 
 
