@@ -14,6 +14,8 @@ import torch
 import torch._dynamo
 import torch._inductor.config as inductor_config
 import torch.fx.experimental._config as shape_config
+from torch._dynamo.utils import specialize_symnode
+from torch._dynamo.variables.misc import StringFormatVariable
 
 from .fusion import FuseQuantize
 
@@ -22,28 +24,46 @@ from .fusion import FuseQuantize
 _CACHEABLE = {f"torch.nn.attention.{name}": str(torch.__version__) for name in ("_sdpa_kernel", "_backend_from_string")}
 
 # Older versions of torch keep these settings for the process, not the thread, and the host samples on one thread for
-# each GPU. There the first thread in sets them, and the last one out restores them.
+# each GPU. Of what holds for the process, the first thread in sets it, and the last one out restores it.
 _PER_THREAD = isinstance(torch._dynamo.config._config["recompile_limit"].user_override, ContextVar)  # type: ignore[attr-defined]
 _lock, _shared, _inside = threading.Lock(), contextlib.ExitStack(), []  # type: ignore[var-annotated]
+_lazy_format = vars(StringFormatVariable)["create"]
 
 
 @contextlib.contextmanager
 def tracing_rules() -> Iterator[None]:
-    if _PER_THREAD:
-        with _patched():
-            yield
-        return
     with _lock:
         if not _inside:
-            _shared.enter_context(_patched())
+            _shared.enter_context(_formatting_at_once())
+            _shared.enter_context(contextlib.nullcontext() if _PER_THREAD else _patched())
         _inside.append(None)
     try:
-        yield
+        with _patched() if _PER_THREAD else contextlib.nullcontext():
+            yield
     finally:
         with _lock:
             _inside.pop()
             if not _inside:
                 _shared.close()
+
+
+@contextlib.contextmanager
+def _formatting_at_once() -> Iterator[None]:
+    """Dynamo puts off formatting an integer that varies, and meanwhile finds the string in no dict, with no guard.
+
+    So a patch that keeps state under its block's index would never find it again. `specialize_int` would mend that
+    too, but at the price of a graph for each value of every counter and length.
+    """
+    StringFormatVariable.create = _format  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        StringFormatVariable.create = _lazy_format  # type: ignore[method-assign]
+
+
+def _format(template: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    kwargs = {name: specialize_symnode(value) for name, value in kwargs.items()}
+    return _lazy_format.__func__(StringFormatVariable, template, [specialize_symnode(arg) for arg in args], kwargs)
 
 
 @contextlib.contextmanager

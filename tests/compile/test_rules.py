@@ -1,5 +1,6 @@
 """The settings and the arguments that the compiler sees."""
 
+import itertools
 import sys
 
 import pytest
@@ -54,3 +55,16 @@ def test_kernels_have_short_names_on_windows(platform, names, monkeypatch):
     monkeypatch.setattr(rules, "_rules", rules._rules.__wrapped__)
     with rules.tracing_rules():
         assert torch._inductor.config.triton.descriptive_names == names
+
+
+def test_state_that_is_kept_under_a_formatted_position_is_found_again():
+    class Remembers(torch.nn.Module):
+        def forward(self, x, position, kept):
+            key = "block_{}".format(position["index"])
+            if key not in kept:
+                kept[key] = x
+            return x + kept[key]
+
+    fast, kept = compile_blocks(Remembers(), backend=BACKEND, fullgraph=True), {}
+    for step, index in itertools.product((1.0, 10.0), range(4)):
+        assert fast(torch.full((2,), step + index), {"index": index}, kept)[0] == step + 1 + 2 * index
