@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -66,7 +67,7 @@ def _attention(
             x = _checked(q, k, v, mask, scale)
             if len(_plans) >= _PLANS_KEPT:
                 _plans.clear()
-            converts = x.k is not k or x.v is not v or x.mask is not mask
+            converts = x.q is not q or x.k is not k or x.v is not v or x.mask is not mask
             found = _plans[key] = make_plan(x, _request(x, backend, precise, stock)), x.scale, converts
         else:
             x = _checked(q, k, v, mask, scale) if found[2] else Inputs(q, k, v, mask, found[1])
@@ -106,23 +107,35 @@ attention = torch.ops.quench.attention.default
 
 @torch.library.register_fake("quench::attention", lib=_library)
 def _(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
-    return q.new_empty((q.shape[0], q.shape[2], q.shape[1], v.shape[3]))
+    batch, heads = (torch.sym_max(q.shape[dim], torch.sym_max(k.shape[dim], v.shape[dim])) for dim in (0, 1))
+    return q.new_empty((batch, q.shape[2], heads, v.shape[3]))
 
 
 def _checked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Inputs:
-    """Kernels take raw pointers, so what torch would catch is caught here."""
+    """Kernels take raw pointers, so what torch would catch is caught here, and what it would broadcast is expanded."""
     given = (q, k, v) if mask is None else (q, k, v, mask)
     fits = all(part.ndim == 4 and part.device == q.device for part in given)
-    fits = fits and k.shape[:3] == v.shape[:3] and k.shape[3] == q.shape[3] and len(k) in (1, len(q))
-    fits = fits and k.shape[1] > 0 and q.shape[1] % k.shape[1] == 0
+    if fits:
+        batch = next((len(part) for part in (q, k, v) if len(part) != 1), 1)
+        shared = math.lcm(k.shape[1], v.shape[1])  # heads of keys and values
+        heads = shared if q.shape[1] == 1 else q.shape[1]
+        fits = k.shape[2] == v.shape[2] and k.shape[3] == q.shape[3] and {len(q), len(k), len(v)} <= {1, batch}
+        fits = fits and shared > 0 and heads % shared == 0 and heads == max(part.shape[1] for part in (q, k, v))
     if fits and mask is not None:
-        fits = all(size in (1, full) for size, full in zip(mask.shape, (*q.shape[:3], k.shape[2]), strict=True))
+        scores = batch, heads, q.shape[2], k.shape[2]
+        fits = all(size in (1, full) for size, full in zip(mask.shape, scores, strict=True))
         fits = fits and (mask.dtype == torch.bool or mask.is_floating_point())
     if not fits:
         found = ", ".join(f"{part.dtype} {tuple(part.shape)} on {part.device}" for part in given)
         raise RuntimeError(f"Attention's query, key, value and mask do not fit each other: {found}.")
-    k, v = (part.to(q.dtype) if len(part) == len(q) else part.to(q.dtype).expand(len(q), -1, -1, -1) for part in (k, v))
+    q, k, v = _spread(q, batch, heads), _spread(k.to(q.dtype), batch, shared), _spread(v.to(q.dtype), batch, shared)
     if mask is not None and mask.dtype not in (torch.bool, q.dtype):  # as autocast would
         lowest = torch.finfo(q.dtype).min
         mask = torch.where(mask.isneginf(), mask, mask.clamp(min=max(lowest, torch.finfo(mask.dtype).min))).to(q.dtype)
     return Inputs(q, k, v, mask, max(q.shape[3], 1) ** -0.5 if scale is None else scale)
+
+
+def _spread(x: Tensor, batch: int, heads: int) -> Tensor:
+    if x.shape[1] not in (1, heads):
+        x = x.repeat_interleave(heads // x.shape[1], 1)
+    return x if x.shape[:2] == (batch, heads) else x.expand(batch, heads, -1, -1)

@@ -66,14 +66,16 @@ class Override:
         **kwargs: Any,
     ) -> Tensor:
         learns = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-        if learns or any(name not in _UNDERSTOOD for name in kwargs):
+        odd = skip_reshape and not q.ndim == k.ndim == v.ndim == 4
+        if learns or odd or any(name not in _UNDERSTOOD for name in kwargs):
             kwargs["_inside_attn_wrapper"] = True
             return host.attention_pytorch(
                 q, k, v, heads, mask, attn_precision, skip_reshape, skip_output_reshape, **kwargs
             )
-        if not skip_reshape:
+        if not skip_reshape:  # keys and values may come with their heads split already, as in SD3
             width = q.shape[-1] // heads
-            q, k, v = (x.reshape(q.shape[0], -1, x.shape[-1] // width, width).transpose(1, 2) for x in (q, k, v))
+            counts = [x.shape[-1] // width if kwargs.get("enable_gqa") else heads for x in (q, k, v)]
+            q, k, v = (x.reshape(len(q), -1, n, width).transpose(1, 2) for x, n in zip((q, k, v), counts, strict=True))
         if mask is not None and mask.ndim < 4:
             mask = mask[:, None] if mask.ndim == 3 else mask.reshape(1, 1, -1, mask.shape[-1])
         if torch.is_autocast_enabled(q.device.type):

@@ -382,3 +382,18 @@ def test_on_a_cpu_watching_takes_one_wait_for_each_call_of_the_model():
 def test_a_backend_that_cannot_run_is_refused_at_the_node(backend, message):
     with pytest.raises(QuenchError, match=message):
         attending(build("wan"), backend)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        ([(2, 40, 64), (2, 40, 64), (2, 40, 4, 16)], {}),  # as SD3 has them
+        ([(1, 4, 40, 16), (2, 4, 24, 16), (2, 1, 24, 16)], {"skip_reshape": True, "skip_output_reshape": True}),
+        ([(2, 4, 40, 16), (4, 24, 16), (4, 24, 16)], {"skip_reshape": True}),
+        ([(2, 40, 64), (2, 24, 32), (2, 24, 32)], {"enable_gqa": True}),
+    ],
+)
+def test_every_shape_that_the_hosts_attention_takes(shapes, options):
+    given = [torch.randn(shape, generator=torch.Generator().manual_seed(n)) for n, shape in enumerate(shapes)]
+    expected = host.attention_pytorch(*given, 4, **options)
+    assert error(Override("quench").attend(*given, 4, **options), expected) < 0.02

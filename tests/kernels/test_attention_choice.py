@@ -312,7 +312,7 @@ def test_the_op_matches_its_fake_and_takes_what_torch_takes():
         lambda x: {"k": x.k[:, :, 1:]},
         lambda x: {"k": x.k[..., 1:]},
         lambda x: {"q": x.q[:, 1:]},
-        lambda x: {"q": x.q[:1]},
+        lambda x: {"q": x.q[[0, 1, 1]]},
         lambda x: {"mask": torch.zeros(1, 1, 20, 32)},
         lambda x: {"mask": torch.zeros(1, 1, 20, 33, dtype=torch.int64)},
     ],
@@ -321,3 +321,15 @@ def test_inputs_that_do_not_fit_never_reach_a_kernel(change):
     x = make_inputs(20, 33, 8)
     with pytest.raises(RuntimeError, match="do not fit each other"):
         attention(*x._replace(**change(x)), "quench", False)
+
+
+@pytest.mark.parametrize("backend", ["quench", "sdpa"])
+@pytest.mark.parametrize("single", [(slice(1),), (slice(None), slice(1)), (slice(1), slice(1))])
+@pytest.mark.parametrize("names", ["q", "k", "v", "qk", "kv"])
+def test_what_sdpa_broadcasts_works(names, single, backend):
+    compiler()
+    whole = {name: torch.randn(2, 4, 40, 16, generator=torch.Generator().manual_seed(ord(name))) for name in "qkv"}
+    given = [part[single] if name in names else part for name, part in whole.items()]
+    expected = torch.nn.functional.scaled_dot_product_attention(*given).transpose(1, 2)
+    assert error(attention(*given, None, None, backend, False), expected) < 0.02
+    torch.library.opcheck(attention, (*given, None, None, backend, False), test_utils="test_faketensor")
