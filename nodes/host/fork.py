@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import enum
 import itertools
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 import comfy.model_management
@@ -14,9 +17,10 @@ import torch
 from torch import nn
 
 from ...quant.tree import Copies, copy_tree, frozen, rebind
+from . import detours
 from .hooks import copy_before_hooks
 from .layers import HostStorage
-from .upstream import carry_over
+from .upstream import carry_over, has_patches
 from .weights import is_packed
 
 LOAD_STATE = frozenset(
@@ -41,6 +45,8 @@ LOAD_STATE = frozenset(
     }
 )
 
+_SHARED = (torch.Tensor, enum.Enum, comfy.model_patcher.ModelPatcher)
+
 Books = tuple[dict[str, Any], dict[str, Any], dict[str, Any], set[str]]  # the patcher's backups, and what it pinned
 
 
@@ -61,7 +67,10 @@ def fork(base: Any, settings: Any = None, node: str = "Quench Quantize") -> Any:
         paths = dict(out.model.named_modules())
         copies |= {id(module): paths[name] for name, module in settings.model.named_modules() if name in paths}
     out.object_patches = rebind(out.object_patches, copies)
-    carry_over(out, copies, node)
+    with _ejected(model, settings.model):  # or a bypass LoRA would be copied as one that is in place already
+        carry_over(out, copies, node)
+    for old in {model, settings.model} if has_patches(out) else ():
+        detours.remember(out, old, copies)
     return out
 
 
@@ -86,11 +95,11 @@ def _copy_model(model: Any, books: Books, hook_backup: dict[str, Any], device: t
     weights, buffers, objects, _ = books
     originals = {key: entry[0] for key, entry in hook_backup.items()}
     originals |= {key: entry.weight for key, entry in weights.items()} | buffers | objects
-    with contextlib.ExitStack() as stack:
-        for loaded in comfy.model_management.current_loaded_models:
-            if loaded.model is not None and loaded.model.model is model:
-                stack.enter_context(loaded.model.use_ejected())
+    with _ejected(model):
         copies = copy_tree(model, originals, LOAD_STATE.__contains__)
+    settings: dict[int, Any] = {}
+    for path, module in copies[id(model)].named_modules():
+        _own_settings(vars(module), f"{path}." if path else "", objects, settings)
     for module in copies.values():
         state = vars(module)
         for name in [name for name, value in state.items() if value is comfy.utils.ATTR_UNSET]:
@@ -103,6 +112,29 @@ def _copy_model(model: Any, books: Books, hook_backup: dict[str, Any], device: t
                 _replace(module, name, tensor.to(device))
     vars(copies[id(model)]).update(device=device, current_patcher=None)
     return copies
+
+
+@contextlib.contextmanager
+def _ejected(*models: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for loaded in comfy.model_management.current_loaded_models:
+            if loaded.model is not None and any(loaded.model.model is model for model in models):
+                stack.enter_context(loaded.model.use_ejected())
+        yield
+
+
+def _own_settings(state: dict[str, Any], prefix: str, originals: dict[str, Any], copies: dict[int, Any]) -> None:
+    """Object patches reach into a module's objects of settings too, as Flux KV Cache does into `params`."""
+    for name, value in state.items():
+        if callable(value) or isinstance(value, _SHARED) or not hasattr(value, "__dict__"):
+            continue
+        if dataclasses.is_dataclass(value) or type(value).__module__.partition(".")[0] in ("comfy", "types"):
+            if id(value) not in copies:
+                copy, path = copies.setdefault(id(value), value.__new__(value.__class__)), f"{prefix}{name}."
+                fields = {field: originals.get(path + field, current) for field, current in vars(value).items()}
+                vars(copy).update(item for item in fields.items() if item[1] is not comfy.utils.ATTR_UNSET)
+                _own_settings(vars(copy), path, originals, copies)
+            state[name] = copies[id(value)]
 
 
 def _settle_dtypes(model: nn.Module) -> None:

@@ -18,7 +18,7 @@ from ...quant.packed import PackedWeight
 from ...quant.tree import frozen
 from . import lora
 from .branches import PagedBranches
-from .weights import LAYOUT, Exported, cut, moved, over, wrap
+from .weights import Exported, cut, moved, over, wrap
 
 Fetched = tuple[Any, torch.Tensor | None]  # a weight, packed unless a patch made it float, and a bias
 Loans = list[tuple[Callable[..., None], tuple[Any, ...]]]  # the calls that give back what a fetch has borrowed
@@ -118,7 +118,7 @@ class HostStorage(Storage):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)  # type: ignore[arg-type]
-        destination[prefix + "weight"] = Exported(self.weight._qdata, LAYOUT, self.weight._params)
+        destination[prefix + "weight"] = Exported.of(self.weight, None if self.quench_pages else self.quench_branch)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """torch moves a parameter by assigning to `.data`, which would leave the buffer behind."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 import math
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ...errors import QuenchError
 from .features import Call
 
 Tensor = torch.Tensor
@@ -73,3 +74,17 @@ class Unread:
                 attended, result = sums.tolist()
                 if (fault := Fault.among(attended, result, step)) is not None:
                     raise fault
+
+
+def refusing_nans(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around a sampling run, whose end waits for the card anyway. Quench Attention watches each call instead."""
+    out = executor(*args, **kwargs)
+    if math.isfinite(out.sum(dtype=torch.float32)):
+        return out
+    remedy = "Check the latent and the conditioning that it was given, and weaken its LoRAs or the CFG."
+    if executor.class_obj.model_patcher.get_model_object("get_dtype_inference")() == torch.float16:
+        remedy = (
+            "It computes in float16, which overflows at 65,504. Start ComfyUI with --bf16-unet, or put a "
+            "ModelComputeDtype node set to bf16 or fp32 ahead of the Quench nodes."
+        )
+    raise QuenchError(f"The model {NOT_FINITE}, so the image would be black. {remedy}")

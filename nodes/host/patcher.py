@@ -20,7 +20,7 @@ from .branches import PagedBranches
 from .layers import HostStorage
 from .mixins import mix_in
 from .record import KEY, record_of
-from .weights import CANNOT_SAVE
+from .weights import CANNOT_SAVE, Exported, is_packed
 
 
 class KeepsCodes:
@@ -112,7 +112,8 @@ class KeepsCodes:
                 return comfy.utils.set_attr_param(self.model, key, layer.weight.to(device_to))
             if key in self._held:
                 return self._settle(key, layer, self._held[key], resident=True)
-        return super().patch_weight_to_device(key, device_to, *args, **kwargs)  # type: ignore[misc]
+        weight = super().patch_weight_to_device(key, device_to, *args, **kwargs)  # type: ignore[misc]
+        return Exported.of(weight) if kwargs.get("return_weight") and is_packed(weight) else weight
 
     @torch.inference_mode()  # `POST /free` calls it outside, where the host would copy every weight that it restores
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> Any:

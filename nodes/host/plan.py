@@ -24,8 +24,10 @@ from ...kernels.trace import Trace, recording
 from ...quant.routing import Route, route
 from .blocks import ComfyHost
 from .branches import holding_branches
+from .detours import close_detours, open_detours
 from .faults import naming_a_lost_card
 from .features import ORDER, Call, Feature
+from .nans import refusing_nans
 from .record import KEY, Record, record_of
 
 STOCK_COMPILES = "a later TorchCompileModel node replaced this setting"
@@ -131,6 +133,8 @@ def change_plan(patcher: Any, **changes: Any) -> None:
     for kind, wrapper in ((WrappersMP.APPLY_MODEL, plan), (WrappersMP.OUTER_SAMPLE, naming_a_lost_card)):
         patcher.remove_wrappers_with_key(kind, KEY)
         patcher.add_wrapper_with_key(kind, KEY, wrapper)
+    if "attention" not in plan.features:
+        patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, refusing_nans)
     for event, callback in (
         (CallbacksMP.ON_PRE_RUN, _before_sampling),
         (CallbacksMP.ON_CLEANUP, _after_sampling),
@@ -148,6 +152,7 @@ def set_feature(patcher: Any, key: str, feature: Feature | None) -> None:
 
 def _before_sampling(patcher: Any) -> None:
     plan = plan_of(patcher)
+    open_detours(patcher)
     if plan.compiler:
         plan.compiler.begin_run()
     for feature in plan.features.values():
@@ -156,6 +161,7 @@ def _before_sampling(patcher: Any) -> None:
 
 def _after_sampling(patcher: Any) -> None:
     plan = plan_of(patcher)
+    close_detours(patcher)
     for feature in plan.features.values():
         feature.end(patcher)
     plan.release(patcher)

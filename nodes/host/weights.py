@@ -73,17 +73,32 @@ register_layout_class(LAYOUT, PackedLayout)
 
 
 class Exported(QuantizedTensor):
-    """A packed weight in a state dict. It computes like a float weight, which control LoRAs and merges rely on.
+    """A packed weight in a state dict. It computes like a float weight with its adapters, as control LoRAs expect.
 
     safetensors would copy a float weight's worth of bytes from its address and write garbage, so it has none.
     """
 
+    _branch: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, weight: QuantizedTensor, branch: torch.Tensor | None = None) -> Exported:
+        exported = cls(weight._qdata, LAYOUT, weight._params)
+        exported._branch = branch
+        return exported
+
     def data_ptr(self) -> NoReturn:
         raise QuenchError(CANNOT_SAVE)
 
+    def dequantize(self) -> torch.Tensor:
+        branch, params = None if self._branch is None else self._branch.to(self.device), self._params
+        return ops.decode(cut(self._qdata, params.places), branch, params.specs, params.orig_dtype, "")
+
+    def contiguous(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Floats, for who asks in order to write them, as Extract and Save LoRA does."""
+        return self.dequantize().contiguous(*args, **kwargs)
+
     def _copy_with(self, *args: Any, **kwargs: Any) -> Exported:
-        copy = super()._copy_with(*args, **kwargs)
-        return Exported(copy._qdata, LAYOUT, copy._params)
+        return Exported.of(super()._copy_with(*args, **kwargs), self._branch)
 
 
 def wrap(

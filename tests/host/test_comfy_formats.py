@@ -166,10 +166,10 @@ def test_blocks_compile_whole(mixed):
         assert error(sample(whole), sample(eager)) < 1e-5 and report(whole)["blocks_compiled"] == 6
 
 
-def test_optimize_leaves_the_layers_that_an_earlier_node_holds(mixed):
+def test_optimize_leaves_the_layers_that_an_earlier_node_has_moved(mixed):
     source = stock(mixed[0])
     block = source.model.diffusion_model.double_blocks[0]
-    source.set_model_patch(lambda arguments: block and arguments, "double_block")
+    source.add_object_patch("diffusion_model.double_blocks.0", torch.nn.Sequential(block))
     model = optimize(source)
     assert model.model is source.model and "Move that node" in report(model)["optimize"]["choices"]["matmul"]["reason"]
 

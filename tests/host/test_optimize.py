@@ -153,7 +153,7 @@ def test_weights_of_another_pack_are_left_alone():
 def test_a_refusal_names_this_node():
     source = build()
     block = source.model.diffusion_model.double_blocks[0]
-    source.set_model_patch(lambda arguments: block(arguments), "double_block")
+    source.add_object_patch("diffusion_model.double_blocks.0", torch.nn.Sequential(block))
     with pytest.raises(QuenchError, match="Move that node after Quench Optimize"):
         optimize(source)
 

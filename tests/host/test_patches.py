@@ -1,9 +1,12 @@
 """Other nodes' patches either work on our MODEL or are refused by name."""
 
+import functools
 import types
+import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support import error
 from support.models import (
@@ -22,13 +25,19 @@ from support.models import (
 import comfy.cldm.cldm
 import comfy.controlnet
 import comfy.ldm.flux.controlnet
+import comfy.model_management as management
 import comfy.ops
 import comfy.sd
 from comfy.ldm.modules.attention import attention_pytorch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
+from comfy_extras.nodes_lora_extract import LoraSave
 
+import nodes
 from comfyui_quench import QuenchError
+from comfyui_quench.nodes import QuenchOffload
 from support.graphs import BACKEND, calls, graphs, start_counting
+from support.offload import limit_memory, on_card
+from support.shelves import use_folders
 
 
 def replace_block(model):
@@ -117,7 +126,7 @@ def test_a_control_lora_borrows_the_quantized_weights():
     assert error(sample(quantize(source), positive={"control": control}), expected) < 0.03
 
 
-def test_a_bypass_lora_works_after_and_is_refused_before():
+def test_a_bypass_lora_works_before_and_after():
     source, lora = build(), make_lora()
 
     def bypass(model):
@@ -127,27 +136,137 @@ def test_a_bypass_lora_works_after_and_is_refused_before():
     sibling = bypass(source)
     expected = sample(sibling)
     assert torch.equal(sample(quantize(source)), plain), "the sibling's injected forwards must not be copied"
-    assert error(sample(bypass(compiled(quantize(source), backend=BACKEND))), expected) < 0.025
-    with pytest.raises(QuenchError, match=r"bypass LoRA comes before.*Move that node after"):
-        quantize(sibling)
+    after = sample(bypass(quantize(source)))
+    assert error(after, expected) < 0.025 < error(plain, expected) / 2
+    sample(sibling)  # so that its forwards are in place
+    for model in (
+        quantize(sibling),
+        quantize(quantize(sibling, "uint4")),
+        compiled(quantize(sibling), backend=BACKEND),
+    ):
+        assert error(sample(model), after) < 1e-5
+    assert torch.equal(sample(sibling), expected)
 
 
-def test_patches_that_hold_float_layers_are_refused():
+LAYER = "diffusion_model.double_blocks.1.img_mlp.2"
+HELD = {}
+
+
+class Slots:
+    __slots__ = ("layer",)
+
+    def __init__(self, layer):
+        self.layer = layer
+
+    def __call__(self, x):
+        return self.layer(x)
+
+
+def by_global(layer):
+    HELD["forward"] = layer.forward
+    return lambda x: HELD["forward"](x)
+
+
+def by_recursion(layer):
+    def call(x, again=True):
+        return call(x, False) if again else layer(x)
+
+    return call
+
+
+HOLDERS = {
+    "closure": lambda model, layer: lambda x: layer(x),
+    "bound method": lambda model, layer: layer.forward,
+    "keyword-only default": lambda model, layer: lambda x, *, layer=layer: layer(x),
+    "slots": lambda model, layer: Slots(layer).__call__,
+    "partial": lambda model, layer: functools.partial(lambda x, held: held["a"][0](x), held={"a": [layer]}),
+    "module": lambda model, layer: torch.nn.Sequential(layer),
+    "recursion": lambda model, layer: by_recursion(layer),
+    "patcher": lambda model, layer: lambda x: model.get_model_object(LAYER)(x),
+    "model": lambda model, layer: lambda x, held=model.model: held.get_submodule(LAYER).forward(x),
+    "weak reference": lambda model, layer: lambda x, held=weakref.ref(layer): held()(x),  # noqa: B008
+    "global": lambda model, layer: by_global(layer),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("node", ["quantize", "compile", "offload"])
+def test_a_layer_that_an_earlier_patch_holds_takes_a_later_lora(holder, node):
+    source, lora = on_card(build()), make_lora(only=LAYER.partition(".")[2], size=1.0)
+    model, classes = source.clone(), [type(module) for module in source.model.modules()]
+    call = HOLDERS[holder](model, model.get_model_object(LAYER))
+
+    def patch(args, extra):
+        return {"img": args["img"] + call(args["img"].repeat(1, 1, 4)), "txt": args["txt"]}
+
+    model.set_model_patch_replace(patch, "dit", "double_block", 1)
+    plain, expected = sample(model), sample(with_lora(model, lora))
+    management.unload_all_models()
+    small = quantize(model, lora="side_branch")
+    small = {
+        "quantize": small,
+        "compile": compiled(small, backend=BACKEND),
+        "offload": QuenchOffload.execute(small).result[0],
+    }
+    assert error(sample(with_lora(small[node], lora)), expected) < 0.025 < error(plain, expected) / 4
+    assert torch.equal(sample(model), plain) and classes == [type(module) for module in source.model.modules()]
+
+
+def test_the_input_model_keeps_its_layers_while_both_sample():
+    source = build()
+    source.set_model_patch_replace(lambda args, extra: extra["original_block"](args), "dit", "double_block", 1)
+    layer, x, small = source.get_model_object(LAYER), torch.randn(3, 512), quantize(source, "uint4")
+    own = layer(x)
+    small.pre_run()
+    assert torch.equal(layer(x), small.get_model_object(LAYER)(x))
+    source.pre_run()
+    assert torch.equal(layer(x), own)
+    source.cleanup()
+    small.cleanup()
+    assert torch.equal(layer(x), own)
+
+
+class Wrapper(torch.nn.Sequential):
+    pass
+
+
+def test_what_cannot_be_carried_over_is_refused_by_name(monkeypatch):
+    monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, "WrapBlocks", Slots)
     source = build()
     block = source.get_model_object("diffusion_model.double_blocks.0")
-    holder, closure, harmless, multigpu = (source.clone() for _ in range(4))
-    holder.add_object_patch("diffusion_model.double_blocks.0", torch.nn.Sequential(block))
-    closure.set_model_patch_replace(lambda args, extra: block(**args), "dit", "double_block", 0)
+    wrapped, generator, multigpu = (source.clone() for _ in range(3))
+    wrapped.add_object_patch("diffusion_model.double_blocks.0", Wrapper(block))
+    generator.set_model_patch(Slots(each for each in [block]), "double_block")
     multigpu.set_additional_models("multigpu", [build()])
-    for model, name in (
-        (holder, "object patch 'diffusion_model.double"),
-        (closure, "patches_replace"),
-        (multigpu, "GPU"),
-    ):
+    for model, name in ((wrapped, "WrapBlocks.*double_blocks.0"), (generator, "WrapBlocks"), (multigpu, "GPU")):
         with pytest.raises(QuenchError, match=f"{name}.*Move that node after"):
             quantize(model)
-    harmless.set_model_sampler_post_cfg_function(lambda args: args["denoised"] * bool(source.model))
-    assert torch.equal(sample(quantize(harmless)), sample(quantize(source)))
+
+
+def test_a_patch_of_an_object_of_settings_stays_on_its_branch():
+    source = build()
+
+    def patch(model):
+        model.add_object_patch("diffusion_model.params.guidance_embed", False)
+        model.add_object_patch("latent_format.scale_factor", 2.0)
+
+    plain, small = sample(source), sample(quantize(source))
+    assert error(sample(branch := patched(quantize(source), patch)), small) > 0.1
+    assert torch.equal(sample(source), plain)
+    sample(sibling := patched(source, patch))
+    assert torch.equal(sample(quantize(source)), small) and error(sample(branch), sample(sibling)) < 0.025
+
+
+@pytest.mark.parametrize("share", [10, 0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_stock_node_extracts_a_full_diff(share, dtype, monkeypatch, tmp_path):
+    use_folders(monkeypatch, tmp_path)
+    source, lora = build(dtype=dtype), make_lora(size=0.5)
+    limit_memory(monkeypatch, share)
+    for name, model in {"float": source, "ours": quantize(source, lora="side_branch")}.items():
+        LoraSave.execute(name, 8, "full_diff", True, with_lora(model, lora))
+    expected, found = (load_file(next(tmp_path.rglob(f"{name}*.safetensors"))) for name in ("float", "ours"))
+    assert found.keys() == expected.keys() and max(error(found[key], expected[key]) for key in found) < 0.02
 
 
 def test_object_patches_of_settings_carry_over():

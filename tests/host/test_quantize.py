@@ -223,3 +223,19 @@ def test_quantizing_a_third_time_keeps_every_lora():
 def test_the_side_branch_moves_with_its_layer():
     layer = quantize(build()).model.diffusion_model.single_blocks[1].linear1.to("meta")
     assert layer.weight._qdata.is_meta and layer.quench_branch.is_meta
+
+
+def test_an_overflow_of_float16_names_the_remedy():
+    def loud(dtype):
+        model = build("qwen", dtype)
+        block = model.model.diffusion_model.transformer_blocks[1]
+        block.img_mlp.net[2].weight.mul_(20000)
+        block.img_mod[1].bias[-128:] = 30
+        return quantize(model)
+
+    with pytest.raises(QuenchError, match=r"image would be black.*float16.*--bf16-unet"):
+        sample(loud(torch.float16))
+    assert sample(loud(torch.bfloat16)).isfinite().all()
+    remedied = loud(torch.float16)
+    remedied.set_model_compute_dtype(torch.bfloat16)
+    assert sample(remedied).isfinite().all()

@@ -49,6 +49,8 @@ def save_model(
         )
     architecture, left_out = Architecture.of(source.model), list(_left_out(source))
     patcher = _weights_only(source)
+    if name := next((name for name, module in patcher.model.named_modules() if "forward" in vars(module)), None):
+        left_out.append(f"the patch of {name}.forward")
     ignored = _drop_ignored_patches(patcher)
     slots = _checked_slots(patcher, architecture)
     records, factors = export_loras({} if format == "comfyui" else _set_loras_aside(patcher, slots))
