@@ -123,7 +123,8 @@ class Run:
         """Skipping the call that has just run must repeat its result. It does not if a model taps inner blocks."""
         again = dataclasses.replace(done, decide=lambda _: [True] * len(done.memories))
         try:
-            error = float((again.run(proceed) - expected).norm() / (expected - x).norm())
+            with torch.random.fork_rng([x.device] if x.is_cuda else []):  # a patch may draw numbers, as ToMe does
+                error = float((again.run(proceed) - expected).norm() / (expected - x).norm())
         except QuenchError:  # such as a worker that died, which says nothing of the model
             raise
         except Exception as failure:  # whatever a model raises when it misses something that its blocks leave behind

@@ -93,6 +93,7 @@ def _reinit(model: Any, books: Books, load: torch.device, offload: torch.device,
 def _copy_model(model: Any, books: Books, hook_backup: dict[str, Any], device: torch.device) -> Copies:
     """Another MODEL's patches may be in the shared tree right now, so read through the backups."""
     weights, buffers, objects, _ = books
+    buffers = {key: value for key, value in buffers.items() if key.rpartition(".")[0] not in objects}  # a patch's own
     originals = {key: entry[0] for key, entry in hook_backup.items()}
     originals |= {key: entry.weight for key, entry in weights.items()} | buffers | objects
     with _ejected(model):

@@ -107,3 +107,12 @@ def test_trees_that_share_a_buffer_keep_their_own_biases(paging):
     first, second = (layer(torch.zeros(1, layer.in_features))[0] for layer in layers)
     assert layers[0].weight.data_ptr() == layers[1].weight.data_ptr()
     assert torch.equal(first, layers[0].bias) and torch.equal(second, layers[1].bias)
+
+
+def test_a_loaded_siblings_noise_schedule_is_not_copied(monkeypatch):
+    from comfy_extras.nodes_model_advanced import ModelSamplingFlux
+
+    source = SimulatedPaging(monkeypatch).dynamic(build())
+    sigmas = source.get_model_object("model_sampling").sigmas.clone()
+    sample(ModelSamplingFlux().patch(source, 5.0, 5.0, 128, 128)[0])
+    assert torch.equal(quantize(source).get_model_object("model_sampling").sigmas, sigmas)
