@@ -81,6 +81,7 @@ class QuenchCalibrate(io.ComfyNode):
                 ),
             ],
             outputs=_outputs(),
+            has_intermediate_output=True,
         )
 
     @classmethod

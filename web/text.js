@@ -1,13 +1,21 @@
 // Shows the text that a node returns on the node itself. It holds model names and errors, and a saved one comes from
 // whoever made the workflow, so it only ever goes into `textContent`.
+import { app } from "../../scripts/app.js";
+import { amend } from "./undo.js";
+import { asNoInput } from "./widgets.js";
+
 const PROPERTY = "quench_text";
+const OLD = "From an earlier run:";
 const WIDTH = 420;
-const HEIGHT = { least: 90, most: 440 };
+const LAID_OUT = 50; // a panel is narrower only while it is hidden or has no place yet
+const HEIGHT = { least: 70, most: 440, spare: 32 }; // spare: the padding, and a line for OLD
 
 const style = document.createElement("style");
 style.textContent = `
-.quench-text { box-sizing: border-box; overflow: auto; padding: 6px 8px; border-radius: 6px; cursor: text;
-  user-select: text; font: 12px/1.45 sans-serif; color: var(--input-text); background: var(--comfy-input-bg); }
+.quench-text { box-sizing: border-box; contain: size; overflow: auto; padding: 6px 8px; border-radius: 6px;
+  cursor: text; user-select: text; font: 12px/1.45 sans-serif; color: var(--input-text);
+  background: var(--comfy-input-bg); }
+.lg-node .quench-text { min-height: var(--quench-height); }
 .quench-text > div { min-height: 0.6em; padding-left: 2em; text-indent: -2em; white-space: pre-wrap;
   overflow-wrap: anywhere; }
 .quench-text > .quench-aside { color: var(--descrip-text); font-style: italic; }
@@ -18,44 +26,62 @@ function line(text, className = "") {
   return Object.assign(document.createElement("div"), { textContent: text, className });
 }
 
+let panels = 0;
+
+/** `flags.quench_text_height` is the room that the text gets. It is unset until a new text has been in view. */
 function createPanel(node) {
   const panel = Object.assign(document.createElement("div"), { className: "quench-text", tabIndex: 0 });
   panel.dataset.captureWheel = "true";
-  // Last and never saved, as a workflow holds its values by position.
-  const options = { serialize: false, hideInPanel: true, getMinHeight: () => HEIGHT.least };
-  node.addDOMWidget(PROPERTY, "quenchText", panel, options).serialize = false;
+  const height = () => Math.min(Math.max(node.flags.quench_text_height || 0, HEIGHT.least), HEIGHT.most);
+  const getMinHeight = () => {
+    if (app.canvas.resizing_node === node) node.flags.quench_text_height = HEIGHT.least;
+    return height() + 2 * widget.margin;
+  };
+  // After an undo Nodes 2.0 keeps the element of the node before, unless the widget's type differs.
+  const widget = node.addDOMWidget(PROPERTY, `quenchText${panels++}`, panel, { hideInPanel: true, getMinHeight });
+  asNoInput(widget, node);
   node.setSize([Math.max(node.size[0], WIDTH), Math.max(node.size[1], node.computeSize()[1])]);
-  return panel;
-}
 
-function growToFit(node, panel) {
-  const missing = Math.min(panel.scrollHeight, HEIGHT.most) - panel.clientHeight;
-  if (missing > 0) node.setSize([node.size[0], node.size[1] + missing]);
-  node.setDirtyCanvas(true, true);
+  const fit = () => {
+    const lines = [...panel.querySelectorAll(":scope > :not(.quench-aside)")];
+    if (!node.flags.quench_text_height && lines.length && panel.clientWidth > LAID_OUT) {
+      const last = lines.at(-1);
+      const needed = last.offsetTop + last.offsetHeight - lines[0].offsetTop + HEIGHT.spare;
+      // Nodes 2.0 forgets the width of a collapsed node. The wider panel is then measured again.
+      if (needed > HEIGHT.most && node.size[0] < WIDTH) return node.setSize([WIDTH, node.size[1]]);
+      node.flags.quench_text_height = needed;
+      node.expandToFitContent();
+      node.setDirtyCanvas(true, true);
+      amend(node);
+    }
+    panel.style.setProperty("--quench-height", `${height()}px`);
+  };
+  new ResizeObserver(() => requestAnimationFrame(fit)).observe(panel); // as when it comes into view
+  return (text, aside) => {
+    const lines = text ? text.split("\n").map((each) => line(each)) : [];
+    panel.replaceChildren(...(aside ? [line(aside, "quench-aside")] : []), ...lines);
+    fit();
+  };
 }
 
 /** With a placeholder the panel is there from the start, and its text is saved with the workflow. */
 export function addText(node, placeholder) {
-  let panel = placeholder && createPanel(node);
-  const show = (text, aside) => {
-    const lines = text ? text.split("\n").map((each) => line(each)) : [];
-    panel.replaceChildren(...(aside ? [line(aside, "quench-aside")] : []), ...lines);
-  };
-  if (panel) show("", placeholder);
+  let write = placeholder && createPanel(node);
+  let shown = {};
+  if (write) write("", placeholder);
 
-  const { onExecuted, onConfigure } = node;
-  node.onExecuted = (output) => {
-    onExecuted?.call(node, output);
-    if (!output?.text) return;
-    const text = [output.text].flat().join("\n\n");
-    panel ||= createPanel(node);
+  node.showQuenchText = (text, old = false) => {
+    if (text === shown.text && old === shown.old) return; // which keeps what the user has selected
+    if (text !== (shown.text ?? node.properties[PROPERTY])) delete node.flags.quench_text_height;
     if (placeholder) node.properties[PROPERTY] = text;
-    show(text);
-    requestAnimationFrame(() => growToFit(node, panel));
+    shown = { text, old };
+    (write ||= createPanel(node))(text, old && OLD);
+    amend(node);
   };
+  const { onConfigure } = node;
   node.onConfigure = (...args) => {
     onConfigure?.apply(node, args);
     const saved = node.properties[PROPERTY];
-    if (placeholder && typeof saved === "string") show(saved, "From the last run:");
+    if (placeholder && typeof saved === "string") node.showQuenchText(saved, true);
   };
 }

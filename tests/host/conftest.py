@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from support.frontend import either, session, ui  # noqa: F401
 from support.host import require_host
 from support.jobs import job, models, saved  # noqa: F401
 from support.server import running

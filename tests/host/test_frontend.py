@@ -1,56 +1,18 @@
-"""The nodes in ComfyUI's real frontend. QUENCH_SCREENSHOTS names a folder to keep pictures in."""
+"""The nodes in ComfyUI's real frontend."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 
-from support.browser import browsing, require_browser
-from support.server import node, workflow
+from support import ROOT
+from support.browser import require_browser
+from support.frontend import ALWAYS_SHOWN, NODES_2, start
+from support.server import node
 
 require_browser()
 pytestmark = pytest.mark.slow
 
 MARKUP = "<b id=bold>bold</b> **more**"
-
-
-@pytest.fixture(scope="module")
-def session(server):
-    with browsing(server) as frontend:
-        yield frontend
-
-
-@pytest.fixture
-def ui(session, request):
-    yield session
-    if folder := os.environ.get("QUENCH_SCREENSHOTS"):
-        session.page.screenshot(path=Path(folder) / f"{request.node.name}.png")
-    session.page.keyboard.press("Escape")
-    session.set("Comfy.VueNodes.Enabled", False)
-    assert not [error for error in session.errors if "/extensions/" in error]
-
-
-def numbered(prompt):
-    """The frontend's IDs are numbers. Returns the prompt with such, and the number for each name."""
-    ids = {name: index + 1 for index, name in enumerate(prompt)}
-
-    def inputs(entry):
-        return {k: [str(ids[v[0]]), v[1]] if isinstance(v, list) else v for k, v in entry["inputs"].items()}
-
-    return {str(ids[name]): node(entry["class_type"], **inputs(entry)) for name, entry in prompt.items()}, ids
-
-
-def start(ui, *chain, places):
-    """A sampling workflow with the nodes of `places` in view, and the others below."""
-    prompt = workflow(*chain)
-    del prompt["show"]
-    prompt, ids = numbered(prompt)
-    ui.load_prompt(prompt)
-    for name, number in ids.items():
-        ui.on(number, f"void node.setPos(...{list(places.get(name, (400 * number, 2000)))})")
-    ui.look()
-    return ids
 
 
 @pytest.mark.parametrize(
@@ -89,18 +51,14 @@ def test_add_wire_run_save_and_reload(ui):
     assert shown.is_visible()
     ui.wait("panel => panel.scrollHeight <= panel.clientHeight + 1", shown.element_handle())
 
-    ui.page.keyboard.press("Control+s")
-    ui.page.get_by_role("dialog").get_by_role("textbox").fill("mine")
-    with ui.page.expect_response(lambda answer: "mine.json" in answer.url and answer.request.method == "POST"):
-        ui.page.keyboard.press("Enter")
+    ui.save("mine")
     saved = json.loads((ui.server.base / "user" / "default" / "workflows" / "mine.json").read_text())
     assert [each["widgets_values"] for each in saved["nodes"] if each["type"] == "QuenchOptimize"] == [["balanced"]]
     before = ui.prompt()
-    ui.wait("app.extensionManager.workflow.activeWorkflow.filename == 'mine'")
     ui.reload()
     ui.wait("id => app.graph.getNodeById(id)?.type == 'QuenchOptimize'", added)
     assert ui.prompt() == before
-    assert ui.text(ids["report"]) == f"From the last run:\n{ran}"
+    assert ui.text(ids["report"]) == f"From an earlier run:\n{ran}"
     ui.run()
     assert ui.text(added) == chose  # from ComfyUI's cache this time
 
@@ -154,7 +112,7 @@ def test_the_help_page_opens(ui):
 
 
 def test_nodes_2_shows_the_text_and_folds_by_itself(ui):
-    ui.set("Comfy.VueNodes.Enabled", True)
+    ui.set(NODES_2, True)
     chain = node("QuenchOptimize"), node("QuenchQuantize", weights_dtype="uint4")
     ids = start(ui, *chain, places={"m1": (0, 0), "m2": (480, 0), "report": (920, 0)})
     ui.run()
@@ -165,3 +123,105 @@ def test_nodes_2_shows_the_text_and_folds_by_itself(ui):
     quantize.get_by_text("Show advanced inputs").click()
     quantize.get_by_text("hadamard").wait_for()
     quantize.get_by_role("textbox", name="skip").wait_for()
+
+
+def height(ui, number):
+    ui.draw()
+    return ui.on(number, "node.size[1]")
+
+
+def spare(ui, number):
+    """The height that the node has beyond what its inputs need."""
+    return height(ui, number) - ui.on(number, "node.computeSize()[1]")
+
+
+def test_a_folded_node_keeps_the_height_that_it_was_given(ui):
+    quantize = start(ui, node("QuenchQuantize"), places={"m1": (0, 0)})["m1"]
+    folded = height(ui, quantize)
+    ui.resize(quantize, 120)
+    tall = height(ui, quantize)
+    assert tall == pytest.approx(folded + 120, abs=5)
+
+    ui.move(quantize)
+    ui.undo()
+    assert height(ui, quantize) == tall
+    assert height(ui, ui.copy(quantize)) == tall
+    with ui.in_another_tab():
+        pass
+    assert height(ui, quantize) == tall
+    ui.look()
+    ui.click_widget(quantize, "quench_fold")
+    assert height(ui, quantize) > tall + 100
+    ui.click_widget(quantize, "quench_fold")
+    assert height(ui, quantize) == tall
+    ui.save("tall")
+    ui.reload()
+    ui.wait("id => app.graph.getNodeById(id)?.type == 'QuenchQuantize'", quantize)
+    assert height(ui, quantize) == tall
+
+
+def test_a_node_saved_with_room_for_every_input_is_fitted(ui):
+    ui.load(json.loads((ROOT / "tests" / "fixtures" / "released_flux_workflow.json").read_text()))
+    assert spare(ui, ui.page.evaluate("app.graph.nodes.find(node => node.type == 'QuenchCompile').id")) == 0
+
+
+def test_a_node_fits_its_inputs_as_the_setting_changes(ui):
+    quantize = start(ui, node("QuenchQuantize"), places={"m1": (0, 0)})["m1"]
+    folded, place = height(ui, quantize), ui.on(quantize, "[...node.pos]")
+    ui.move(quantize)
+    ui.set(ALWAYS_SHOWN, True)
+    ui.wait("([id, folded]) => app.graph.getNodeById(id).size[1] > folded", [quantize, folded])  # with no nudge
+    assert "svd_rank" in ui.visible(quantize) and spare(ui, quantize) == 0
+    ui.undo()
+    assert ui.on(quantize, "[...node.pos]") == place and spare(ui, quantize) == 0
+    with ui.in_another_tab():
+        ui.set(ALWAYS_SHOWN, False)
+    assert height(ui, quantize) == folded
+    for shown in (True, False):
+        ui.set(ALWAYS_SHOWN, shown)
+        assert spare(ui, quantize) == 0
+    assert height(ui, quantize) == folded
+
+
+def test_a_node_fits_an_input_that_is_changed_in_the_panel(ui):
+    quantize = start(ui, node("QuenchQuantize"), places={"m1": (0, 0)})["m1"]
+    folded = height(ui, quantize)
+    ui.select(quantize)
+    panel = ui.open_panel()
+    panel.get_by_text("advanced inputs").click()
+    rank = panel.locator(".widget-item", has_text="svd_rank").get_by_role("spinbutton")
+    rank.fill("8")
+    rank.press("Enter")
+    ui.wait("([id, folded]) => app.graph.getNodeById(id).size[1] > folded", [quantize, folded])
+    assert "svd_rank" in ui.visible(quantize) and spare(ui, quantize) == 0
+    ui.undo()
+    assert "svd_rank" not in ui.visible(quantize) and height(ui, quantize) == folded
+
+
+@pytest.mark.parametrize("x", ["10", "40", "node.size[0] / 2"])
+def test_a_link_dropped_on_the_fold_button_finds_no_hidden_input(ui, x):
+    more = {"number": node("PrimitiveInt", value=8)}
+    ids = start(ui, node("QuenchQuantize"), places={"number": (0, 0), "m1": (500, 0)}, more=more)
+    quantize, before = ids["m1"], ui.prompt()
+    button = ui.point(quantize, f"[node.pos[0] + {x}, node.pos[1] + node.widgets.at(-1).y + 10]")
+    ui.drag(ui.point(ids["number"], "node.getOutputPos(0)"), button)
+    assert ui.prompt() == before
+
+    ui.click_widget(quantize, "quench_fold")
+    ui.wire(ids["number"], 0, quantize, "svd_rank")
+    ui.click_widget(quantize, "quench_fold")
+    assert ui.prompt()[str(quantize)]["inputs"]["svd_rank"] == [str(ids["number"]), 0]
+    assert "svd_rank" in ui.visible(quantize) and spare(ui, quantize) == 0
+
+
+def test_a_subgraph_offers_only_inputs_as_parameters(either):
+    ids = start(either, node("QuenchOptimize"), node("QuenchQuantize"), places={"m1": (0, 0), "m2": (480, 0)})
+    subgraph = either.to_subgraph(ids["m1"], ids["m2"])
+    either.select(subgraph)
+    either.open_panel()
+    either.command("Comfy.Graph.EditSubgraphWidgets")
+    labels = either.page.get_by_test_id("subgraph-widget-label")
+    labels.first.wait_for()
+    offered = labels.all_inner_texts()
+    assert {"goal", "weights_dtype", "svd_rank"} <= set(offered)
+    assert not [label for label in offered if "advanced" in label or "quench" in label]
