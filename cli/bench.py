@@ -7,7 +7,6 @@ import functools
 import json
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,18 +16,22 @@ import torch
 
 from ..errors import QuenchError
 from ..kernels.dispatch import backend_for
+from ..quant.checkpoint.tensorfile import read_json
+from ..writing import write_whole
 from . import bench_attention, bench_step
 from .bench_device import BOUND, ceilings, check, find_device, half_dtype, hardware
 from .bench_timing import Limits, race, race_table, summarize, table
 from .bench_work import NAMES, Work, block_work, conv_work, linear_work, lineup
 
 FORMAT_VERSION = 2
+MAX_ROUNDS = 100_000
+_FIELDS = {"format_version", "quick", "hardware", "checks", "ceilings", "benchmarks"}  # of every version
 _DEADLINE = 360  # seconds after which nothing more is started, but for the whole step, which has its own
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_ROUNDS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0, up to {MAX_ROUNDS}")
     return int(text)
 
 
@@ -66,9 +69,7 @@ def _measure(kind: str, work: Work, rates: dict[str, float], limits: Limits, qui
 
 def _write(path: Path, report: dict[str, Any]) -> None:
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            (draft := Path(folder) / "report").write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-            os.replace(draft, path)
+        write_whole(path, f"{json.dumps(report, indent=1)}\n".encode())
     except OSError as error:
         raise QuenchError(f"--json: {path} cannot be written ({error.strerror}). Name another file.") from error
 
@@ -77,12 +78,16 @@ def _check_target(path: Path) -> None:
     """Before minutes are spent, and so that only an earlier report is ever replaced."""
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise QuenchError(f"--json: {path.parent} is not a folder that can be written to. Name another file.")
-    try:
-        earlier = not path.exists() or (path.is_file() and "ceilings" in json.loads(path.read_bytes()[: 1 << 20]))
-    except (OSError, ValueError, TypeError):
-        earlier = False
-    if not earlier:
+    if os.path.lexists(path) and not _is_report(path):
         raise QuenchError(f"--json: {path} exists and is not a report of quench bench. Name another file.")
+
+
+def _is_report(path: Path) -> bool:
+    try:
+        found = read_json(path)
+    except QuenchError:
+        return False
+    return found.keys() >= _FIELDS and found["format_version"] in range(1, FORMAT_VERSION + 1)
 
 
 def run(args: argparse.Namespace) -> int:

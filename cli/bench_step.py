@@ -42,7 +42,7 @@ def measure(host: Path | None, device: torch.device, rounds: int, quick: bool) -
         target = Path(folder) / "step.json"
         command = [sys.executable, str(_SCRIPT), str(host), settings, str(target)]
         status = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL).returncode
-        if not target.exists():
+        if not target.exists() or not target.stat().st_size:
             return {"skipped": f"ComfyUI's process ended with status {status}, as shown above", "failed": True}
         return json.loads(target.read_text(encoding="utf-8"))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import io
 import time
 from pathlib import Path
 
@@ -15,8 +16,11 @@ from ..compile.toolchain import missing_toolchain
 from ..errors import QuenchError
 from ..kernels.dispatch import MATMULS
 from ..quant.api import quantize, size_of
+from ..writing import write_whole
 from .demo_models import MODEL, UntrainedNetwork, ddim, load_ddpm, psnr
 
+MAX_IMAGES = 1024
+_BATCH = 64
 _ZOOM, _GAP, _CAPTION = 4, 8, 24
 
 
@@ -37,8 +41,9 @@ def run(args: argparse.Namespace) -> int:
         from tqdm import tqdm
     except ImportError as error:
         raise QuenchError(f'{error.name} is missing. In the checkout, run: pip install ".[demo]"') from error
-    if args.images < 1 or not 1 <= args.steps <= 1000:
-        raise QuenchError("--images must be at least 1, and --steps from 1 to 1000.")
+    for flag, lowest, highest in (("images", 1, MAX_IMAGES), ("steps", 1, 1000), ("seed", -(2**63), 2**64 - 1)):
+        if not lowest <= getattr(args, flag) <= highest:
+            raise QuenchError(f"--{flag}: {getattr(args, flag)} is not allowed. Use from {lowest} to {highest}.")
     if not args.output.parent.is_dir() or args.output.is_dir():
         raise QuenchError(f"--output: cannot write {args.output}. Name a file in a folder that exists.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -46,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
     original = original.to(device)
     fast, label = quantize(original, args.weights_dtype, matmul=args.matmul), args.weights_dtype
     noise = torch.randn(args.images, 3, 32, 32, generator=torch.Generator().manual_seed(args.seed)).to(device)
+    batches = noise.split(_BATCH)
     if not args.no_compile and (missing := missing_toolchain(device)):
         print(f"Not compiling: {missing}.")
     elif not args.no_compile:
@@ -57,9 +63,10 @@ def run(args: argparse.Namespace) -> int:
         print(
             f"Warming up {name}" + (": compiling takes a minute or two, once" if "compiled" in name else ""), flush=True
         )
-        ddim(model, noise, 1)
+        for batch in {len(batch): batch for batch in batches}.values():
+            ddim(model, batch, 1)
         start = time.perf_counter()
-        images = ddim(model, noise, args.steps, functools.partial(tqdm, desc=name)).cpu()
+        images = torch.cat([ddim(model, x, args.steps, functools.partial(tqdm, desc=name)).cpu() for x in batches])
         results[name] = (images, time.perf_counter() - start, size_of(model))
     for name, (_, seconds, size) in results.items():
         print(f"{name:>18}: size {size / 1e6:6.1f} MB, time {seconds:5.1f} s")
@@ -97,7 +104,8 @@ def _save(sets: dict[str, torch.Tensor], title: str, path: Path) -> None:
                 2 * _CAPTION + index // columns * (side + _GAP),
             )
             sheet.paste(tile.resize((side, side), Image.Resampling.NEAREST), corner)
+    sheet.save(picture := io.BytesIO(), "PNG")
     try:
-        sheet.save(path, "PNG")
+        write_whole(path, picture.getvalue())
     except OSError as error:
         raise QuenchError(f"--output: cannot write {path} ({error.strerror}). Choose another place.") from error

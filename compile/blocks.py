@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import families
 from ..errors import QuenchError
-from ..quant.patterns import names_module
+from ..quant.patterns import matching
 from .options import CompileOptions
 
 _LISTS = (nn.ModuleList, nn.Sequential)
@@ -48,7 +48,7 @@ def find_units(root: nn.Module, settings: CompileOptions) -> dict[str, nn.Module
         return (settings.scope == "blocks" and _traceable(find_blocks(root))) or {"": root}
     modules, chosen = dict(root.named_modules()), []
     for key in settings.keys:
-        found = [""] if key == "diffusion_model" else [name for name in modules if name and names_module(key, name)]
+        found = [""] if key == "diffusion_model" else matching(key, filter(None, modules), members=False)
         if not found:
             near = difflib.get_close_matches(key, modules, n=3) or [name for name, _ in root.named_children()]
             raise QuenchError(f"keys: {key!r} names no module. Correct it or leave keys empty. Try: {', '.join(near)}.")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..errors import QuenchError
+from ..limits import check_depth
 from ..quant.options import flag, one_of, with_defaults
 from ..quant.patterns import split_patterns
 
@@ -90,7 +91,7 @@ class CompileOptions:
             try:
                 torch.compile(_nothing, **self.torch_arguments())
             except (RuntimeError, TypeError) as error:
-                cause = str(error).partition(", known options")[0]
+                cause = str(error).partition(", known options")[0][:500]
                 raise QuenchError(
                     f"options: {cause}. Remove or correct it; torch._inductor.list_options() has the valid names."
                 ) from error
@@ -105,8 +106,9 @@ def _options(value: object) -> dict[str, Any] | None:
     if isinstance(value, str):
         try:
             value = json.loads(value.lstrip("\ufeff").strip() or "null")
-        except ValueError as error:
-            raise QuenchError(f"options: not valid JSON ({error}). {example}") from error
+            check_depth(value)
+        except (ValueError, RecursionError) as error:
+            raise QuenchError(f"options: not valid JSON ({error}). {example}") from None
     if value is not None and not isinstance(value, Mapping):
-        raise QuenchError(f"options: got {value!r}. {example}")
+        raise QuenchError(f"options: got {value!r:.80}. {example}")
     return dict(value) if value else None

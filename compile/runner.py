@@ -19,6 +19,7 @@ from ..kernels.gpu.tuning import capturing
 from ..kernels.trace import marking
 from ..quant.sharing import fusing
 from ..quant.tree import is_own_method
+from ..writing import no_room
 from .arguments import Dims, by_name, signature, varying, varying_dims
 from .batches import run_each, samples_of
 from .flatten import Unsupported
@@ -207,7 +208,9 @@ class Runner:
 
     def _failed(self, kind: type, error: Exception) -> str:
         cause = str(error).strip().partition("\n\n")[0][:600]
-        if not self.compiler.optional:
+        if words := no_room(error):
+            cause = f"{words}. Make room for torch's cache (TORCHINDUCTOR_CACHE_DIR) and the temporary files"
+        elif not self.compiler.optional:
             remedy = "Turn fullgraph off" if self.compiler.settings.fullgraph else "Leave it out with keys"
             raise QuenchError(
                 f"Could not compile {self.name or 'the model'} ({kind.__name__}). {remedy}, try another "

@@ -6,10 +6,11 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from ..writing import write_whole
 
 FORMAT_VERSION = 1
 
@@ -29,14 +30,12 @@ def remembered(key: str, decide: Callable[[], Any], valid: Callable[[Any], bool]
     """
     name = f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
     path = cache_dir() / f"decisions-v{FORMAT_VERSION}" / name
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         entry = json.loads(path.read_text(encoding="utf-8"))
         if entry["format_version"] == FORMAT_VERSION and entry["key"] == key and valid(entry["value"]):
             return entry["value"]
     value = decide()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".tmp", delete=False, encoding="utf-8") as file:
-            json.dump({"format_version": FORMAT_VERSION, "key": key, "value": value}, file)
-        os.replace(file.name, path)
+        write_whole(path, json.dumps({"format_version": FORMAT_VERSION, "key": key, "value": value}).encode())
     return value

@@ -109,13 +109,15 @@ class Calibration(Mapping[str, LayerStats]):
                 "Update Quench, or calibrate again."
             )
         shapes, counts = record.get("shapes"), record.get("counts")
-        if not isinstance(shapes, dict) or not isinstance(counts, dict):
+        if not isinstance(shapes, dict) or not isinstance(counts, dict) or not counts:
             raise QuenchError(f"{path} is damaged: it does not list its layers. {AGAIN}")
         layers = {}
         for name, count in counts.items():
             found = {field: stored[key].read() for field in _TENSORS if (key := f"{name}.{field}") in stored}
             if not _well_formed(found, count):
                 raise QuenchError(f"{path} is damaged: the statistics of layer {name} do not fit together. {AGAIN}")
+            if field := next((field for field, tensor in found.items() if not tensor.isfinite().all()), None):
+                raise QuenchError(f"{path} is damaged: {name}.{field} has NaN or infinite values. Calibrate again.")
             layers[name] = LayerStats(count, gram=found.pop("gram", None), **found)
         return cls(layers, {name: checked_shape(shape, f"{path}: {name}") for name, shape in shapes.items()})
 
@@ -213,7 +215,9 @@ def _shape(layer: Any) -> tuple[int, ...]:
 
 
 def _well_formed(found: dict[str, torch.Tensor], count: Any) -> bool:
-    if type(count) is not int or count < 1 or not found.keys() >= {*_VECTORS, "rows"} or found["rows"].ndim != 2:
+    if type(count) is not int or not 0 < count < 2**63 or not found.keys() >= {*_VECTORS, "rows"}:
+        return False
+    if found["rows"].ndim != 2 or not found["rows"].numel():
         return False
     channels, columns = found["peak"].numel(), found["rows"].shape[1]
     block = found["gram"].shape[-1] if "gram" in found and found["gram"].ndim else 1
@@ -223,7 +227,7 @@ def _well_formed(found: dict[str, torch.Tensor], count: Any) -> bool:
     if "shared" in found and (found["shared"].ndim != 2 or len(found["shared"]) != columns):
         return False
     formed = all(
-        tensor.dtype == torch.float32 and tensor.shape == expected.get(field, tensor.shape) and tensor.isfinite().all()
+        tensor.dtype == torch.float32 and tensor.shape == expected.get(field, tensor.shape)
         for field, tensor in found.items()
     )
-    return formed and all(found[field].min() >= 0 for field in ("peak", "magnitude", "square"))
+    return formed and not any(found[field].min() < 0 for field in ("peak", "magnitude", "square"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
 
 FILE_FORMATS = ("auto", "comfyui", "quench")
 LORA_MODES = ("auto", "merge", "side_branch")
+MAX_GB = 10**9
 
 
 def one_of(field: str, value: object, choices: Sequence[str]) -> str:
@@ -35,9 +35,9 @@ def flag(field: str, value: object) -> bool:
     return one_of(field, value, ("true", "false", "on", "off", "1", "0")) in ("true", "on", "1")
 
 
-def whole_number(field: str, value: object, lowest: int, meaning: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < lowest:
-        raise QuenchError(f"{field}: {value!r} is not allowed. Use {meaning}.")
+def whole_number(field: str, value: object, lowest: int, meaning: str, highest: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not lowest <= value <= highest:
+        raise QuenchError(f"{field}: {value!r:.40} is not allowed. Use {meaning}.")
     return value
 
 
@@ -83,7 +83,7 @@ class QuantOptions:
             lora=one_of("lora", given["lora"], LORA_MODES),
             fit=one_of("fit", given["fit"], EFFORTS),
             algorithm=algorithm_name(given["algorithm"]),
-            budget_gb=_gigabytes(given["budget_gb"]),
+            budget_gb=gigabytes("budget_gb", given["budget_gb"]),
             calibration=_calibration(given["calibration"]),
         )
         if needs_calibration(parsed.algorithm) and parsed.calibration is None and not parsed.budget_gb:
@@ -101,9 +101,11 @@ class OptionsOf02(QuantOptions):
     rotates_all = True
 
 
-def _gigabytes(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value < math.inf:
-        raise QuenchError(f"budget_gb: {value!r} is not allowed. Use 0 (off) or a size in GB, such as 7.5.")
+def gigabytes(field: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value <= MAX_GB:
+        raise QuenchError(
+            f"{field}: {value!r:.40} is not allowed. Use 0 (off) or a size in GB, such as 7.5, up to {MAX_GB:,}."
+        )
     return float(value)
 
 

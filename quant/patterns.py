@@ -9,6 +9,9 @@ from collections.abc import Iterable
 
 from ..errors import QuenchError
 
+MAX_ENTRIES = 10_000
+MAX_ENTRY = 256  # characters
+
 _PREFIX = re.compile(r"^(model\.)?diffusion_model\.")
 
 
@@ -18,24 +21,41 @@ def split_patterns(value: str | Iterable[str] | None, field: str) -> tuple[str, 
         return ()
     entries = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
     if not all(isinstance(entry, str) for entry in entries):
-        raise QuenchError(f"{field}: expected names separated by commas or lines, but got {value!r}.")
+        raise QuenchError(f"{field}: expected names separated by commas or lines, but got {value!r:.200}.")
     lines = [line.partition("#")[0] for entry in entries for line in entry.replace("\ufeff", "").splitlines()]
     parts = (part.strip().strip("\"'") for line in lines for part in re.split("[,;]", line))
-    return tuple(part for part in parts if part)
+    found = tuple(part for part in parts if part)
+    if len(found) > MAX_ENTRIES:
+        raise QuenchError(f"{field}: {len(found):,} entries are beyond the limit of {MAX_ENTRIES:,}. Give fewer.")
+    if len(longest := max(found, key=len, default="")) > MAX_ENTRY:
+        raise QuenchError(
+            f"{field}: the entry {longest[:60]!r}... is beyond the limit of {MAX_ENTRY} characters. Separate entries "
+            "by commas or lines."
+        )
+    return found
 
 
 def matches(pattern: str, name: str) -> bool:
     """Whether the pattern names this module or one that holds it."""
-    parts = name.split(".")
-    return any(names_module(pattern, ".".join(parts[: end + 1])) for end in range(len(parts)))
+    return bool(matching(pattern, (name,)))
 
 
-def names_module(pattern: str, name: str) -> bool:
-    """Whether the pattern covers whole parts of the dotted name, up to its end. A leading dot pins it to the top."""
-    return _regex(pattern).match(name) is not None
+def matching(pattern: str, names: Iterable[str], members: bool = True) -> list[str]:
+    """The names of which the pattern covers whole parts, and without `members`, up to their end.
+
+    A leading dot pins it to the top.
+    """
+    glob, fragments = _parsed(pattern)
+    for fragment in fragments:  # far cheaper than compiling and matching, and most patterns end here
+        if not (names := [name for name in names if fragment in name]):
+            return []
+    whole = f"{glob}.*" if members else f"{glob}."
+    return [name for name in names if fnmatch.fnmatchcase(f".{name}.", whole)]
 
 
-@functools.lru_cache(maxsize=1024)
-def _regex(pattern: str) -> re.Pattern[str]:
+@functools.lru_cache(maxsize=2 * MAX_ENTRIES)
+def _parsed(pattern: str) -> tuple[str, tuple[str, ...]]:
+    """A glob for a name that has a dot before it, and the literal text that any match holds."""
     pattern = _PREFIX.sub(".", pattern).removesuffix(".weight").rstrip(".")
-    return re.compile(("" if pattern.startswith(".") else r"(?:.*\.)?") + fnmatch.translate(pattern.lstrip(".")))
+    start, pattern = "." if pattern.startswith(".") else "*.", pattern.lstrip(".")
+    return start + pattern, tuple(dict.fromkeys(filter(None, re.split(r"\[.*\]|[*?]", pattern))))

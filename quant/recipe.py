@@ -72,6 +72,7 @@ class Recipe:
                 self._remark(name, "smoothed, as its weights have outlier channels")
             elif self._meets_int8(name, spec):
                 self._guard(name, spec)
+        self._note_growth()
 
     def stats(self, name: str) -> LayerStats | None:
         return self._stats.get(name)
@@ -99,6 +100,17 @@ class Recipe:
 
     def _remark(self, name: str, text: str) -> None:
         self.remarks[name] = f"{self.remarks[name]}; {text}" if name in self.remarks else text
+
+    def _note_growth(self) -> None:
+        """The layers stay as was asked, as state dicts that were made with these settings have their planes."""
+        asked = " or ".join(field for field in ("svd_rank", "group_size") if getattr(self.options, field) > 0)
+        growth = {name: spec.nbytes / (2 * math.prod(spec.shape) or 1) for name, spec in self.specs.items()}
+        if asked and (grown := [name for name in growth if growth[name] > 1]):
+            worst = max(grown, key=growth.__getitem__)
+            self.notes.append(
+                f"{asked}: {len(grown)} layers are larger than in 16-bit float, by up to {growth[worst]:.1f} times "
+                f"({worst or 'the only one'}). Use a lower rank or larger groups, or skip those layers."
+            )
 
     def _examine_convolutions(self) -> None:
         for name, spec in self.specs.items():

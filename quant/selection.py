@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from .. import families
@@ -14,9 +14,10 @@ from ..kernels.spec import Spec
 from .algorithms import algorithm_activations, algorithm_spec
 from .formats import GRID_TYPES, grid_obstacle, make_spec, rotated
 from .options import QuantOptions
-from .patterns import matches
+from .patterns import matches, matching
 
 TINY = 256  # weights
+_LISTED = 10  # patterns that match nothing and get a note each
 
 
 class LayerInfo(NamedTuple):
@@ -40,9 +41,10 @@ def select(layers: Mapping[str, LayerInfo], options: QuantOptions) -> Selection:
     inside = _inside_blocks(layers)
     selection = Selection({}, {}, [], {}, set())
     algorithm = "none" if options.budget_gb else options.algorithm
+    skips, idle_skips = _first_matches(((pattern, pattern) for pattern in options.skip), layers)
+    overrides, idle_overrides = _first_matches(options.overrides, layers)
     for name, layer in layers.items():
-        skip = next((pattern for pattern in options.skip if matches(pattern, name)), None)
-        override = next((dtype for pattern, dtype in options.overrides if matches(pattern, name)), None)
+        skip, override = skips.get(name), overrides.get(name)
         dtype = override or ("int8" if options.budget_gb else options.weights_dtype)
         spec = spec_for(layer, dtype, options)
         remark = _grid_remark(spec, dtype, options.group_size) if dtype in GRID_TYPES else None
@@ -60,12 +62,28 @@ def select(layers: Mapping[str, LayerInfo], options: QuantOptions) -> Selection:
             selection.overridden.update([name] if override else [])
     if algorithm != options.algorithm:
         selection.notes.append(f"algorithm {options.algorithm} is not used, as budget_gb chooses the types.")
-    for field, patterns in (("skip", options.skip), ("overrides", [pattern for pattern, _ in options.overrides])):
-        for pattern in patterns:
-            if not any(matches(pattern, name) for name in layers):
-                example = next(iter(inside or layers), "")
-                selection.notes.append(f"{field}: {pattern!r} matches no layer. Layer names look like {example!r}.")
+    example = next(iter(inside or layers), "")
+    for field, idle in (("skip", idle_skips), ("overrides", idle_overrides)):
+        for pattern in idle[:_LISTED]:
+            selection.notes.append(f"{field}: {pattern!r} matches no layer. Layer names look like {example!r}.")
+        if more := len(idle[_LISTED:]):
+            selection.notes.append(f"{field}: {more:,} more of the patterns match no layer.")
     return selection
+
+
+def _first_matches(rules: Iterable[tuple[str, str]], names: Collection[str]) -> tuple[dict[str, str], list[str]]:
+    """By name, the value of the first pattern that matches it; and the patterns that match no name."""
+    values: dict[str, str] = {}
+    idle, seen = [], set()
+    for pattern, value in rules:
+        if pattern in seen:
+            continue
+        seen.add(pattern)
+        if not (found := matching(pattern, names)):
+            idle.append(pattern)
+        for name in found:
+            values.setdefault(name, value)
+    return values, idle
 
 
 def spec_for(layer: LayerInfo, dtype: str, options: QuantOptions) -> Spec:

@@ -121,7 +121,8 @@ class Config:
         readers = {field.name: field.metadata["reader"] for field in dataclasses.fields(cls) if field.metadata}
         fields = flattened(written.items())
         if unknown := [name for name in fields if name not in readers and name not in TRANSPORT]:
-            faults = [f"unknown field {name!r}.{nearest(name, [*readers, *TRANSPORT])}" for name in unknown]
+            faults = [f"unknown field {name!r:.80}.{nearest(name, [*readers, *TRANSPORT])}" for name in unknown[:20]]
+            faults += [f"{len(unknown) - 20:,} more fields are unknown."] * (len(unknown) > 20)
             raise QuenchError(f"{'; '.join(faults)} docs/headless.md lists the fields.".replace("?;", "? Also:"))
         fields = {name: value for name, value in fields.items() if not _left_out(value)}
         values = {name: readers[name](name, value) for name, value in fields.items() if name in readers}

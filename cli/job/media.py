@@ -15,6 +15,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from ...errors import QuenchError
+from ...writing import write_whole
 
 DEFAULT_FOLDER = "quench-output"
 
@@ -58,14 +59,8 @@ class Media:
                     self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
             self._files.pipe_file(path, data)
             return
-        draft = Path(f"{path}.partial")  # so that whoever watches the folder never sees half a file
-        try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(data)
-            draft.replace(path)
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        write_whole(Path(path), data)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

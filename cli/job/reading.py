@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import QuenchError
+from ...limits import check_depth
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -19,8 +20,10 @@ else:
 
 _LARGEST = 2**20
 _BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_STRING = r"""\"{3}(?:\\.|[^\\])*?\"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'"""
-_COMMENT = r"#[^\n]*|//[^\n]*|/\*.*?\*/|```[^\n]*"  # the last is Markdown's fence, copied with the text
+_MOST_DOTS = 64  # in a line of TOML, whose parser takes memory by the square of a key's parts
+# What is never closed runs to the end, where the parser refuses it. To fail here would restart the search.
+_STRING = r"""\"{3}(?:\\.|[^\\])*?(?:\"{3}|\\?\Z)|'{3}.*?(?:'{3}|\Z)|"(?:\\.|[^"\\\n])*"?|'[^'\n]*'?"""
+_COMMENT = r"#[^\n]*|//[^\n]*|/\*.*?(?:\*/|\Z)|```[^\n]*"  # the last is Markdown's fence, copied with the text
 BACKSLASHES = "Write paths with / in place of \\, which starts an escape between double quotes."
 
 
@@ -31,7 +34,8 @@ def read_config(path: Path) -> dict[str, Any]:
     text = _outside_strings(r"\b(none|null)\b", lambda _: "null" if is_json else '""', text)
     text = _outside_strings(r"[\xa0\u200b\u202f\ufeff]|,(?=\s*[]}])", lambda _: " ", text)
     try:
-        found = json.loads(text, object_pairs_hook=flattened) if is_json else tomllib.loads(text)
+        found = json.loads(text, object_pairs_hook=flattened) if is_json else _toml(text)
+        check_depth(found)
     except QuenchError as error:
         raise QuenchError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
@@ -40,10 +44,20 @@ def read_config(path: Path) -> dict[str, Any]:
         example = '{"default_fps": 24}' if is_json else 'model_path = "name", with text in quotes'
         remedy = BACKSLASHES if "\\" in line else f"Write fields as in {example}."
         shown = f" The line is: {line:.120}\n" if line else " "
-        raise QuenchError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}.{shown}{remedy}") from None
+        raise QuenchError(
+            f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error!s:.200}.{shown}{remedy}"
+        ) from None
     if not isinstance(found, dict):
         raise QuenchError(f'{path} holds no fields. Write one object, as in {{"default_fps": 24}}.')
     return found
+
+
+def _toml(text: str) -> dict[str, Any]:
+    bare = re.sub(_STRING, lambda string: "\n" * string[0].count("\n"), text, flags=re.DOTALL)
+    for number, line in enumerate(bare.split("\n"), 1):
+        if line.count(".") > _MOST_DOTS:
+            raise ValueError(f"line {number} is beyond the limit of {_MOST_DOTS} dots outside quotes")
+    return tomllib.loads(text)
 
 
 def flattened(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -67,7 +81,7 @@ def _text(path: Path) -> str:
         cause = getattr(error, "strerror", None) or error
         raise QuenchError(f"The config {path} cannot be read: {cause}. Name a TOML or JSON file.") from None
     if len(data) > _LARGEST:
-        raise QuenchError(f"{path} is too large to be a config. Name a TOML or JSON file.")
+        raise QuenchError(f"{path} is too large to be a config: the limit is 1 MiB. Name a TOML or JSON file.")
     marked = next((name for bom, name in _BOMS.items() if data.startswith(bom)), None)
     unmarked = "utf-16-le" if data[1:2] == b"\0" else "utf-16-be" if data[:1] == b"\0" else "utf-8-sig"
     try:
@@ -75,10 +89,15 @@ def _text(path: Path) -> str:
     except UnicodeDecodeError:  # some Windows code page. Which one cannot be told, and matters only outside comments
         text = data.decode("utf-8-sig", errors="replace")
     text = re.sub(r"\r+\n?", "\n", text.rstrip("\x1a\0"))
-    text = _outside_strings(_COMMENT, lambda comment: "\n" * comment.count("\n"), text)
+    text = _outside_strings(_COMMENT, _blanked, text)
     if "\ufffd" in text:
         raise QuenchError(f"{path} is not in UTF-8 or UTF-16. Save it as UTF-8.")
     return text
+
+
+def _blanked(comment: str) -> str:
+    unclosed = comment.startswith("/*") and not comment[2:].endswith("*/")
+    return comment if unclosed else "\n" * comment.count("\n")
 
 
 def _outside_strings(pattern: str, change: Callable[[str], str], text: str) -> str:

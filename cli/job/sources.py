@@ -174,7 +174,7 @@ def local_facts(source: Source) -> tuple[list[str], list[str]]:
         return [], []
     classes = []
     for name in ("model_index.json", "transformer/config.json", "config.json"):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             classes.append(str(json.loads((source.path / name).read_bytes())["_class_name"]))
     return [child.name for child in source.path.iterdir() if child.is_dir()], classes
 

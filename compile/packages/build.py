@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,6 +50,7 @@ def build(block: nn.Module, call: Call, settings: CompileOptions, folder: Path) 
     module = _Stateless(block, call, outputs)
     open_dims = tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in call.varying)
     configs = torch._inductor.list_mode_options(settings.mode) | dict(settings.options or {})
+    files = {BUILT: io.BytesIO(), GRAPH: io.BytesIO()}  # torch's writer aborts the process if a disk is full
     with torch.inference_mode(False), torch.no_grad(), tracing_rules():
         # Blank, so that no weight can reach the files. Small integers keep any index among them in range.
         examples = tuple(
@@ -59,12 +61,14 @@ def build(block: nn.Module, call: Call, settings: CompileOptions, folder: Path) 
             raise Unsupported("it reads tensors that are neither its arguments nor its weights")
         fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")][-len(examples) :]
         torch._inductor.aoti_compile_and_package(
-            program, package_path=str(folder / BUILT), inductor_configs=configs | {"triton.cudagraphs": False}
+            program, package_path=files[BUILT], inductor_configs=configs | {"triton.cudagraphs": False}
         )
         # After building, as Inductor adds conditions of its own.
         guards = fakes[0].fake_mode.shape_env.produce_guards_expression(fakes, ignore_static=False)
         program.example_inputs = None
-        torch.export.save(program, folder / GRAPH)
+        torch.export.save(program, files[GRAPH])
+    for name, file in files.items():
+        (folder / name).write_bytes(file.getvalue())
     return {
         "guards": guards or "True",
         "dtypes": [str(tensor.dtype) for tensor in call.inputs],

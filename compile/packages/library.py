@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...errors import QuenchError
+from ...writing import no_room
 from ..arguments import Dims
 from ..flatten import Unsupported, flatten, modes, weights_of
 from ..history import History, Process
@@ -137,6 +138,9 @@ class Library:
         except (Unsupported, torch.OutOfMemoryError):
             raise
         except Exception as error:  # export and the compilers raise many kinds
+            if words := no_room(error):
+                places = f"{store.folder}, and for torch's cache and the temporary files"
+                raise Unsupported(f"its package could not be saved ({words}). Make room in {places}") from error
             cause = str(error).strip().partition("\n")[0][:300]
             raise Unsupported(f"its package could not be built ({type(error).__name__}: {cause})") from error
         Process.graphs_compiled += 1

@@ -122,7 +122,7 @@ def read_manifest(package: Path) -> dict[str, Any]:
             raise Refused(f"it has format version {sealed['format_version']}, and this Quench reads {FORMAT_VERSION}")
         if sealed["checksum"] == _checksum(sealed["package"]):
             return sealed["package"]
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         pass
     raise Refused(f"{MANIFEST} is missing, truncated or changed")
 

@@ -66,4 +66,4 @@ def create(device: torch.device) -> CpuAttention:
             return CpuAttention(compiler)
         except QuenchError as error:
             causes.append(str(error))
-    raise Declined(f"its CPU kernel is not built: {'; '.join(causes) or 'no C compiler was found'}. {build.REMEDY}")
+    raise Declined(f"its CPU kernel is not built: {build.explained(causes)}")

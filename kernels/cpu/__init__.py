@@ -27,6 +27,6 @@ def create_backend(device: torch.device) -> CpuBackend:
             if not (wrong := probes.disagreement(CpuBackend(device, kernels, use_int_mm=False))):
                 return CpuBackend(device, kernels)
             causes.append(f"{compiler[0]} built a wrong {wrong}")
-    reason = f"the fast CPU kernels are not built: {'; '.join(causes) or 'no C compiler was found'}. {build.REMEDY}"
+    reason = f"the fast CPU kernels are not built: {build.explained(causes)}"
     logging.getLogger(__name__).warning("Quench: %s.", reason)
     return CpuBackend(device, None, reason)

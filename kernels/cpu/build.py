@@ -15,12 +15,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...errors import QuenchError
+from ...writing import no_room
 from ..store import cache_dir
 
 SOURCE = Path(__file__).with_name("kernels.c")
 # Without contraction, decoding and rounding give the reference's very bits.
 FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
-REMEDY = "Install gcc or clang, or name one in the CC variable, and restart"
 
 _NATIVE = (("-march=native",), ("-mcpu=native",), ())  # the first that the compiler takes
 _TIMEOUT = 180
@@ -36,6 +36,16 @@ def compilers() -> Iterator[list[str]]:
         return
     found = (shutil.which(name) for name in ("cc", "gcc", "clang"))
     yield from ([path] for path in {os.path.realpath(path): path for path in found if path}.values())
+
+
+def explained(causes: Sequence[str]) -> str:
+    """Why no compiler gave the kernels, with the remedy."""
+    remedy = "Install gcc or clang, or name one in the CC variable"
+    if no_room(causes):
+        remedy = (
+            f"Make room in {cache_dir()} and for temporary files, or name other folders in QUENCH_CACHE_DIR and TMPDIR"
+        )
+    return f"{'; '.join(causes) or 'no C compiler was found'}. {remedy}, and restart"
 
 
 def load(compiler: Sequence[str], extra: Sequence[str] = (), source: Path | None = None) -> ctypes.CDLL:
@@ -70,7 +80,10 @@ def _load_from(path: Path, command: Sequence[str]) -> ctypes.CDLL:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, ignore_cleanup_errors=True) as folder:
         built = Path(folder) / path.name
-        _run([*command, "-o", str(built)])
+        try:
+            _run([*command, "-o", str(built)])
+        except QuenchError as error:
+            raise OSError(words) if (words := no_room(error)) else error from None
         if sys.platform != "darwin":  # there the linker signs the file, and the loader checks that
             content = built.read_bytes()
             built.write_bytes(content + hashlib.sha256(content).digest())
@@ -90,10 +103,14 @@ def _target(compiler: Sequence[str], extra: Sequence[str]) -> tuple[Sequence[str
 
 def _run(command: Sequence[str]) -> str:
     try:
-        done = subprocess.run(command, input="", capture_output=True, text=True, errors="replace", timeout=_TIMEOUT)
+        english = os.environ | {"LC_ALL": "C"}
+        done = subprocess.run(
+            command, input="", env=english, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise QuenchError(f"{command[0]} did not run ({getattr(error, 'strerror', None) or 'timed out'})") from error
     if done.returncode:
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
-        raise QuenchError(f"{command[0]} failed ({next((line for line in lines if 'error' in line), lines[0])})")
+        cause = no_room(done.stderr) or next((line for line in lines if "error" in line), lines[0])
+        raise QuenchError(f"{command[0]} failed ({cause})")
     return done.stdout

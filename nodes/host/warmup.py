@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from typing import Any
 
@@ -14,6 +15,11 @@ from ...errors import QuenchError
 from ...quant.options import whole_number
 from ...quant.patterns import split_patterns
 
+MAX_STEPS = 10_000  # the stock sampler's. The host does not check a number that comes through a link
+MAX_SHAPES = 1024
+MAX_VALUES = 2**26  # of a latent
+MAX_PIXELS = 8192**2  # of a frame
+
 _LARGEST = 16384  # of the host's own size and length inputs
 _TOKENS = 77
 _WIDTH_SETTINGS = ("context_dim", "context_in_dim", "joint_attention_dim", "cap_feat_dim", "text_dim")
@@ -23,7 +29,9 @@ _TEXT_LAYERS = ("txt_in", "text_embedding.0", "context_embedder", "cap_embedder.
 def warm_up(
     model: Any, steps: int = 1, sizes: str = "1024x1024", frames: str = "1", cfg: float = 1.0, conditioning: Any = None
 ) -> None:
-    whole_number("steps", steps, 0, "0 (none) or a number of steps")
+    whole_number("steps", steps, 0, f"0 (none) or a number of steps up to {MAX_STEPS:,}", MAX_STEPS)
+    if not math.isfinite(cfg):
+        raise QuenchError(f"cfg: {cfg} is not allowed. Use that of your sampler, such as 1 or 5.")
     shapes = _latent_shapes(model, sizes, frames)
     if not steps:
         return
@@ -51,11 +59,21 @@ def _latent_shapes(model: Any, sizes: str, frames: str) -> list[tuple[int, ...]]
     counts = _numbers("frames", str(frames).strip() or "1", r"(\d+)", 1, "1, 81")
     if form.latent_dimensions == 2 and counts != [(1,)]:
         raise QuenchError("frames: this is an image model. Set frames to 1.")
+    if len(areas) * len(counts) > MAX_SHAPES:
+        raise QuenchError(
+            f"sizes and frames: {len(areas):,} sizes at {len(counts):,} lengths are beyond the limit of "
+            f"{MAX_SHAPES:,} runs. Give only those that you will ask for."
+        )
     shapes = []
     for (width, height), (count,) in itertools.product(areas, counts):
         time = [(count - 1) // form.temporal_downscale_ratio + 1] * (form.latent_dimensions - 2)
         area = height // form.spacial_downscale_ratio, width // form.spacial_downscale_ratio
         shapes.append((1, form.latent_channels, *time, *area))
+        if width * height > MAX_PIXELS or math.prod(shapes[-1]) > MAX_VALUES:
+            raise QuenchError(
+                f"sizes and frames: {width}x{height} with {count} frames is beyond the limits of {MAX_PIXELS:,} pixels "
+                f"in a frame and {MAX_VALUES:,} values in the latent. Use a smaller size or fewer frames."
+            )
     return list(dict.fromkeys(shapes))
 
 
@@ -68,7 +86,7 @@ def _numbers(field: str, text: str, pattern: str, lowest: int, example: str) -> 
                 f"{field}: cannot use {entry!r}. Write numbers from {lowest} to {_LARGEST}, as in: {example}"
             )
         found.append(tuple(map(int, match.groups())))
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _text_width(model: Any) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 from ...errors import QuenchError
 from .locate import Located
 from .sdnq_codes import CodeType, code_type
+from .sdnq_patterns import Patterns
 
 Version = tuple[int, ...]
 
@@ -22,8 +23,6 @@ EIGHT_AS_MINIMUM = (0, 1, 6)  # before it, the key `8bit` also narrowed wider ty
 STRIDED_GROUPS = (0, 1, 9)
 SEED_OF_FOUR = (0, 2, 0)
 SUBNORMALS = (0, 2, 2)
-
-MAX_WILDCARDS = 4  # in one pattern: matching takes time to the power of their number
 
 _DEFAULTS: dict[str, Any] = {
     "weights_dtype": "int8", "scale_dtype": None, "zero_point_dtype": None, "quantized_matmul_dtype": None,
@@ -99,33 +98,6 @@ class LayerSettings:
         return {fitted_groups(channels, 2 ** (power + svd)), *([1] if self.type.bits >= 6 else [])}
 
 
-class Patterns:
-    """A list of sdnq's name patterns. Dynamic checkpoints list every layer, so plain names go in a set."""
-
-    def __init__(self, patterns: Any, what: str) -> None:
-        patterns = [patterns] if isinstance(patterns, str) else patterns or []
-        if not isinstance(patterns, list) or not all(isinstance(pattern, str) for pattern in patterns):
-            raise QuenchError(f"{what} must be a list of layer names, not {patterns!r:.80}.")
-        self.prefixes = tuple(pattern[1:] for pattern in patterns if pattern.startswith("."))
-        self.names = {pattern for pattern in patterns if not pattern.startswith(".")}
-        self.wildcards = [self._compile(pattern, what) for pattern in self.names if "*" in pattern]
-
-    @staticmethod
-    def _compile(pattern: str, what: str) -> re.Pattern[str]:
-        text, stars = re.subn(r"(\.?)\*+", lambda match: re.escape(match[1]) + ".*", pattern)
-        try:
-            if stars + pattern.count("+") + pattern.count("?") > MAX_WILDCARDS or re.search(r"\)[+{]", pattern):
-                raise re.error(f"the limit is {MAX_WILDCARDS} wildcards and no repeated group")
-            return re.compile(text)
-        except (re.error, RecursionError, OverflowError) as error:
-            raise QuenchError(f"{what} has the unusable pattern {pattern!r:.80}: {error}.") from None
-
-    def __contains__(self, key: str) -> bool:
-        if key in self.names or key.startswith(self.prefixes) or not self.names.isdisjoint(key.split(".")):
-            return True
-        return any(wildcard.match(key) for wildcard in self.wildcards)
-
-
 class Settings:
     def __init__(self, fields: dict[str, Any], source: str, version: str | None = None) -> None:
         self.fields, self.source = fields, source
@@ -140,21 +112,19 @@ class Settings:
         self.marked, self.overridden = marked is not None, bool(version)
         defaults = dict(_DEFAULTS, hadamard_group_size=128) if self.version < SEED_OF_FOUR else _DEFAULTS
         self.base: dict[str, Any] = defaults | self._known(fields)
-        self.overrides = [
-            (Patterns(pattern, f"{source}: modules_quant_config"), self._known(self._table(changes, pattern)))
-            for pattern, changes in self._table(fields.get("modules_quant_config"), "modules_quant_config").items()
-        ]
-        self.types = [
-            (name.lower(), Patterns(patterns, f"{source}: modules_dtype_dict"))
-            for name, patterns in self._table(fields.get("modules_dtype_dict"), "modules_dtype_dict").items()
-        ]
-        self.no_matmul = Patterns(fields.get("modules_to_not_use_matmul"), f"{source}: modules_to_not_use_matmul")
+        overrides = self._table(fields.get("modules_quant_config"), "modules_quant_config")
+        self.overrides = [self._known(self._table(changes, pattern)) for pattern, changes in overrides.items()]
+        self.overridden_layers = Patterns(overrides, f"{source}: modules_quant_config")
+        types = self._table(fields.get("modules_dtype_dict"), "modules_dtype_dict")
+        self.types = [name.lower() for name in types]
+        self.typed_layers = Patterns(types.values(), f"{source}: modules_dtype_dict")
+        self.no_matmul = Patterns([fields.get("modules_to_not_use_matmul")], f"{source}: modules_to_not_use_matmul")
         self.convs = fields.get("quant_conv") is not False
         self.embeddings = bool(fields.get("quant_embedding"))
         self._type(self.base["weights_dtype"])
 
     def layer(self, key: str) -> LayerSettings:
-        values = self.base | next((changes for patterns, changes in self.overrides if key in patterns), {})
+        values = self.base | next((self.overrides[index] for index in self.overridden_layers.find(key)), {})
         scale_name, zero_name = values["scale_dtype"], values["zero_point_dtype"] or values["scale_dtype"]
         scale_type, zero_type, matmul_type = (
             None if name in (None, "none") else self._type(name)
@@ -172,13 +142,11 @@ class Settings:
             values["use_codebook_scale"],
             values["use_quantized_matmul"],
             values["use_quantized_matmul_conv"],
-            key in self.no_matmul,
+            bool(self.no_matmul.find(key)),
         )
 
     def _layer_type(self, key: str, kind: CodeType) -> CodeType:
-        for name, patterns in self.types:
-            if key not in patterns:
-                continue
+        for name in (self.types[index] for index in self.typed_layers.find(key)):
             minimum = _MINIMUM.fullmatch(name)
             if not minimum:
                 return self._type(name)

@@ -19,6 +19,7 @@ from typing import Any, BinaryIO
 import torch
 
 from ...errors import QuenchError
+from ...limits import check_depth
 
 MAX_JSON_BYTES = 100_000_000  # of a header or a config; the safetensors library has the same limit
 MAX_TENSORS = 1_000_000
@@ -98,6 +99,7 @@ def parse_object(text: str | bytes, what: object) -> dict[str, Any]:
 
     try:
         parsed = json.loads(text, object_pairs_hook=unique)
+        check_depth(parsed)
     except (ValueError, RecursionError) as error:
         raise QuenchError(f"{what} is not valid JSON: {error}. {AGAIN}") from None
     if not isinstance(parsed, dict):

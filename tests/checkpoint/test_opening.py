@@ -195,7 +195,7 @@ def test_an_index_must_agree_with_its_shards(folder):
         ({"use_hadamard": "false"}, "use_hadamard must be of type bool"),
         ({"modules_dtype_dict": []}, "cannot hold uint4 codes"),
         ({"modules_to_not_use_matmul": ["(*"]}, "unusable pattern"),
-        ({"modules_to_not_use_matmul": ["*a" * 9]}, "wildcards"),
+        ({"modules_to_not_use_matmul": ["*(a{99}){99}"]}, "counts are beyond the limit"),
         ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
         ({"sdnq_version": "new"}, "must look like"),
     ],

@@ -7,7 +7,7 @@ import torch
 
 from comfyui_quench.quant.checkpoint import open_checkpoint, sdnq_layer
 from comfyui_quench.quant.checkpoint.sdnq_codes import code_type
-from comfyui_quench.quant.checkpoint.sdnq_settings import Patterns
+from comfyui_quench.quant.checkpoint.sdnq_patterns import Patterns
 from support import error
 from support.checkpoints import check_case, edit_json, need_sdnq
 from support.sdnq_files import LAYERS, MATMUL, read_case, write_case
@@ -147,7 +147,7 @@ def test_patterns_match_as_in_sdnq(sdnq):
     patterns = [".proj_out", "proj_out", "attn.to_q", "blocks.1.*", "blocks.1*", "*.to_q.*", "*_2", "b.ocks*", keys[2]]
     for pattern in patterns:
         expected = [sdnq.utils.check_param_name_in(key, [pattern]) is not None for key in keys]
-        assert [key in Patterns([pattern], "") for key in keys] == expected, pattern
+        assert [bool(Patterns([pattern], "").find(key)) for key in keys] == expected, pattern
 
 
 @pytest.mark.parametrize("bits", range(1, 16))

@@ -14,6 +14,7 @@ import torch
 
 from ....errors import QuenchError
 from ....quant.checkpoint.tensorfile import dtype_name
+from .settings import check_settings
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
 
@@ -69,6 +70,8 @@ class Architecture:
         asked: str = "auto",
     ) -> Any:
         """The host's model, in the dtype that was asked for, or as its own loader chooses. Call it in a Rehearsal."""
+        check_settings(self.settings)
+        check_settings(self.sampling)
         config, device = self.cls(dict(self.settings)), management.get_torch_device()
         config.unet_config.update(self.settings)  # the class has put in the head counts of its published size
         config.sampling_settings.update(self.sampling)
@@ -88,6 +91,8 @@ class Architecture:
         if self.model_type not in (None, model.model_type.name):
             model.model_type = comfy.model_base.ModelType[self.model_type]
             model.model_sampling = comfy.model_base.model_sampling(config, model.model_type)
+        if not model.model_sampling.sigmas.isfinite().all():
+            raise ValueError(f"the sampling settings {config.sampling_settings} give noise levels that are not finite")
         return model
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,11 @@ def save_conditioning(positive: Any, negative: Any, prefix: str) -> Path:
     tensors: dict[str, torch.Tensor] = {}
     sides = {"positive": positive} | ({} if negative is None else {"negative": negative})
     record = {side: _encoded(value, side, tensors) for side, value in sides.items()}
+    if name := _not_finite(sides):
+        raise QuenchError(
+            f"{name} has NaN or infinite values, which would give a black image, so nothing was saved. Run the text "
+            "encoder in bfloat16 or float32, and check its LoRAs."
+        )
     metadata = {_KEY: json.dumps({"format_version": FORMAT_VERSION, **record})}
     shapes = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
     for path in output_names(prefix):
@@ -46,9 +52,9 @@ def load_conditioning(path: Path) -> tuple[Any, Any]:
             f"{path} has conditioning format {record.get('format_version')!r:.20}, and this Quench reads format "
             f"{FORMAT_VERSION}. Update Quench."
         )
-    positive = _side(record.get("positive"), stored, path)
+    positive = _side(record, "positive", stored, path)
     if "negative" in record:
-        return positive, _side(record["negative"], stored, path)
+        return positive, _side(record, "negative", stored, path)
     return positive, [[torch.zeros_like(text), _without_pooled(extras)] for text, extras in positive]
 
 
@@ -76,27 +82,41 @@ def _encoded(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
 
 
 def _decoded(value: Any, stored: dict[str, Stored]) -> Any:
+    """Uses up `stored`: each tensor is named once, so the result takes no more memory than the file."""
     if isinstance(value, list):
         return [_decoded(item, stored) for item in value]
     if not isinstance(value, dict):
         return value
     if "tensor" in value:
-        return stored[value["tensor"]].read()
+        return stored.pop(value["tensor"]).read()
     if "tuple" in value:
         return tuple(_decoded(item, stored) for item in value["tuple"])
     return {key: _decoded(item, stored) for key, item in value["dict"].items()}
 
 
-def _side(value: Any, stored: dict[str, Stored], path: Path) -> Any:
+def _side(record: dict[str, Any], side: str, stored: dict[str, Stored], path: Path) -> Any:
     try:
-        entries = _decoded(value, stored)
+        entries = _decoded(record[side], stored)
         sound = entries and all(isinstance(text, torch.Tensor) and isinstance(more, dict) for text, more in entries)
     except QuenchError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
+    except (KeyError, TypeError, ValueError, AttributeError):
         sound = False
     if not sound:
-        raise QuenchError(f"{path} is damaged: its header does not describe a conditioning. {_AGAIN}")
-    if not all(text.float().isfinite().all() for text, _ in entries):
-        raise QuenchError(f"{path} has NaN or infinite values, which would give a black image. {_AGAIN}")
+        raise QuenchError(
+            f"{path} is damaged: its header does not describe a conditioning that names each tensor once. {_AGAIN}"
+        )
+    if name := _not_finite(entries, side):
+        raise QuenchError(f"{path} has NaN or infinite values in {name}, which would give a black image. {_AGAIN}")
     return entries
+
+
+def _not_finite(value: Any, name: str = "") -> str | None:
+    """The name of the first such part. A mask that is added to attention has -inf where it hides a token."""
+    if isinstance(value, (dict, list, tuple)):
+        parts = value.items() if isinstance(value, dict) else (("", item) for item in value)
+        return next(filter(None, (_not_finite(item, f"{name}.{key}".strip(".")) for key, item in parts)), None)
+    if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
+        wide = value.float() if value.element_size() == 1 else value  # fp8 has no comparisons
+        return None if (wide.isfinite() | ("mask" in name and wide == -math.inf)).all() else name
+    return name if isinstance(value, float) and not math.isfinite(value) else None

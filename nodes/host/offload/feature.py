@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from torch import nn
 from ....compile.blocks import find_blocks
 from ....compile.swap import wrapped
 from ....errors import QuenchError
-from ....quant.options import whole_number
+from ....quant.options import gigabytes, whole_number
 from ..features import Call, Feature
 from ..fork import fork, seal
 from ..plan import set_feature
@@ -34,9 +33,7 @@ _MERGES = (
 
 def offload_model(source: Any, resident_blocks: int = 0, resident_gb: float = 0.0) -> Any:
     whole_number("resident_blocks", resident_blocks, 0, "0 or a number of blocks")
-    if not (isinstance(resident_gb, (int, float)) and 0 <= resident_gb < math.inf):
-        raise QuenchError(f"resident_gb: {resident_gb!r} is not allowed. Use 0 or a size in gigabytes.")
-    return offload_within(source, Limits(resident_blocks, resident_gb))
+    return offload_within(source, Limits(resident_blocks, gigabytes("resident_gb", resident_gb)))
 
 
 def offload_within(source: Any, limits: Limits) -> Any:
