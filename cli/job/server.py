@@ -98,7 +98,7 @@ class Server:
     def _json(self, data: bytes) -> Any:
         try:
             return json.loads(data)
-        except ValueError:
+        except (ValueError, RecursionError):
             raise QuenchError(f"{self.url} does not answer as ComfyUI does. Check the address in --server.") from None
 
     async def _open(self) -> aiohttp.ClientSession:
@@ -118,7 +118,7 @@ class Server:
         if response.status < 400:
             return data
         answer, message = {}, f"{self.url}{path} answers {response.status} {response.reason}."
-        with contextlib.suppress(ValueError, KeyError, TypeError):
+        with contextlib.suppress(ValueError, RecursionError, KeyError, TypeError):
             message, answer = json.loads(data)["error"]["message"], json.loads(data)
         raise Rejected(message, response.status, answer)
 
