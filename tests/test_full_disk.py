@@ -69,12 +69,12 @@ for room in (0, 8192):
     for write in (
         lambda: calibration.save(disk / "calibration.safetensors"),
         lambda: save_checkpoint(disk / "model.safetensors", layer.state_dict()),
-        lambda: Media(str(disk)).write("old.png", bytes(100_000)),
+        lambda: Media(str(disk), disk, None).write("job", ".png", bytes(100_000)),
     ):
-        with pytest.raises(QuenchError, match="No space left on device"):
+        with pytest.raises(QuenchError, match="the disk is full|No space left on device"):
             write()
     assert main(["convert", "{tmp_path}/float.safetensors", str(disk / "int8.safetensors")]) == 1
     assert files() == ["old.png"] and (disk / "old.png").read_text() == "mine", files()
 """
     said = run_on_small_disk(code, tmp_path / "disk").stderr
-    assert "No space left on device" in said and "Traceback" not in said
+    assert "the disk is full" in said and "Traceback" not in said

@@ -1,4 +1,4 @@
-"""Input beyond the limits of docs/limits.md is refused quickly and in little memory. Nodes: host/test_node_limits.py."""
+"""Input beyond the limits of docs/limits.md is refused quickly and in little memory."""
 
 import json
 import signal
@@ -21,7 +21,7 @@ from comfyui_quench.quant.options import QuantOptions
 from comfyui_quench.quant.selection import LayerInfo, select
 from support import ROOT
 from support.caps import capped
-from support.checkpoints import edit_json, join_file, split_file, write_sdnq
+from support.checkpoints import edit_json, split_file, write_sdnq
 from support.networks import Network
 
 
@@ -73,7 +73,7 @@ def test_an_sdnq_pattern_never_hangs(pattern, message, tmp_path):
 
 
 def test_thousands_of_patterns():
-    layers = {f"blocks.{n}.attention.{part}": LayerInfo((256, 256), "linear") for n in range(300) for part in "qkvo"}
+    layers = {f"blocks.{n}.attention.{part}": LayerInfo("linear", (256, 256)) for n in range(300) for part in "qkvo"}
     patterns = [*(f"*.other{n}.*" for n in range(3000)), "blocks.7"]
     with capped(seconds=5):
         selection = select(layers, QuantOptions.parse(skip=patterns))
