@@ -4,25 +4,75 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental.sym_node import DynamicInt
 
-from .. import families
+from .flatten import fields_of, from_fields
 
-Dims = Mapping[str, tuple[int, ...]]  # for each argument, the dimensions that vary
+Leaf = Callable[[str, Any], Any]  # is told the name of the argument that holds the value
 
-
-def varying_dims(block: nn.Module) -> Dims | None:
-    """None for a block class that is not in the table."""
-    return families.BLOCK_ARGUMENTS.get(f"{type(block).__module__}.{type(block).__qualname__}")
+_LARGEST_COUNT = 1 << 31
+_kinds: dict[type, bool] = {}
 
 
-def by_name(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """For a class in the table, none of which takes *args."""
-    return dict(zip(_positions(type(block).forward), args, strict=False)) | kwargs
+def takes_tokens(block: nn.Module) -> bool:
+    """Whether it is one of the host's transformer blocks. Other programs' may keep state in their arguments."""
+    if (kind := type(block)) not in _kinds:
+        convolves = any(isinstance(module, (nn.Conv2d, nn.Conv3d)) for module in block.modules())
+        _kinds[kind] = kind.__module__.startswith("comfy.") and not convolves
+    return _kinds[kind]
+
+
+def by_name(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Unless its forward takes *args."""
+    names = _positions(type(block).forward)
+    return (args, kwargs) if len(args) > len(names) else ((), dict(zip(names, args, strict=False)) | kwargs)
+
+
+def mapped(leaf: Leaf, args: Any, kwargs: dict[str, Any], lists: bool = True) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Through tuples and records. A block may write into a dict, so those stay as they are, and `lists` may too."""
+
+    def through(name: str, value: Any) -> Any:
+        if type(value) is tuple or (lists and type(value) is list):
+            return type(value)([through(name, item) for item in value])
+        if (changed := leaf(name, value)) is not value or (fields := fields_of(value)) is None:
+            return changed
+        return from_fields(type(value), {key: through(name, item) for key, item in fields.items()})
+
+    return through("", args), {name: through(name, value) for name, value in kwargs.items()}
+
+
+def varying_dims(name: str, tensor: torch.Tensor) -> tuple[int, ...]:
+    """All that may count samples or tokens. One that is a width after all meets a weight, which fixes it."""
+    if tensor.ndim > 3 and tensor.shape[-2:] == (2, 2):  # a rotation for each pair of channels
+        return tuple(range(tensor.ndim - 3))
+    ends_in_width = tensor.ndim < 4 and tensor.is_floating_point() and "mask" not in name
+    return tuple(range(tensor.ndim - ends_in_width))
+
+
+def is_count(value: Any) -> bool:
+    """As with sizes, 0 and 1 are constants."""
+    return type(value) is int and 1 < value < _LARGEST_COUNT
+
+
+def varying(name: str, value: Any) -> Any:
+    """A count or a tensor, marked as what will change. A tensor also gets the one memory layout."""
+    if is_count(value):
+        return DynamicInt(value)
+    if type(value) is not torch.Tensor or value.requires_grad:
+        return value
+    if any(step == 0 and size > 1 for step, size in zip(value.stride(), value.shape, strict=True)):
+        value = as_argument(value)  # written out, a broadcast mask could fill the card
+    else:
+        if value.storage_offset() or not value.is_contiguous():
+            value = value.clone(memory_format=torch.contiguous_format)
+        value = as_argument(value.view(-1).view(value.shape))  # until now, a dimension of size 1 had any stride
+    torch._dynamo.maybe_mark_dynamic(value, list(varying_dims(name, value)))
+    return value
 
 
 def as_argument(tensor: torch.Tensor) -> torch.Tensor:
@@ -42,21 +92,6 @@ def as_argument(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, offset, tensor.shape, tensor.stride())
 
 
-def varying(value: Any, dims: tuple[int, ...]) -> Any:
-    """Tensors in one memory layout, with `dims` marked as sizes that will change."""
-    if isinstance(value, (tuple, list)):
-        return type(value)(varying(item, dims) for item in value)
-    if hasattr(value, "__dataclass_fields__"):
-        return type(value)(**{name: varying(getattr(value, name), dims) for name in value.__dataclass_fields__})
-    if type(value) is not torch.Tensor or value.requires_grad:
-        return value
-    if value.storage_offset() or not value.is_contiguous():
-        value = value.clone(memory_format=torch.contiguous_format)
-    value = as_argument(value.view(-1).view(value.shape))  # the stride of a dimension of size 1 is arbitrary until now
-    torch._dynamo.maybe_mark_dynamic(value, [dim for dim in dims if dim < value.ndim])
-    return value
-
-
 @functools.cache
 def signature(forward: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(forward)
@@ -64,4 +99,5 @@ def signature(forward: Callable[..., Any]) -> inspect.Signature:
 
 @functools.cache
 def _positions(forward: Callable[..., Any]) -> list[str]:
-    return list(signature(forward).parameters)[1:]
+    parameters = list(signature(forward).parameters.values())[1:]
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]

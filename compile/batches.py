@@ -5,36 +5,81 @@ torch compiles a size of one as a constant, so no graph serves a batch of one an
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 
-from .arguments import Dims
-from .flatten import Unsupported, flatten, unflatten
+from .flatten import Shape, Unsupported, flatten, unflatten
 
 # On a GPU, smaller samples leave the card idle between launches: there a batch is worth a graph of its own.
 _FILLS_A_GPU = 1 << 22  # tokens times width
+_SAME = 4e-3  # a relative error of about one rounding in bfloat16
+
+Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
-def samples_of(arguments: dict[str, Any], dims: Dims) -> list[dict[str, Any]] | None:
-    """The arguments for each sample of a known, unpatched block. None if the batch should run whole."""
-    lead = arguments.get(next(iter(dims)))
-    if not isinstance(lead, torch.Tensor) or len(lead) < 2:
-        return None
-    if lead.device.type != "cpu" and lead[0].numel() < _FILLS_A_GPU:
-        return None
-    count, tensors = len(lead), []  # type: ignore[var-annotated]
-    try:
-        shape = flatten(arguments, tensors)
-    except Unsupported:  # a patch, which may look across the batch
-        return None
-    if any(tensor.ndim < 2 or len(tensor) not in (1, count) for tensor in tensors):
-        return None
-    return [unflatten(shape, (t if len(t) == 1 else t[at : at + 1] for t in tensors)) for at in range(count)]
+class Batch(NamedTuple):
+    shape: Shape
+    tensors: list[torch.Tensor]
+    repeats: tuple[int, ...]  # how often each tensor holds the batch: 0 if all samples share it
+    size: int
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], stacked: tuple[str, ...]) -> Batch | None:
+        """None if the call should run whole. Its first tensor is taken to have the batch."""
+        lead = next(iter(args or kwargs.values()), None)
+        lead = lead[0] if type(lead) is tuple and lead else lead
+        if not isinstance(lead, torch.Tensor) or lead.ndim < 3 or len(lead) < 2:
+            return None
+        if lead.device.type != "cpu" and lead[0].numel() < _FILLS_A_GPU:
+            return None
+        count, tensors = len(lead), []  # type: ignore[var-annotated]
+        try:
+            shape = flatten({"args": args} | kwargs, tensors)
+        except Unsupported:  # a patch, which may look across the batch
+            return None
+        twice = [id(kwargs.get(name)) for name in stacked]
+        repeats = []
+        for tensor in tensors:
+            rows = len(tensor) if tensor.ndim > 1 else 0
+            if rows == count or (rows == 2 * count and id(tensor) in twice):
+                repeats.append(rows // count)
+            elif rows == 1 or (tensor.ndim == 2 and rows == lead.shape[1]):  # the second has a row for each token
+                repeats.append(0)
+            else:
+                return None
+        return cls(shape, tensors, tuple(repeats), count)
+
+    @property
+    def form(self) -> Hashable:
+        return self.repeats, tuple(tensor.ndim for tensor in self.tensors)
+
+    def in_turns(self, run: Run) -> Any:
+        results: list[list[torch.Tensor]] = [[] for _ in range(self.size)]
+        for at, tensors in enumerate(results):
+            own = [t[at :: self.size] if n else t for t, n in zip(self.tensors, self.repeats, strict=True)]
+            shape = flatten(self._call(run, own), tensors)
+        return unflatten(shape, map(torch.cat, zip(*results, strict=True)))
+
+    def comes_apart(self, run: Run) -> bool:
+        """Whether the samples in turn give what the whole batch gives. It runs on copies, as blocks write into them."""
+        whole: list[torch.Tensor] = []
+        turns: list[torch.Tensor] = []
+        try:
+            shape = flatten(self._call(run, [tensor.clone() for tensor in self.tensors]), whole)
+            copy = self._replace(tensors=[tensor.clone() for tensor in self.tensors])
+            return shape == flatten(copy.in_turns(run), turns) and all(map(_same, whole, turns))
+        except (Unsupported, RuntimeError, ValueError, IndexError, AssertionError):  # an argument was cut wrongly
+            return False
+
+    def _call(self, run: Run, tensors: list[torch.Tensor]) -> Any:
+        kwargs = unflatten(self.shape, iter(tensors))
+        return run(kwargs.pop("args"), kwargs)
 
 
-def run_each(run: Callable[[dict[str, Any]], Any], samples: list[dict[str, Any]]) -> Any:
-    results: list[list[torch.Tensor]] = [[] for _ in samples]
-    shapes = [flatten(run(sample), tensors) for sample, tensors in zip(samples, results, strict=True)]
-    return unflatten(shapes[0], map(torch.cat, zip(*results, strict=True)))
+def _same(whole: torch.Tensor, turns: torch.Tensor) -> bool:
+    if whole.shape != turns.shape or not whole.is_floating_point():
+        return torch.equal(whole, turns)
+    error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (whole - turns, whole))
+    return bool(error <= _SAME * size)

@@ -14,6 +14,7 @@ from ..quant.patterns import matching
 from .options import CompileOptions
 
 _LISTS = (nn.ModuleList, nn.Sequential)
+_SMALLEST_SHARE = 0.1
 
 
 def find_blocks(root: nn.Module) -> dict[str, nn.Module]:
@@ -23,15 +24,36 @@ def find_blocks(root: nn.Module) -> dict[str, nn.Module]:
         for path, parent in root.named_modules()
         if isinstance(parent, _LISTS) and path.rpartition(".")[2] not in families.TRUNKS
         for index, member in parent.named_children()
-        if member._modules and not isinstance(member, nn.ModuleList)
+        if member._modules and not isinstance(member, nn.ModuleList) and next(member.parameters(), None) is not None
     }
-    embedders = {entry for entries in families.SENSITIVE.values() for entry in entries}
-    known = [n for n in members if n.split(".")[-2:][0] in families.BLOCK_LISTS and not holder_of(n, embedders)]
+    known = [
+        n for n in members if n.split(".")[-2:][0] in families.BLOCK_LISTS and not holder_of(n, families.SENSITIVE)
+    ]
     if not known:
         shapes = {name: (type(m), tuple(child for child, _ in m.named_modules())) for name, m in members.items()}
         counts = collections.Counter(shapes.values())
         known = [name for name in members if counts[shapes[name]] > 1]
     return {name: members[name] for name in _outermost(known)}
+
+
+def denoiser_lists(network: nn.Module) -> dict[str, dict[str, nn.Module]]:
+    """The lists of blocks that see the latent. Encoders, refiners and other small lists may see only the prompt."""
+    lists: dict[str, dict[str, nn.Module]] = collections.defaultdict(dict)
+    for name, block in find_blocks(network).items():
+        lists[name.rpartition(".")[0]][name] = block
+    sizes = {path: sum(p.numel() for b in blocks.values() for p in b.parameters()) for path, blocks in lists.items()}
+    sizes = {path: size for path, size in sizes.items() if not _prepares_conditioning(path)} or sizes
+    largest = max(sizes, key=sizes.__getitem__, default="")
+    return {
+        path: lists[path]
+        for path, size in sizes.items()
+        if path.partition(".")[0] in families.TRUNKS
+        or (path.rpartition(".")[0] == largest.rpartition(".")[0] and size >= _SMALLEST_SHARE * sizes[largest])
+    }
+
+
+def _prepares_conditioning(path: str) -> bool:
+    return "refiner" in path or any(word in path.rpartition(".")[0] for word in families.ENCODERS)
 
 
 def _traceable(blocks: dict[str, nn.Module]) -> dict[str, nn.Module]:

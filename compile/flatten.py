@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -32,8 +33,8 @@ def flatten(value: Any, tensors: list[torch.Tensor], path: str = "") -> Shape:
         items: Any = enumerate(value)
     elif type(value) is dict:
         items = value.items()
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    elif (fields := fields_of(value)) is not None:
+        items = fields.items()
     else:
         raise Unsupported(
             f"{path.lstrip('.') or 'its result'} is a {type(value).__name__}, which a fixed graph cannot honour"
@@ -48,7 +49,29 @@ def unflatten(shape: Shape, tensors: Iterator[torch.Tensor]) -> Any:
     if kind is None:
         return items[1].value
     values = {key: unflatten(item, tensors) for key, item in items}
-    return kind(values.values()) if kind in (tuple, list) else values if kind is dict else kind(**values)
+    return kind(values.values()) if kind in (tuple, list) else values if kind is dict else from_fields(kind, values)
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """Of a record: a dataclass, or an object of the host's that has nothing but slots."""
+    names = _field_names(type(value))  # type: ignore[arg-type]
+    return None if names is None else {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def from_fields(kind: type, fields: dict[str, Any]) -> Any:
+    if dataclasses.is_dataclass(kind):
+        return kind(**fields)
+    record: Any = object.__new__(kind)
+    for name, value in fields.items():
+        setattr(record, name, value)
+    return record
+
+
+@functools.cache
+def _field_names(kind: type) -> Sequence[str] | None:
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return vars(kind).get("__slots__") if kind.__module__.startswith("comfy.") and kind.__base__ is object else None
 
 
 @dataclasses.dataclass(frozen=True)

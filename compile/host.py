@@ -30,6 +30,7 @@ class Host:
     """This one serves plain modules."""
 
     version = "none"
+    batch = 0  # of the model's call, if it is known
 
     def holding(self, name: str, block: nn.Module) -> AbstractContextManager[Memo | None]:
         """Keep all of the block's weights on its device. Yields a memo if they may stay there for later calls."""
@@ -43,10 +44,10 @@ class Host:
         return arguments
 
     def can_cut(self, arguments: dict[str, Any]) -> bool:
-        """Whether the only foreign code in a known block is of a kind that `cutting` keeps out of its graphs."""
+        """Whether the only foreign code in a block is of a kind that `cutting` keeps out of its graphs."""
         return False
 
-    def cutting(self, arguments: dict[str, Any]) -> AbstractContextManager[dict[str, Any]]:
+    def cutting(self, arguments: dict[str, Any], reads: frozenset[str]) -> AbstractContextManager[dict[str, Any]]:
         """Yields the arguments with which that code runs uncompiled, between two graphs."""
         return contextlib.nullcontext(arguments)
 

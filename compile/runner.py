@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +15,15 @@ from torch.utils._pytree import tree_map_only
 
 from .. import families
 from ..errors import QuenchError
+from ..families.record import Block
 from ..kernels.gpu.tuning import capturing
 from ..kernels.trace import marking
 from ..quant.sharing import fusing
 from ..quant.tree import is_own_method
 from ..writing import no_room
-from .arguments import Dims, by_name, signature, varying, varying_dims
-from .batches import run_each, samples_of
+from .arguments import by_name, mapped, signature, takes_tokens, varying
+from .batches import Batch
+from .closures import has_closure, outside_graphs
 from .flatten import Unsupported
 from .history import History, Process
 from .host import Host, Memo, recall
@@ -48,6 +50,7 @@ class Compiler:
         self.optional = optional
         self.untraceable: dict[type, str] = {}  # for this sampling run, as a patch may be the cause
         self.unbuildable: dict[type, str] = {}
+        self.apart: dict[tuple[type, Hashable], bool] = {}  # whether a kind of call may run one sample at a time
         self.history = History(graphs_asked_for=settings.cuda_graphs)
         self.library, self.replayer = Library(settings, self.history), Replayer(self.history, not settings.cuda_graphs)
         self._functions: dict[tuple[Callable[..., Any], bool], Callable[..., Any]] = {}
@@ -72,14 +75,18 @@ class _Held(NamedTuple):
     """A block whose weights are on its device."""
 
     block: nn.Module
-    dims: Dims | None
+    varies: bool  # whether its sizes are left open from the first graph on
+    record: Block | None
     unpatched: bool
     memo: Memo | None
 
     @property
     def is_known(self) -> bool:
         """Whether it is one of the host's blocks that have no side effects, with no hook or patch of forward."""
-        return self.unpatched and self.dims is not None
+        return self.unpatched and self.record is not None
+
+    def regular(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return self.record.regular(kwargs) if self.record and self.unpatched else kwargs
 
 
 def is_runner(forward: Any) -> bool:
@@ -121,28 +128,49 @@ class Runner:
     def _held(self, block: nn.Module, args: Any, kwargs: Any, memo: Memo | None) -> Any:
         settings = self.compiler.settings
         unpatched = INNER not in vars(block) and recall(memo, "unpatched", lambda: _unpatched(block))
-        dims = None if INNER in vars(block) else varying_dims(block)
-        if dims is not None:
-            args, kwargs = (), by_name(block, args, kwargs)
-        held = _Held(block, dims, unpatched, memo)
+        varies = INNER not in vars(block) and takes_tokens(block)
+        if varies:
+            args, kwargs = by_name(block, args, kwargs)
+        held = _Held(block, varies, families.block_record(block) if varies else None, unpatched, memo)
         reads: frozenset[str] | None = None
         if held.is_known:
             reads = frozenset()
-        elif unpatched and (settings.save_packages or settings.cuda_graphs):
+        elif unpatched and (varies or settings.save_packages or settings.cuda_graphs):
             reads = self._code(held).names
         kwargs = self.host.simplify(kwargs, reads)
         with (
             marking(self.name) if settings.nvtx else contextlib.nullcontext(),
             fusing(block) if settings.fuse_qkv and unpatched else contextlib.nullcontext(),
         ):
-            if self.compiler.optional and held.is_known and self.host.can_cut(kwargs):
-                self.compiler.history.graphs[self.name] = "another node's attention runs inside it"
-                with self.host.cutting(kwargs) as simpler, tolerating_errors():
-                    return self._launch(held, args, simpler, whole=False)
-            splits = unpatched and settings.dynamic == "auto" and settings.backend != "none"
-            if dims is not None and splits and (samples := samples_of(kwargs, dims)):
-                return run_each(lambda sample: self._run(held, (), sample), samples)
+            if self.compiler.optional and varies and reads is not None and self.host.can_cut(kwargs):
+                with self.host.cutting(kwargs, reads) as simpler:
+                    return self._in_pieces(held, args, simpler, "another node's attention runs inside it")
+            if (self.compiler.optional or not settings.fullgraph) and has_closure(args, kwargs):
+                return self._in_pieces(held, args, kwargs, "it is given a function to call")
+            if batch := self._batch(held, args, kwargs):
+                return batch.in_turns(functools.partial(self._run, held))
             return self._run(held, args, kwargs)
+
+    def _in_pieces(self, held: _Held, args: Any, kwargs: Any, why: str) -> Any:
+        self.compiler.history.graphs[self.name] = why
+        tolerance = tolerating_errors() if self.compiler.optional else contextlib.nullcontext()
+        with outside_graphs(args, kwargs) as (args, kwargs), tolerance:
+            return self._launch(held, args, kwargs, whole=False)
+
+    def _batch(self, held: _Held, args: Any, kwargs: Any) -> Batch | None:
+        """If the samples should take turns. For a block without a record, its first batch shows whether they can."""
+        settings, apart = self.compiler.settings, self.compiler.apart
+        if not (held.varies and held.unpatched) or settings.dynamic != "auto" or settings.backend == "none":
+            return None
+        batch = Batch.of(args, kwargs, held.record.stacked if held.record else ())
+        if batch is None or held.record:
+            return batch
+        others = (value for name, value in kwargs.items() if name != "transformer_options")
+        if batch.size != self.host.batch or any(isinstance(value, (dict, list)) for value in (*args, *others)):
+            return None  # its rows are no samples, or it may keep state there
+        if (key := (type(held.block), batch.form)) not in apart:
+            apart[key] = batch.comes_apart(lambda args, kwargs: type(held.block).forward(held.block, *args, **kwargs))
+        return batch if apart[key] else None
 
     def _run(self, held: _Held, args: Any, kwargs: Any) -> Any:
         compiler, history = self.compiler, self.compiler.history
@@ -190,7 +218,7 @@ class Runner:
             try:
                 if not held.unpatched:
                     raise Unsupported(_PATCHED)
-                out = compiler.library.run(block, args, kwargs, held.dims, self.host, held.memo)
+                out = compiler.library.run(block, args, held.regular(kwargs), held.varies, self.host, held.memo)
                 compiler.history.ran(self.name, "package")
                 return out
             except Unsupported as why:
@@ -234,8 +262,9 @@ class Runner:
 
     def _compiled(self, held: _Held, args: Any, kwargs: Any, whole: bool) -> Any:
         settings, block = self.compiler.settings, held.block
-        if settings.dynamic != "false" and (dims := held.dims) is not None:
-            kwargs = {name: varying(value, dims[name]) if name in dims else value for name, value in kwargs.items()}
+        kwargs = held.regular(kwargs)
+        if settings.dynamic != "false" and held.varies:
+            args, kwargs = mapped(varying, args, kwargs, lists=held.record is not None)
         with self._watching(block), tracing_rules():
             out = self.compiler.compiled(_function_of(block), whole)(block, *args, **kwargs)
         self.compiler.history.ran(self.name, "torch.compile")

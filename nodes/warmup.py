@@ -40,6 +40,11 @@ class QuenchWarmup(io.ComfyNode):
                     tooltip="A real prompt. Without it a blank one is made, which does for plain text-to-image or "
                     "text-to-video.",
                 ),
+                io.Latent.Input(
+                    "latent",
+                    optional=True,
+                    tooltip="The sampler's own latent, with its audio and its mask. It replaces sizes and frames.",
+                ),
             ],
             is_output_node=True,
         )

@@ -16,13 +16,15 @@ from .tokens import Tokens, tokens_of
 # Takes q, k and v as [batch, heads, tokens, width], a mask of four dimensions, and whether precision is required.
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool], Tensor]
 
+JOINED, WHOLE = -1, -2  # keys that are all streams in turn, and keys that every rank has whole
+
 
 class Context:
     """Of the block in progress. A worker runs one at a time."""
 
     mesh: DeviceMesh
     attend: Attend
-    runs: tuple[int, ...]
+    runs: tuple[tuple[int, ...], ...]  # of each stream
     own_mask: bool
     sent = 0  # bytes
 
@@ -73,19 +75,20 @@ def tp_gather(x: torch.Tensor, size: int) -> torch.Tensor:
 
 @torch.library.custom_op("quench::shared_attention", mutates_args=())
 def shared_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, split: bool, precise: bool
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, keys: int, precise: bool
 ) -> torch.Tensor:
-    """Gives [batch, tokens, heads, width]. If the keys are `split` like the queries, those of all ranks are seen."""
+    """Gives [batch, tokens, heads, width]. `keys` is the index of their stream, JOINED or WHOLE."""
     ring, ulysses, tp = (_Axis(Context.mesh, name) for name in ("ring", "ulysses", "tp"))
     if mask is not None and mask.shape[1] > 1:
         mask = mask.chunk(tp.size, 1)[tp.rank]
-    if not split or ring.size * ulysses.size == 1:
+    if keys == WHOLE or ring.size * ulysses.size == 1:
         return Context.attend(q, k, v, mask, precise).transpose(1, 2).contiguous()
-    tokens = tokens_of(Context.runs, ring.size * ulysses.size)
+    tokens = tokens_of(sum(Context.runs, ()) if keys == JOINED else Context.runs[keys], ring.size * ulysses.size)
     if mask is not None:
         mask = _own_rows(mask, tokens, ring, ulysses)
     if ulysses.size > 1:
-        q, k, v = _by_heads(q, k, v, ulysses)
+        together = q.shape == k.shape
+        q, k, v = _by_heads(ulysses, q, k, v) if together else _by_heads(ulysses, q) + _by_heads(ulysses, k, v)
     if ring.size > 1:
         out = _round_the_ring(q, k, v, mask, tokens, ring)
     else:
@@ -101,9 +104,9 @@ tp_gather.register_fake(lambda x, size: x.new_empty((*x.shape[:-1], x.shape[-1] 
 shared_attention.register_fake(lambda q, k, v, *_: q.new_empty((q.shape[0], q.shape[2], q.shape[1], v.shape[3])))
 
 
-def _by_heads(q: Tensor, k: Tensor, v: Tensor, ulysses: _Axis) -> tuple[Tensor, ...]:
+def _by_heads(ulysses: _Axis, *tensors: Tensor) -> tuple[Tensor, ...]:
     """From all heads of some tokens to some heads of all the group's tokens, in one exchange."""
-    joined = torch.stack([x.unflatten(1, (ulysses.size, -1)).permute(1, 3, 0, 2, 4) for x in (q, k, v)], 3)
+    joined = torch.stack([x.unflatten(1, (ulysses.size, -1)).permute(1, 3, 0, 2, 4) for x in tensors], 3)
     return ulysses.swap(joined).flatten(0, 1).permute(2, 1, 3, 0, 4).unbind()
 
 

@@ -27,17 +27,25 @@ class Pending(torch.Tensor):
     runs: tuple[int, ...]
     value: torch.Tensor | None = None
     window: tuple[Pending, range] | None = None  # if it is a view of another's tokens
+    batched: Pending | None = None  # if it is another's only sample
 
     @staticmethod
-    def __new__(cls: Any, like: torch.Tensor, length: int) -> Pending:
+    def __new__(cls: Any, like: torch.Tensor, length: int, batch: bool = True) -> Pending:
         with torch._C.DisableTorchFunctionSubclass():
-            shape = (like.shape[0], length, like.shape[2])
+            shape = (like.shape[0], length, like.shape[2])[not batch :]
             return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
     def __init__(self, *args: Any) -> None:
         pass
 
+    def only_sample(self) -> Pending:
+        sample = Pending(self, self.shape[1], False)
+        sample.batched = self
+        return sample
+
     def resolved(self) -> torch.Tensor:
+        if self.batched is not None:
+            return self.batched.resolved()[0]
         if self.window is not None:
             whole, tokens = self.window
             return whole.resolved()[:, tokens.start : tokens.stop]
@@ -69,7 +77,11 @@ def real(values: Any) -> Any:
 
 def waits(value: Any) -> bool:
     """Whether this is a whole result that is still on the workers."""
-    return isinstance(value, Pending) and value.value is None and value.window is None
+    return isinstance(value, Pending) and value.value is None and value.window is None and value.batched is None
+
+
+def with_batch(sample: torch.Tensor) -> torch.Tensor:
+    return sample.batched if isinstance(sample, Pending) and sample.batched is not None else sample[None]
 
 
 def _tokens(whole: Any, index: Any) -> range | None:

@@ -38,7 +38,7 @@ class RunBlock(NamedTuple):
     reads: tuple[int, ...]
     name: str
     arguments: Shape  # its tensors are those that it `reads`
-    runs: tuple[int, ...]  # of the tokens that attention sees
+    runs: tuple[tuple[int, ...], ...]  # of each stream's tokens
 
 
 class AddTo(NamedTuple):

@@ -13,8 +13,8 @@ import torch
 
 from ..compile.flatten import Shape, Unsupported, flatten
 from ..errors import QuenchError
-from .anatomy import Anatomy
-from .pending import Pending, real, waits
+from ..families.record import Anatomy
+from .pending import Pending, real, waits, with_batch
 from .program import AddTo, Answer, Join, Parcel, Pointwise, Program, RunBlock, Spread
 from .tokens import Tokens, tokens_of
 
@@ -51,6 +51,9 @@ class Recorder:
         self._results: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
 
     def block(self, name: str, anatomy: Anatomy, arguments: dict[str, Any]) -> Any:
+        arguments = anatomy.opened(arguments, self._parts > 1)
+        if anatomy.unbatched:
+            arguments |= {key: with_batch(arguments[key]) for key in anatomy.streams}
         streams = self._streams(anatomy, arguments)
         runs = {key: x.runs if waits(x) else (x.shape[1],) for key, x in streams.items()}
         joint = tokens_of(sum(runs.values(), ()), self._parts)
@@ -83,7 +86,9 @@ class Recorder:
             }
             shape = (dict, *((key, spans.get(key, each)) for key, each in shapes))
             shape = self._shapes.setdefault(shape, shape)  # so that a program's pickle has it once
-            share.program.steps.append(RunBlock(numbers, tuple(reads), name, shape, joint.runs))
+            share.program.steps.append(RunBlock(numbers, tuple(reads), name, shape, tuple(runs.values())))
+        if anatomy.unbatched:
+            results = [result.only_sample() for result in results]
         return results[0] if len(results) == 1 else tuple(results)
 
     def add(self, whole: Pending, span: range, addend: torch.Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import itertools
 import math
 import operator
@@ -12,11 +13,11 @@ import torch
 from torch import nn
 
 from ..errors import QuenchError
+from ..families.record import Anatomy
 from ..kernels.branch import Factors, pack_branch
 from ..kernels.spec import Spec, load_specs
 from ..quant.layers import Kernel
 from ..quant.packed import PackedWeight
-from .anatomy import Anatomy, among, sections
 from .layers import Part, Place, WideNorm
 from .program import Parcel
 
@@ -41,11 +42,15 @@ class Weights(NamedTuple):
     places: dict[str, list[Place]]  # by layer
 
 
+def among(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def slice_of(block: nn.Module, anatomy: Anatomy, name: str, shape: Sequence[int], rank: int, size: int) -> Slice:
     if size == 1:
         return Slice(0, [range(shape[0])], None)
     dim = int(among(name, anatomy.closes))
-    widths = sections(block, name, shape[dim])
+    widths = anatomy.sections(block, name, shape[dim])
     if any(width % size for width in widths):
         raise QuenchError(f"tp_size {size} does not divide the {shape[dim]} channels of {name}. Choose one that does.")
     starts = itertools.accumulate(widths, initial=0)

@@ -23,8 +23,9 @@ from ..compile.history import History, Process
 from ..compile.host import Host
 from ..compile.options import CompileOptions
 from ..compile.runner import Compiler, Runner
+from ..families import anatomy_of
+from ..families.record import Anatomy
 from ..kernels.trace import Trace, recording
-from .anatomy import anatomy_of
 from .cluster import is_loopback
 from .collectives import Attend, Context
 from .layers import Part, Place
@@ -40,8 +41,8 @@ _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_
 class Guest(Protocol):
     """What a worker needs of the program whose blocks it runs."""
 
-    def adopt(self, block: nn.Module, crosses: tuple[str, ...]) -> None:
-        """Make the modules named in `crosses` call `shared_attention` without `split`."""
+    def adopt(self, block: nn.Module, anatomy: Anatomy) -> None:
+        """Make each module in the anatomy's `keys` tell `shared_attention` where they come from."""
 
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         """A block's arguments, with which its attention goes to `shared_attention`."""
@@ -136,7 +137,7 @@ class Worker:
         model, block = self._models[key], pickle.loads(pickled).to(self._device)
         anatomy = anatomy_of(block)
         assert anatomy is not None
-        self._guest.adopt(block, anatomy.crosses)
+        self._guest.adopt(block, anatomy)
         if compiling is not None:
             model.compiler = next(
                 (each for each in self._compilers if (each.settings, each.optional) == compiling), None
@@ -200,9 +201,12 @@ class Worker:
                 if isinstance(part, Part):
                     part.bind(buffer, model.places[step.name][name])
             model.bound.add(step.name)
-        out = block(**self._guest.arguments(arguments))
+        if anatomy.unbatched:
+            arguments |= {name: arguments[name][0] for name in anatomy.streams}
+        out = block(**self._guest.arguments(anatomy.closed(arguments)))
         store.release()
-        return out if isinstance(out, tuple) else (out,)
+        results = out if isinstance(out, tuple) else (out,)
+        return tuple(result[None] for result in results) if anatomy.unbatched else results
 
     def _mesh(self, **sizes: int) -> DeviceMesh:
         """Without the axes of one rank: each group has threads that poll, whether it is used or not."""

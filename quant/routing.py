@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..families import projections
 from .layers import Kernel, Storage
 from .selection import activations_for
-from .sharing import SharedInput, can_share, projections
+from .sharing import SharedInput, can_share
 
 
 class Route(NamedTuple):

@@ -122,7 +122,7 @@ def _left_by_default(name: str, spec: Spec, inside: set[str], options: QuantOpti
         return "quant_conv is off"
     if inside and name not in inside:
         return "embedders and output layers stay in float by default"
-    if inside and any(matches(f".{entry}", name) for entries in families.SENSITIVE.values() for entry in entries):
+    if inside and any(matches(f".{entry}", name) for entry in families.SENSITIVE):
         return "a sensitive layer that stays in float by default"
     count = math.prod(spec.shape)
     if count < TINY or dataclasses.replace(spec, rank=0).nbytes >= 2 * count:

@@ -18,12 +18,6 @@ from ..kernels.joined import Group, Member
 from ..kernels.spec import Spec, dump_specs
 
 
-def projections(parent: nn.Module) -> tuple[tuple[str, ...], ...]:
-    """The groups among a module's children. A class of the same name from elsewhere may call them in another order."""
-    known = type(parent).__module__.startswith(families.PROJECTION_PACKAGES)
-    return families.PROJECTIONS.get(type(parent).__name__, ()) if known else ()
-
-
 def can_share(specs: Sequence[Spec]) -> bool:
     """Whether layers with these first segments, and the same `activations`, round an input alike."""
     forms = {(spec.dtype, spec.hadamard, spec.algorithm) for spec in specs}
@@ -86,7 +80,7 @@ def fusing(block: nn.Module) -> Iterator[None]:
     undo = []
     try:
         for name, parent in block.named_modules():
-            for group in projections(parent):
+            for group in families.projections(parent):
                 crossed = name.rpartition(".")[2] in families.CROSS_ATTENTION and len(group) == 3
                 layers = [getattr(parent, child, None) for child in group[crossed:]]
                 if _can_join(layers):

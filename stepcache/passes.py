@@ -18,7 +18,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from ..compile.arguments import by_name
 from ..compile.swap import wrapped
+from ..families import block_record
 from .memory import Memory, Place
 from .stages import Inputs, Outline, tensors_in
 
@@ -32,6 +34,7 @@ class Diverged(Exception):
 @dataclass
 class Stack:
     stages: dict[str, dict[str, nn.Module]]
+    streams: int = 1  # of the latent, such as video and audio
     outlines: dict[Hashable, Outline | None] = field(default_factory=dict)  # by block and way of calling it
 
 
@@ -41,7 +44,7 @@ class Pass:
     memories: Sequence[Memory]  # one for each equal part of the batch
     sigma: float
     indicator: Indicator | None  # None for the first block's residual
-    decide: Callable[[Callable[[], torch.Tensor]], list[bool]]  # which parts are skipped
+    decide: Callable[[Callable[[], list[torch.Tensor]]], list[bool]]  # from each stream, which parts are skipped
 
     def __post_init__(self) -> None:
         self.skips: list[bool] = []
@@ -89,31 +92,32 @@ class Pass:
         self.ends[stage] = name
         self._calls[name] += 1
         if not self.skips and self.indicator is None:
-            result = self._probe(stage, name, inputs, run)
+            result = self._probe(stage, name, inputs, run, _packed(self.stack.stages[stage][name], args, kwargs))
         else:
             if not self.skips and (indicator := self.indicator) is not None:
-                self.skips = self.decide(lambda: indicator(self.stack.stages[stage][name], args, kwargs))
+                self.skips = self.decide(lambda: [indicator(self.stack.stages[stage][name], args, kwargs)])
             if self._starts.setdefault(stage, name) == name:
                 result = self._open(stage, name, inputs, run)
             else:
                 result = self._inner(name, inputs, run)
         return self._close(stage, name, result) if name == self._end_of(stage) else result
 
-    def _probe(self, stage: str, name: str, inputs: Inputs, run: Callable[[], Any]) -> Any:
+    def _probe(self, stage: str, name: str, inputs: Inputs, run: Callable[[], Any], packed: list[slice]) -> Any:
         self._starts[stage] = name
         result, carried = self._run_first(name, inputs, run)
         outputs = self._anchors[stage] = _copy(tree_flatten(result)[0])
 
-        def residual() -> torch.Tensor:
-            """Of the picture, which blocks take first."""
+        def residuals() -> list[torch.Tensor]:
+            """Of the latent's streams, which blocks take before the text."""
             outline, order = self.stack.outlines.get((name, *inputs)), list(inputs)
-            if outline is None:
-                return next(output for output in outputs if _is_float(output))
             floats = [index for index, output in enumerate(outputs) if _is_float(output)]
-            first = min(floats, key=lambda index: order.index(outline.slots[index] or ()))
-            return _residual(outputs[first], carried[first])
+            if outline is None:
+                return [outputs[index] for index in floats[: self.stack.streams]]
+            floats.sort(key=lambda index: order.index(outline.slots[index] or ()))
+            found = [_residual(outputs[index], carried[index]) for index in floats[: self.stack.streams]]
+            return [found[0][tokens] for tokens in packed] or found
 
-        self.skips = self.decide(residual)
+        self.skips = self.decide(residuals)
         return result
 
     def _open(self, stage: str, name: str, inputs: Inputs, run: Callable[[], Any]) -> Any:
@@ -172,6 +176,11 @@ class Pass:
                 parts[index] = _output(residual, base)
         self.served.add(place)
         return parts[0] if count == 1 else torch.cat(parts)
+
+
+def _packed(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[slice]:
+    record = block_record(block)
+    return record.packed(by_name(block, args, kwargs)[1]) if record and record.packed else []
 
 
 def _residual(output: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:

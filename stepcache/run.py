@@ -96,9 +96,9 @@ class Run:
             value = read_with_checks(change, list(self._memories.values()))
             return value if usable(memories[0]) else math.inf
 
-        def decide(measure: Callable[[], torch.Tensor]) -> list[bool]:
+        def decide(measure: Callable[[], list[torch.Tensor]]) -> list[bool]:
             if schedule.verdict is None:
-                schedule.decide(keys[0], measure().tensor_split(len(keys))[0], read)
+                schedule.decide(keys[0], [stream.tensor_split(len(keys))[0] for stream in measure()], read)
             skips = [bool(schedule.verdict) and usable(memory) for memory in memories]
             for memory, skip in zip(memories, skips, strict=True):
                 if not skip:  # now, so that the room is free while the blocks run

@@ -7,7 +7,7 @@ result, which would multiply the estimate's error.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
@@ -29,7 +29,7 @@ class Schedule:
         self.verdict: bool | None = None  # whether this step is skipped
         self._falling = False
         self._leader: Hashable = None
-        self._reference: torch.Tensor | None = None
+        self._references: list[torch.Tensor] = []
         self._total, self._streak = 0.0, 0
 
     def advance(self, sigma: float) -> None:
@@ -37,12 +37,14 @@ class Schedule:
         self.sigma, self.verdict = sigma, None
         self.steps += 1
 
-    def decide(self, leader: Hashable, indicator: torch.Tensor, read: Callable[[torch.Tensor], float]) -> None:
-        """`read` brings the change to the CPU. It is not called on a step that must run anyway."""
-        indicator, reference = _thinned(indicator), self._reference
+    def decide(self, leader: Hashable, streams: Sequence[torch.Tensor], read: Callable[[torch.Tensor], float]) -> None:
+        """The stream that changed most decides. `read` brings that to the CPU, unless the step must run anyway."""
+        indicators, references = [_thinned(stream) for stream in streams if stream.numel()], self._references
+        alike = [each.shape for each in indicators] == [each.shape for each in references]
         total = math.inf
-        if reference is not None and leader == self._leader and reference.shape == indicator.shape and self._free():
-            change = read((indicator - reference).abs().mean() / reference.abs().mean())
+        if references and leader == self._leader and alike and self._free():
+            pairs = zip(indicators, references, strict=True)
+            change = read(torch.stack([(new - old).abs().mean() / old.abs().mean() for new, old in pairs]).max())
             if self.polynomial is not None:
                 total = self._total + rescaled(self.polynomial, change)
             elif change > 0:  # a block that never changes does not see the step
@@ -52,7 +54,7 @@ class Schedule:
             self.skipped.append(self.steps - 1)
         self._total, self._streak = (total, self._streak + 1) if self.verdict else (0.0, 0)
         if self.polynomial is not None or not self.verdict:
-            self._leader, self._reference = leader, indicator
+            self._leader, self._references = leader, indicators
 
     def revoke(self) -> None:
         """The rest of this step runs after all."""

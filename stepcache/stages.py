@@ -1,36 +1,16 @@
-"""The block lists worth skipping, and what stands in for a block that is not called."""
+"""What stands in for a block that is not called."""
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils._pytree import TreeSpec, tree_flatten
-
-from ..compile.blocks import find_blocks
-from ..families import TRUNKS
 
 Slot = tuple[Any, ...]  # an argument's position or name, then indices into it
 Inputs = dict[Slot, torch.Tensor]
-_SMALLEST_SHARE = 0.1
-
-
-def find_stages(network: nn.Module) -> dict[str, dict[str, nn.Module]]:
-    """Lists of blocks. Refiners and other small lists always run: many see only the prompt, and so no change."""
-    lists: dict[str, dict[str, nn.Module]] = collections.defaultdict(dict)
-    for name, block in find_blocks(network).items():
-        lists[name.rpartition(".")[0]][name] = block
-    sizes = {path: sum(p.numel() for b in blocks.values() for p in b.parameters()) for path, blocks in lists.items()}
-    smallest = _SMALLEST_SHARE * max(sizes.values(), default=0)
-    return {
-        path: blocks
-        for path, blocks in lists.items()
-        if path.partition(".")[0] in TRUNKS or (sizes[path] >= smallest and "refiner" not in path)
-    }
 
 
 def tensors_in(args: Iterable[Any], kwargs: dict[str, Any]) -> Inputs:

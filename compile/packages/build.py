@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from ..arguments import mapped
 from ..flatten import Shape, Unsupported, flatten, unflatten, with_weights
 from ..options import CompileOptions
 from ..rules import tracing_rules
@@ -23,6 +25,21 @@ class Call(NamedTuple):
     varying: list[tuple[int, ...]]  # for each input, the dimensions whose size is left open
 
 
+@dataclass(frozen=True)
+class Count:
+    """A number as the length of an empty tensor. A package leaves sizes open, but takes a number as a constant."""
+
+    holder: torch.Tensor
+
+    @classmethod
+    def of(cls, number: int, device: torch.device) -> Count:
+        return cls(torch.empty(number, 0, dtype=torch.float32, device=device))
+
+
+def _number(_: str, value: Any) -> Any:
+    return value.holder.shape[0] if isinstance(value, Count) else value
+
+
 class _Stateless(nn.Module):
     def __init__(self, block: nn.Module, call: Call, outputs: list[Shape]) -> None:
         """The form of the block's result is appended to `outputs`."""
@@ -30,7 +47,7 @@ class _Stateless(nn.Module):
 
         def run(inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
             copies = [tensor.clone() for tensor in inputs[: call.first_weight]]  # a block may write into its arguments
-            args, kwargs = unflatten(call.arguments, iter(copies))
+            args, kwargs = mapped(_number, *unflatten(call.arguments, iter(copies)))
             results: list[torch.Tensor] = []
             with with_weights(block, inputs[call.first_weight :]):
                 outputs.append(flatten(type(block).forward(block, *args, **kwargs), results))

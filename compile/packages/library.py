@@ -11,13 +11,13 @@ from torch import nn
 
 from ...errors import QuenchError
 from ...writing import no_room
-from ..arguments import Dims
+from ..arguments import is_count, mapped, varying_dims
 from ..flatten import Unsupported, flatten, modes, weights_of
 from ..history import History, Process
 from ..host import Host, Memo, recall
 from ..options import CompileOptions
 from ..toolchain import missing_toolchain
-from .build import Call, build
+from .build import Call, Count, build
 from .delegate import Delegate
 from .identity import Code, digest, environment, read_code, structure
 from .store import Refused, Store, prefix
@@ -32,26 +32,27 @@ class Library:
         self._loaded: dict[tuple[Any, ...], list[Delegate]] = {}
         self._failed: dict[tuple[Any, ...], str] = {}
 
-    def run(self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None, host: Host, memo: Memo | None) -> Any:
+    def run(self, block: nn.Module, args: Any, kwargs: Any, varies: bool, host: Host, memo: Memo | None) -> Any:
         """Raises Unsupported, before anything has run, if no package can serve this call."""
+        if varies and self.settings.dynamic != "false":
+            device = host.device_of(block)
+            args, kwargs = mapped(lambda _, value: Count.of(value, device) if is_count(value) else value, args, kwargs)
         if memo is None or torch.is_grad_enabled():
-            delegate, inputs = self.find(block, args, kwargs, dims, host)
+            delegate, inputs = self.find(block, args, kwargs, host)
             return _from_json(delegate.outputs, iter(delegate(*inputs)))
         tensors: list[torch.Tensor] = []
         arguments = flatten(args, tensors, "argument"), flatten(kwargs, tensors)
 
         def prepare() -> tuple[Delegate, list[torch.Tensor]]:
-            delegate, inputs = self.find(block, args, kwargs, dims, host)
+            delegate, inputs = self.find(block, args, kwargs, host)
             return delegate, inputs[len(tensors) :]
 
         forms = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors])
         delegate, weights = recall(memo, (arguments, forms, modes(host.device_of(block))), prepare)
         return _from_json(delegate.outputs, iter(delegate.run_accepted([*map(_dense, tensors), *weights])))
 
-    def find(
-        self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None, host: Host
-    ) -> tuple[Delegate, list[torch.Tensor]]:
-        call = self._call(block, args, kwargs, dims)
+    def find(self, block: nn.Module, args: Any, kwargs: Any, host: Host) -> tuple[Delegate, list[torch.Tensor]]:
+        call = self._call(block, args, kwargs)
         code, device = self.code_of(block, host), call.inputs[0].device
         sizes = tuple(
             (tensor.dtype, *(None if dim in varying else size for dim, size in enumerate(tensor.shape)))
@@ -82,19 +83,18 @@ class Library:
         """Read it again at the next call: another pack may have replaced a function since."""
         self._code.clear()
 
-    def _call(self, block: nn.Module, args: Any, kwargs: Any, dims: Dims | None) -> Call:
+    def _call(self, block: nn.Module, args: Any, kwargs: Any) -> Call:
         tensors: list[torch.Tensor] = []
-        varying: list[tuple[int, ...]] = []
         positional, named = flatten(args, tensors, "argument"), []
+        names = [""] * len(tensors)
         for name, value in kwargs.items():
             named.append((name, flatten(value, tensors, name)))
-            varying += [(dims or {}).get(name, ())] * (len(tensors) - len(varying))
+            names += [name] * (len(tensors) - len(names))
         if not tensors:
             raise Unsupported("none of its arguments is a tensor")
-        if dims is None:  # in an unknown block, any size but the width may vary
-            varying = [tuple(range(tensor.ndim - (tensor.ndim < 4))) for tensor in tensors]
         varying = [
-            tuple(d for d in open if d < t.ndim and t.shape[d] > 1) for t, open in zip(tensors, varying, strict=True)
+            tuple(dim for dim in varying_dims(name, tensor) if tensor.shape[dim] > 1)
+            for name, tensor in zip(names, tensors, strict=True)
         ]
         if self.settings.dynamic == "false":
             varying = [()] * len(tensors)

@@ -24,6 +24,7 @@ _MEMORY_MANAGEMENT = (
     *("comfy.model_management", "comfy.memory_management", "comfy.pinned_memory", "comfy.float", "comfy.utils"),
     *("comfy_aimdo", "comfy_kitchen", "comfyui_quench.nodes"),
 )
+_PATCHES = ("patches", "patches_replace")
 
 # Where a block is and which step this is. Only patches read these, and each would tie a graph to one block or step.
 BOOKKEEPING = frozenset(
@@ -32,7 +33,7 @@ BOOKKEEPING = frozenset(
         *("activations_shape", "grid_sizes", "img_slice", "original_shape", "reference_image_num_tokens"),
         *("cond_or_uncond", "sample_sigmas", "sigmas", "uuids"),
         *("callbacks", "wrappers", "multigpu_thread_device", "prefetch_dynamic_vbars", "rope_options", "easycache"),
-        *("patches", "patches_replace"),
+        *_PATCHES,
     }
 )
 
@@ -59,8 +60,8 @@ class ComfyHost(Host):
         self._options: dict[str, Any] = {}
         self._keeps_casts = False
 
-    def begin_call(self, model: Any, device: torch.device, options: dict[str, Any]) -> None:
-        self.device, self.dtype = device, model.get_dtype_inference()
+    def begin_call(self, model: Any, x: torch.Tensor, options: dict[str, Any]) -> None:
+        self.device, self.dtype, self.batch = x.device, model.get_dtype_inference(), len(x)
         self._options = {key: options[key] for key in ("multigpu_thread_device", "sample_sigmas") if key in options}
         patcher = model.current_patcher
         self._keeps_casts = patcher is not None and not patcher.hook_patches  # hooks overwrite weights in place
@@ -98,7 +99,7 @@ class ComfyHost(Host):
         if not isinstance(options, dict):
             return arguments
         if reads is not None and not _has_foreign_attention(options) and _patches_stay_outside(options):
-            options = {key: value for key, value in options.items() if key not in BOOKKEEPING or key in reads}
+            options = _without_bookkeeping(options, reads)
         if OVERRIDE not in options and (override := default_override(self.device)):
             options = options | {OVERRIDE: override}
         return arguments | {"transformer_options": options}
@@ -108,11 +109,10 @@ class ComfyHost(Host):
         return isinstance(options, dict) and _has_foreign_attention(options) and _patches_stay_outside(options)
 
     @contextlib.contextmanager
-    def cutting(self, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def cutting(self, arguments: dict[str, Any], reads: frozenset[str]) -> Iterator[dict[str, Any]]:
         options = arguments["transformer_options"]
         with outside_the_graph(options) as override:
-            kept = {key: value for key, value in options.items() if key not in BOOKKEEPING}
-            yield arguments | {"transformer_options": kept | {OVERRIDE: override}}
+            yield arguments | {"transformer_options": _without_bookkeeping(options, reads) | {OVERRIDE: override}}
 
     def graph_refusal(self, arguments: dict[str, Any], optional: bool) -> str | None:
         options = arguments.get("transformer_options")
@@ -123,6 +123,12 @@ class ComfyHost(Host):
             return "several GPUs sample at once"
         steps = len(self._options.get("sample_sigmas", ())) - 1
         return "the run has too few steps to gain" if optional and steps < _STEPS_FOR_GRAPHS else None
+
+
+def _without_bookkeeping(options: dict[str, Any], reads: frozenset[str]) -> dict[str, Any]:
+    """But for what the block's code names. It asks for patches by their kind."""
+    kept = {key: value for key, value in options.items() if key not in BOOKKEEPING or key in reads}
+    return {key: value for key, value in kept.items() if key not in _PATCHES or not reads.isdisjoint(value)}
 
 
 def _has_foreign_attention(options: dict[str, Any]) -> bool:

@@ -19,6 +19,7 @@ from ...quant.checkpoint.atomic import AlreadyExists
 from ...quant.options import whole_number
 from .features import Call, Feature
 from .files.paths import output_names
+from .latents import starting_point
 from .observe import observable
 from .plan import set_feature
 
@@ -59,8 +60,7 @@ def calibrate(
         negative = _encode(clip, "")
     watched = _watched(model, collector)
     latent = latent or {"samples": torch.zeros(1, 4, 128, 128), "downscale_ratio_spacial": 8}
-    ratios = latent.get("downscale_ratio_spacial"), latent.get("downscale_ratio_temporal")
-    start = comfy.sample.fix_empty_latent_channels(model, latent["samples"], *ratios)
+    start = starting_point(model, latent)
     progress = comfy.utils.ProgressBar(steps * len(positives))
 
     def stepped(*_: Any) -> None:

@@ -49,7 +49,7 @@ class Plan:
         model = executor.class_obj
         layout = self._layout(model)
         given = dict(zip(_ARGUMENTS[1:], args, strict=False)) | kwargs
-        layout.host.begin_call(model, x.device, given.get("transformer_options") or {})
+        layout.host.begin_call(model, x, given.get("transformer_options") or {})
         if self.compiler is not None and layout.eager:
             for name in layout.units:
                 self.compiler.history.ran(name, "eager", layout.eager)

@@ -12,8 +12,10 @@ import comfy.utils
 import torch
 
 from ...errors import QuenchError
+from ...families import AUDIO
 from ...quant.options import whole_number
 from ...quant.patterns import split_patterns
+from .latents import joined, noise_for, starting_point
 
 MAX_STEPS = 10_000  # the stock sampler's. The host does not check a number that comes through a link
 MAX_SHAPES = 1024
@@ -23,38 +25,52 @@ MAX_PIXELS = 8192**2  # of a frame
 _LARGEST = 16384  # of the host's own size and length inputs
 _TOKENS = 77
 _WIDTH_SETTINGS = ("context_dim", "context_in_dim", "joint_attention_dim", "cap_feat_dim", "text_dim")
-_TEXT_LAYERS = ("txt_in", "text_embedding.0", "context_embedder", "cap_embedder.1")
+_TEXT_LAYERS = ("txt_in", "text_embedding.0", "context_embedder", "cap_embedder.1", "condition_proj")
 
 
 def warm_up(
-    model: Any, steps: int = 1, sizes: str = "1024x1024", frames: str = "1", cfg: float = 1.0, conditioning: Any = None
+    model: Any,
+    steps: int = 1,
+    sizes: str = "1024x1024",
+    frames: str = "1",
+    cfg: float = 1.0,
+    conditioning: Any = None,
+    latent: dict[str, Any] | None = None,
 ) -> None:
     whole_number("steps", steps, 0, f"0 (none) or a number of steps up to {MAX_STEPS:,}", MAX_STEPS)
     if not math.isfinite(cfg):
         raise QuenchError(f"cfg: {cfg} is not allowed. Use that of your sampler, such as 1 or 5.")
-    shapes = _latent_shapes(model, sizes, frames)
+    shapes = [] if latent else _latent_shapes(model, sizes, frames)
     if not steps:
         return
     if conditioning is None:
         conditioning = [
             [torch.zeros(1, _TOKENS, _text_width(model)), {"pooled_output": torch.zeros(1, _pooled_width(model))}]
         ]
-    progress = comfy.utils.ProgressBar(steps * len(shapes))
-    for shape in shapes:
-        latent = torch.zeros(shape)
-        noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    progress = comfy.utils.ProgressBar(steps * (len(shapes) or 1))
+    for each in [latent] if latent else (_empty_latent(model, shape) for shape in shapes):
+        start = starting_point(model, each)
         comfy.sample.sample(
-            *(model, noise, steps, cfg, "euler", "simple", conditioning, conditioning, latent),
+            *(model, noise_for(start, 0), steps, cfg, "euler", "simple", conditioning, conditioning, start),
+            noise_mask=each.get("noise_mask"),
             callback=lambda *_: progress.update(1),
             disable_pbar=not comfy.utils.PROGRESS_BAR_ENABLED,
             seed=0,
         )
 
 
+def _empty_latent(model: Any, shape: tuple[int, ...]) -> dict[str, Any]:
+    network, video = model.get_model_object("diffusion_model"), torch.zeros(shape)
+    if (audio := AUDIO.get(type(network).__name__)) is None:
+        return {"samples": video}
+    frames = (shape[2] - 1) * model.get_model_object("latent_format").temporal_downscale_ratio + 1
+    return {"samples": joined([video, torch.zeros(1, *audio(network, frames))])}
+
+
 def _latent_shapes(model: Any, sizes: str, frames: str) -> list[tuple[int, ...]]:
     form = model.get_model_object("latent_format")
     if form.latent_dimensions not in (2, 3):
-        raise QuenchError("Quench Warmup takes image and video models. Warm this one up with a sampler of one step.")
+        raise QuenchError("latent: sizes and frames describe only images and videos. Connect the latent to sample.")
     areas = _numbers("sizes", sizes, r"(\d+)\s*[x\u00d7*]\s*(\d+)", form.spacial_downscale_ratio, "1024x1024, 832x480")
     counts = _numbers("frames", str(frames).strip() or "1", r"(\d+)", 1, "1, 81")
     if form.latent_dimensions == 2 and counts != [(1,)]:

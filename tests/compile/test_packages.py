@@ -81,7 +81,7 @@ assert error(compile_blocks(eager, save_packages=True, strict_packages=True)(x),
 def test_the_delegate_on_real_fake_and_traced_calls(store):
     model, compiler = packaged(network())
     block, x = model.stages[0], torch.randn(2, 9, 64)
-    delegate, inputs = compiler.library.find(block, (x,), {"gain": 0.5}, None, Host())
+    delegate, inputs = compiler.library.find(block, (x,), {"gain": 0.5}, Host())
     expected = type(block).forward(block, x, gain=0.5)
     assert not delegate.state_dict()
     with FakeTensorMode() as mode:

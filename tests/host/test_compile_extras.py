@@ -152,8 +152,8 @@ def test_warmup_names_bad_input(options, message):
 
 
 @pytest.mark.slow
-def test_a_block_class_that_is_not_in_the_table_gets_one_package(monkeypatch):
-    monkeypatch.delitem(families.BLOCK_ARGUMENTS, "comfy.ldm.wan.model.WanAttentionBlock")
+def test_a_block_class_that_has_no_record_gets_one_package(monkeypatch):
+    monkeypatch.delitem(families.BLOCKS, "comfy.ldm.wan.model.WanAttentionBlock")
     eager = quantize(build("wan"), matmul="off")
     model = compiled(eager, save_packages=True, strict_packages=True)
     for change in ({}, {"tokens": 9, "size": 24}):

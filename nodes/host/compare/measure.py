@@ -14,6 +14,7 @@ import torch
 
 from ....errors import QuenchError
 from ....quant.options import whole_number
+from ..latents import joined, noise_for, starting_point, streams_of
 from .layers import layer_errors
 
 
@@ -29,7 +30,8 @@ class Run(NamedTuple):
 class Comparison(NamedTuple):
     a: Run
     b: Run
-    psnr: float
+    psnr: float  # of the first stream
+    other_streams: dict[str, float]  # by name, the PSNR of their latents
     decoded: bool  # whether the pictures and the PSNR are of pixels, or of latents
     timed_first_step: bool
     errors: dict[str, float]
@@ -50,14 +52,14 @@ def compare(
 ) -> Comparison:
     whole_number("steps", steps, 1, "a number of steps")
     form, other = (model.get_model_object("latent_format") for model in (model_a, model_b))
-    if type(form) is not type(other) or form.latent_dimensions < 2 or latent_image["samples"].is_nested:
+    if type(form) is not type(other):
         raise QuenchError(
-            f"Quench Compare takes two image or video MODELs of one family, but got {type(form).__name__} and "
+            f"Quench Compare takes two MODELs of one family, but got {type(form).__name__} and "
             f"{type(other).__name__} latents. Connect a MODEL and a changed copy of it."
         )
-    ratios = (latent_image.get(f"downscale_ratio_{axis}") for axis in ("spacial", "temporal"))
-    start = comfy.sample.fix_empty_latent_channels(model_a, latent_image["samples"], *ratios)
-    noise = comfy.sample.prepare_noise(start, seed, latent_image.get("batch_index"))
+    vae = vae if form.latent_dimensions > 1 else None  # sound has no picture
+    start = starting_point(model_a, latent_image)
+    noise = noise_for(start, seed, latent_image.get("batch_index"))
     progress = comfy.utils.ProgressBar(2 * steps + 2)
 
     def sample(model: Any, latent: torch.Tensor, on_step: Callable[[], None] = lambda: None, **options: Any) -> Any:
@@ -77,17 +79,27 @@ def compare(
     latents, runs, values = [], [], []
     for model in (model_a, model_b):
         clock = _Clock(model.load_device)
-        latents.append(latent := sample(model, start, clock.step))
+        latents.append(streams := streams_of(sample(model, start, clock.step)))
         figures = clock.seconds_per_step(), model.model_size(), model.loaded_size(), clock.working_bytes()
-        values.append(latent.float() if vae is None else vae.decode(latent).float())
-        image = _preview(form, latent) if vae is None else _middle(values[-1])
-        runs.append(Run(image.cpu(), bool(latent.isfinite().all() and values[-1].isfinite().all()), *figures))
+        values.append(streams[0].float() if vae is None else vae.decode(streams[0]).float())
+        image = _preview(form, streams[0]) if vae is None else _middle(values[-1])
+        runs.append(Run(image.cpu(), all(bool(each.isfinite().all()) for each in (*streams, values[-1])), *figures))
     halfway: dict[str, Any] = {"start_step": steps // 2, "last_step": steps // 2 + 1}
-    errors = layer_errors(model_a, model_b, lambda model: sample(model, latents[0].nan_to_num(0, 0, 0), **halfway))
-    peak = float(values[0].max() - values[0].min()) if vae is None else 1.0
-    squared = float((values[0] - values[1]).square().mean())
-    psnr = math.inf if squared == 0 else float(10 * torch.tensor(peak**2 / squared).log10())
-    return Comparison(runs[0], runs[1], psnr, vae is not None, steps == 1, errors)
+    result = joined([stream.nan_to_num(0, 0, 0) for stream in latents[0]])
+    errors = layer_errors(model_a, model_b, lambda model: sample(model, result, **halfway))
+    has_sound = form.latent_dimensions == 3 and len(latents[0]) == 2
+    others = {
+        "Audio" if has_sound else f"Stream {number}": _psnr(a.float(), b.float())
+        for number, (a, b) in enumerate(zip(*latents, strict=True), 1)
+        if number > 1 and a.numel()
+    }
+    psnr = _psnr(values[0], values[1], None if vae is None else 1.0)
+    return Comparison(runs[0], runs[1], psnr, others, vae is not None, steps == 1, errors)
+
+
+def _psnr(a: torch.Tensor, b: torch.Tensor, peak: float | None = None) -> float:
+    peak, squared = peak or float(a.max() - a.min()), float((a - b).square().mean())
+    return math.inf if squared == 0 else float(10 * torch.tensor(peak**2 / squared).log10())
 
 
 class _Clock:
@@ -119,6 +131,8 @@ def _middle(images: torch.Tensor) -> torch.Tensor:
 def _preview(form: Any, latent: torch.Tensor) -> torch.Tensor:
     """The family's linear guess at the colours, as in the sampler's own preview."""
     latent = form.process_in(latent[:1].float().cpu())
+    if latent.ndim < 4:  # sound: channels over time
+        return (latent[0, ..., None] + 1) / 2
     if form.latent_rgb_factors_reshape is not None:
         latent = form.latent_rgb_factors_reshape(latent)
     channels = _middle(latent.movedim(1, -1)) if form.latent_rgb_factors is None else None

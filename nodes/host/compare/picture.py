@@ -19,13 +19,15 @@ _NAMED = 5  # of the worst layers
 def headline(found: Comparison) -> str:
     if broken := [name for name, run in (("A", found.a), ("B", found.b)) if not run.finite]:
         return f"{' and '.join(broken)} gave NaN or infinite values"
-    if found.psnr == math.inf:
+    if all(psnr == math.inf for psnr in (found.psnr, *found.other_streams.values())):
         return "Identical results"
+    if found.psnr == math.inf:
+        return "Identical pictures"
     return f"PSNR {found.psnr:.1f} dB" + ("" if found.decoded else " (of latents)")
 
 
 def as_text(found: Comparison) -> str:
-    lines = [headline(found)]
+    lines = [headline(found), *_other_streams(found)]
     lines += [f"{name}: {'; '.join(_figures(run, found))}" for name, run in (("A", found.a), ("B", found.b))]
     worst = [f"  {_percent(error)}  {name}" for name, error in _worst(found.errors)]
     return "\n".join(lines + (["Largest errors by layer:", *worst] if worst else []))
@@ -45,7 +47,7 @@ def as_picture(found: Comparison) -> torch.Tensor:
     panels = (
         ("A", a, _figures(found.a, found)),
         ("B", b, _figures(found.b, found)),
-        (headline(found), difference * gain, [f"Difference, amplified {gain}x", *_preview_note(found)]),
+        (headline(found), difference * gain, [f"Difference, amplified {gain}x", *_notes(found)]),
     )
     for index, (title, image, lines) in enumerate(panels):
         left = _GAP + index * (_PANEL + _GAP)
@@ -104,8 +106,15 @@ def _figures(run: Run, found: Comparison) -> list[str]:
     return [speed, size, f"Loaded {_size(run.resident_bytes)}{working}"]
 
 
-def _preview_note(found: Comparison) -> list[str]:
-    return [] if found.decoded else ["Rough colours: connect a VAE"]
+def _notes(found: Comparison) -> list[str]:
+    return [*_other_streams(found)[:1], *([] if found.decoded else ["Rough colours: connect a VAE"])]
+
+
+def _other_streams(found: Comparison) -> list[str]:
+    return [
+        f"{name}: identical" if psnr == math.inf else f"{name}: PSNR {psnr:.1f} dB (of latents)"
+        for name, psnr in found.other_streams.items()
+    ]
 
 
 def _worst(errors: dict[str, float]) -> list[tuple[str, float]]:

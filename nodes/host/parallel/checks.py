@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 import comfy.model_management
 from torch import nn
 
-from ....compile.blocks import find_blocks, holder_of
+from ....compile.blocks import denoiser_lists, find_blocks, holder_of
 from ....compile.swap import wrapped
 from ....errors import QuenchError
-from ....parallel.anatomy import anatomy_of
+from ....families import anatomy_of
 from ....parallel.shards import check_groups, slice_of
 from ....parallel.sizes import Grid, Sizes
 from ..attention import OVERRIDE, Override
@@ -30,20 +30,23 @@ _NODES = {"offload": "Quench Offload", "calibration": "Quench Calibrate"}
 
 
 def blocks_of(patcher: Any) -> dict[str, nn.Module]:
+    """Those that go to the workers. A refiner of the text stays in the server."""
     network = patcher.get_model_object("diffusion_model")
-    blocks = find_blocks(getattr(network, "_orig_mod", network))
-    unknown = sorted({type(block).__name__ for block in blocks.values() if anatomy_of(block) is None})
-    if unknown or not blocks:
+    network = getattr(network, "_orig_mod", network)
+    main = [block for blocks in denoiser_lists(network).values() for block in blocks.values()]
+    unknown = sorted({type(block).__name__ for block in main if anatomy_of(block) is None})
+    if unknown or not main:
         raise QuenchError(
-            "Quench Parallel can divide the blocks of Flux, Wan and Qwen-Image, but this model has "
+            "Quench Parallel can divide the blocks of MiniMax H3, LTX-2, Flux, Wan and Qwen-Image, but this model has "
             f"{', '.join(unknown) or 'no repeated blocks'}. Remove the node."
         )
-    return blocks
+    return {name: block for name, block in find_blocks(network).items() if anatomy_of(block)}
 
 
 def grid_for(blocks: Mapping[str, nn.Module], sizes: Sizes) -> Grid:
     anatomies: dict[str, Any] = {name: anatomy_of(block) for name, block in blocks.items()}
-    grid = sizes.grid(math.gcd(*(operator.attrgetter(anatomies[name].heads)(blocks[name]) for name in blocks)))
+    heads = (operator.attrgetter(path)(block) for name, block in blocks.items() for path in anatomies[name].heads)
+    grid = sizes.grid(math.gcd(*heads))
     for name, block in blocks.items():
         for path, layer in linears(block).items():
             if not is_readable(layer._parameters.get("weight")) or getattr(layer, "scale_weight", None) is not None:
@@ -70,7 +73,7 @@ def check_company(patcher: Any, plan: Plan, layout: Layout, blocks: Mapping[str,
         )
     if comfy.model_management.in_training:
         raise QuenchError("Quench Parallel cannot train. Remove it from this MODEL.")
-    _check_compiling(plan, layout, blocks)
+    _check_compiling(plan, layout)
     backend = getattr(plan.features.get("attention"), "backend", "auto")
     if grid.ring > 1 and backend not in ("auto", "sdpa"):
         raise QuenchError(
@@ -114,12 +117,12 @@ class Guard:
         raise _stays(f"Code that calls the layers of {self.name} in the place of its forward")
 
 
-def _check_compiling(plan: Plan, layout: Layout, blocks: Mapping[str, nn.Module]) -> None:
+def _check_compiling(plan: Plan, layout: Layout) -> None:
     if layout.eager == STOCK_COMPILES:
         raise _stays("TorchCompileModel's graph", "Use Quench Compile in its place")
     if plan.compiler is None or layout.eager:
         return
-    if not layout.units.keys() <= blocks.keys():
+    if not layout.units.keys() <= find_blocks(layout.network).keys():
         raise QuenchError(
             "With Quench Parallel, only whole blocks can be compiled. In Quench Compile, set scope to blocks and name "
             "only blocks in keys."

@@ -17,8 +17,8 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from ....compile.arguments import by_name
 from ....compile.swap import wrapped
 from ....errors import QuenchError
+from ....families import anatomy_of
 from ....kernels.attention import ops as attention
-from ....parallel.anatomy import anatomy_of
 from ....parallel.cluster import given_address, require_ray
 from ....parallel.pool import POOL, check_devices
 from ....parallel.program import Answer
@@ -184,7 +184,7 @@ class Parallel(Feature):
 
 
 def _record(recorder: Recorder, guard: Guard, _: Any, /, *args: Any, **kwargs: Any) -> Any:
-    arguments, anatomy = by_name(guard.block, args, kwargs), anatomy_of(guard.block)
+    arguments, anatomy = by_name(guard.block, args, kwargs)[1], anatomy_of(guard.block)
     assert anatomy is not None
     options = arguments.get("transformer_options") or {}
     check_options(options)  # a patch around the block, or a wrapper inside the call, may have added one

@@ -11,8 +11,9 @@ import comfy.ldm.modules.attention as host
 import torch
 from torch import Tensor, nn
 
+from ....families.record import Anatomy
 from ....kernels.attention.ops import Watch, watching
-from ....parallel.collectives import Attend, shared_attention
+from ....parallel.collectives import JOINED, WHOLE, Attend, shared_attention
 from ..attention import OVERRIDE, Override, host_stock
 
 
@@ -21,8 +22,8 @@ class _Shared:
 
     quench_stateless = True
 
-    def __init__(self, split: bool) -> None:
-        self.split, self.__qualname__ = split, f"quench_shared_attention_{split}"
+    def __init__(self, keys: int) -> None:
+        self.keys, self.__qualname__ = keys, f"quench_shared_attention_{keys}"
 
     def __call__(
         self,
@@ -34,6 +35,7 @@ class _Shared:
         heads: int,
         mask: Tensor | None = None,
         *,
+        attn_precision: torch.dtype | None = None,
         skip_reshape: bool = False,
         low_precision_attention: bool = True,
         transformer_options: Any = None,
@@ -43,31 +45,34 @@ class _Shared:
             q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
         if mask is not None and mask.ndim < 4:
             mask = mask[:, None] if mask.ndim == 3 else mask.reshape(1, 1, -1, mask.shape[-1])
-        return shared_attention(q, k, v, mask, self.split, not low_precision_attention).flatten(2)
+        precise = attn_precision == torch.float32 or not low_precision_attention
+        return shared_attention(q, k, v, mask, self.keys, precise).flatten(2)
 
 
-_SPLIT, _WHOLE = _Shared(True), _Shared(False)
+_shared = functools.cache(_Shared)
 
 
-class _Crossing:
+class _Keyed:
+    quench_override: _Shared
+
     def forward(self, *args: Any, transformer_options: dict[str, Any], **kwargs: Any) -> Any:
-        options = transformer_options | {OVERRIDE: _WHOLE}
+        options = transformer_options | {OVERRIDE: self.quench_override}
         return super().forward(*args, transformer_options=options, **kwargs)  # type: ignore[misc]
 
 
 @functools.cache
-def _crossing(cls: type) -> type:
-    return type(cls.__name__, (_Crossing, cls), {"__module__": cls.__module__})
+def _keyed(cls: type, keys: int) -> type:
+    return type(cls.__name__, (_Keyed, cls), {"__module__": cls.__module__, "quench_override": _shared(keys)})
 
 
 class ComfyGuest:
-    def adopt(self, block: nn.Module, crosses: tuple[str, ...]) -> None:
-        for name in crosses:
+    def adopt(self, block: nn.Module, anatomy: Anatomy) -> None:
+        for name, stream in anatomy.keys.items():
             module: Any = block.get_submodule(name)
-            module.__class__ = _crossing(module.__class__)
+            module.__class__ = _keyed(module.__class__, WHOLE if stream is None else anatomy.streams.index(stream))
 
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
-        return given | {"transformer_options": given.get("transformer_options", {}) | {OVERRIDE: _SPLIT}}
+        return given | {"transformer_options": given.get("transformer_options", {}) | {OVERRIDE: _shared(JOINED)}}
 
     @contextlib.contextmanager
     def attention(self, backend: str | None, device: torch.device, status: dict[str, Any]) -> Iterator[Attend]:

@@ -14,9 +14,9 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from ....errors import QuenchError
+from ....families import anatomy_of
 from ....kernels import ops
 from ....kernels.spec import dump_specs
-from ....parallel.anatomy import anatomy_of
 from ....parallel.shards import Slice, Weight, Weights, cut_weight, divide_the_rest, in_one_buffer, part_of, slice_of
 from ....quant.checkpoint.comfy_layer import ComfyLayer
 from ....quant.fit import refit

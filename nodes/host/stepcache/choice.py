@@ -9,9 +9,9 @@ from comfy.patcher_extension import WrappersMP
 from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 from torch import nn
 
+from ....compile.blocks import denoiser_lists
 from ....errors import QuenchError
 from ....stepcache.options import StepCacheOptions
-from ....stepcache.stages import find_stages
 from ..features import Call
 
 _FLUX_CONFIGS = ("Flux", "FluxInpaint", "FluxSchnell")
@@ -68,7 +68,7 @@ def for_latent(coefficients: str | None, x: torch.Tensor) -> str | None:
 def model_refusal(network: nn.Module) -> str | None:
     if type(network).__name__ == "CausalWanModel":
         return "an autoregressive model's blocks must fill their key cache on every step"
-    return None if find_stages(network) else "this model has no list of repeated blocks"
+    return None if denoiser_lists(network) else "this model has no list of repeated blocks"
 
 
 def caveat_of(call: Call) -> str | None:

@@ -14,6 +14,7 @@ import torch
 from comfy.model_management import is_oom
 from comfy.patcher_extension import WrappersMP
 
+from ....compile.blocks import denoiser_lists
 from ....compile.swap import wrapped
 from ....errors import QuenchError
 from ....stepcache.coefficients import COEFFICIENTS
@@ -21,7 +22,6 @@ from ....stepcache.options import StepCacheOptions
 from ....stepcache.passes import Indicator, Stack
 from ....stepcache.run import Run
 from ....stepcache.schedule import Schedule
-from ....stepcache.stages import find_stages
 from ..features import Call, Feature
 from ..plan import plan_of, set_feature
 from .choice import caveat_of, check_company, choose, for_latent, model_refusal
@@ -110,7 +110,8 @@ class StepCache(Feature):
         polynomial = COEFFICIENTS[name][self.settings.use_ret_steps] if name else None
         schedule = Schedule(self.settings, polynomial, float(sigmas[-2]) if len(sigmas) > 1 else 0.0)
         sampling.caveat = caveat_of(call)
-        return Run(Stack(find_stages(call.network)), schedule, is_oom)
+        streams = len(call.arguments.get("latent_shapes") or [call.x.shape])
+        return Run(Stack(denoiser_lists(call.network), streams), schedule, is_oom)
 
     @contextlib.contextmanager
     def _indicator(self, network: Any) -> Iterator[Indicator | None]:
