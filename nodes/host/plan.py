@@ -144,6 +144,15 @@ def change_plan(patcher: Any, **changes: Any) -> None:
         patcher.add_callback_with_key(event, KEY, callback)
 
 
+def letting_nans_through(patcher: Any) -> Any:
+    """A clone for a caller that reports them itself."""
+    out = patcher.clone()
+    for keyed in out.wrappers.values():
+        if refusing_nans in keyed.get(KEY, ()):
+            keyed[KEY] = [wrapper for wrapper in keyed[KEY] if wrapper is not refusing_nans]
+    return out
+
+
 def set_feature(patcher: Any, key: str, feature: Feature | None) -> None:
     """Replace an earlier setting of this kind, or remove it."""
     features = {name: other for name, other in plan_of(patcher).features.items() if name != key}

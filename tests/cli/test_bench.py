@@ -22,7 +22,8 @@ def bench(path, *more):
 
 def test_a_quick_run_checks_times_and_reports(tmp_path, capsys):
     path = tmp_path / "bench.json"
-    path.write_text('{"ceilings": {}}')  # an earlier report
+    earlier = {"format_version": 1, "quick": True, "hardware": {}, "checks": [], "ceilings": {}, "benchmarks": []}
+    path.write_text(json.dumps(earlier))
     assert bench(path, "--no-step") == 0
     report, printed = json.loads(path.read_text()), capsys.readouterr().out
     assert report["format_version"] == 2 and report["quick"] and report["hardware"]["processor"] in printed

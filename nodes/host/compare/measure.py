@@ -15,6 +15,7 @@ import torch
 from ....errors import QuenchError
 from ....quant.options import whole_number
 from ..latents import joined, noise_for, starting_point, streams_of
+from ..plan import letting_nans_through
 from .layers import layer_errors
 
 
@@ -68,7 +69,7 @@ def compare(
             progress.update(1)
 
         return comfy.sample.sample(
-            *(model, noise, steps, cfg, sampler_name, scheduler, positive, negative, latent),
+            *(letting_nans_through(model), noise, steps, cfg, sampler_name, scheduler, positive, negative, latent),
             noise_mask=latent_image.get("noise_mask"),
             callback=callback,
             disable_pbar=not comfy.utils.PROGRESS_BAR_ENABLED,

@@ -40,7 +40,7 @@ def _wanted(name: str, value: Any) -> str | None:
         return None if value is None and name in ("patch_size_t", "audio_shift") else "a number above 0"
     if not number:
         return None
-    if value < 0 and _NOT_NEGATIVE.search(name):
+    if value < 0 and _NOT_NEGATIVE.search(name) and not (name.endswith("size") and value == -1):  # for no limit
         return "0 or more"
     limit = MAX_SIZE if isinstance(value, int) and not _FREQUENCY.search(name) else MAX_NUMBER
     return f"within the limit of {limit:,.0f}" if abs(value) > limit else None
