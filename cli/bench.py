@@ -22,6 +22,7 @@ from . import bench_attention, bench_step
 from .bench_device import BOUND, ceilings, check, find_device, half_dtype, hardware
 from .bench_timing import Limits, race, race_table, summarize, table
 from .bench_work import NAMES, Work, block_work, conv_work, linear_work, lineup
+from .host import find_host
 
 FORMAT_VERSION = 2
 MAX_ROUNDS = 100_000
@@ -93,7 +94,7 @@ def _is_report(path: Path) -> bool:
 def run(args: argparse.Namespace) -> int:
     limits = Limits(args.rounds, 1 if args.quick else 40, time.monotonic() + _DEADLINE)
     _check_target(args.json)
-    device, host = find_device(args.device), None if args.no_step else bench_step.find_host(args.comfyui)
+    device, host = find_device(args.device), None if args.no_step else find_host(args.comfyui)
     dtype, facts = half_dtype(device), hardware(device)
     print(table(["Hardware", ""], facts.items()), flush=True)
     checks = check(device, dtype)

@@ -8,6 +8,8 @@ import platform
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,22 +20,26 @@ from ..kernels.attention.choice import describe
 from ..kernels.dispatch import backend_for, choose_activations, conv_activations
 from ..kernels.gpu.probe import brief, fitting_triton, triton_version
 from ..kernels.store import cache_dir
+from .host import ask, find_host
 
 Line = tuple[str, str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The first run builds and times kernels, which can take a minute. Sampling reuses what it finds."
+    parser.add_argument("--comfyui", type=Path, help="its folder (default: COMFYUI_PATH, or the one around the pack)")
 
 
 def run(args: argparse.Namespace) -> int:
-    """1 if a device could not be examined. A slower path is no failure."""
+    """1 if a device could not be examined, or ComfyUI lacks what a node needs. A slower path is no failure."""
+    folder = find_host(args.comfyui)
     _show("Versions", _versions())
+    _show("ComfyUI", _host(folder, host := ask(folder, "contract")))
     healthy = [_show(f"Device {device}", _abilities(device)) for device in _devices()]
     if len(healthy) == 1:
         _show("GPU", iter([("none", _why_no_gpu())]))
     _show("Settings", _settings())
-    return int(not all(healthy))
+    return int(not all(healthy) or bool(host.get("problem")) or any(host.get("missing", {}).values()))
 
 
 def _show(title: str, lines: Iterator[Line]) -> bool:
@@ -61,6 +67,18 @@ def _versions() -> Iterator[Line]:
     else:
         fits = wanted is None or found.split(".")[:2] == wanted.split(".")
         yield "Triton", found if fits else f"{found}, but this torch was built for {wanted}"
+
+
+def _host(folder: Path | None, report: dict[str, Any]) -> Iterator[Line]:
+    if "skipped" in report:
+        yield "not checked", report["skipped"]
+        return
+    yield "version", f"{report['version']} at {folder}; Quench was tested with {report['tested']}"
+    if report["problem"]:
+        yield "too old", report["problem"]
+        return
+    for part, names in report["missing"].items():
+        yield part, f"cannot work without {', '.join(names)}" if names else "has what it needs"
 
 
 def _devices() -> list[torch.device]:

@@ -5,7 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..kernels.attention import BACKENDS
-from .host.version import require_versions
+from .host.contract import require
 from .schema import choice, schema
 
 
@@ -32,7 +32,7 @@ class QuenchAttention(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, backend: str = "auto") -> io.NodeOutput:
-        require_versions()
+        require("attention")
         from .host.attention import set_attention
 
         return io.NodeOutput(set_attention(model, backend))

@@ -6,8 +6,8 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io, ui
 
+from .host.contract import require
 from .host.files.paths import Shelf
-from .host.version import require_versions
 from .schema import option, schema
 
 FOLDER = "quench_calibrations"
@@ -86,7 +86,7 @@ class QuenchCalibrate(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
-        require_versions()
+        require("sampling")
         from .host.calibrate import calibrate
 
         calibration, text = calibrate(model, **options)
@@ -118,7 +118,7 @@ class QuenchSaveCalibration(io.ComfyNode):
 
     @classmethod
     def execute(cls, calibration: Any, filename_prefix: str = PREFIX) -> io.NodeOutput:
-        require_versions()
+        require("sampling")
         from .host.calibrate import save_calibration
 
         text = f"Saved {save_calibration(calibration, filename_prefix)}"
@@ -153,7 +153,7 @@ class QuenchLoadCalibration(io.ComfyNode):
 
     @classmethod
     def execute(cls, calibration_name: str) -> io.NodeOutput:
-        require_versions()
+        require("sampling")
         from ..quant.calibration import Calibration
         from .host.calibrate import describe
 

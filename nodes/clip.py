@@ -6,8 +6,8 @@ from comfy_api.latest import io
 
 from ..kernels.dispatch import MATMULS
 from ..quant.options import QuantOptions, flag
+from .host.contract import lookup, require
 from .host.files.paths import TEXT_ENCODERS
-from .host.version import require_versions
 from .load import check_type, first_fault, loader_inputs, shared_inputs
 from .schema import choice, option, schema
 
@@ -47,7 +47,7 @@ class QuenchQuantizeCLIP(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip: Any, matmul: str = "off", quant_embedding: bool = True, **options: Any) -> io.NodeOutput:
-        require_versions()
+        require("quantize")
         from .host.parts import quantize_clip
 
         settings = QuantOptions.parse(matmul=matmul, **options)
@@ -57,8 +57,6 @@ class QuenchQuantizeCLIP(io.ComfyNode):
 class QuenchLoadCLIP(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        from comfy.sd import CLIPType
-
         names = TEXT_ENCODERS.names()
         return schema(
             "QuenchLoadCLIP",
@@ -73,7 +71,7 @@ class QuenchLoadCLIP(io.ComfyNode):
                 ),
                 choice(
                     "type",
-                    ("auto", *(kind.name.lower() for kind in CLIPType)),
+                    ("auto", *(kind.name.lower() for kind in lookup("comfy.sd.CLIPType", ()))),
                     "The model that the text is for, as in Load CLIP. auto takes it from the pipeline.",
                     advanced=False,
                 ),
@@ -99,7 +97,7 @@ class QuenchLoadCLIP(io.ComfyNode):
     def execute(
         cls, clip_name: str, type: str = "auto", clip_name2: str = NONE, matmul: str = "off", **options: Any
     ) -> io.NodeOutput:
-        require_versions()
+        require("files")
         from .host.files.clip import load_clip
         from .host.files.fill import LoadOptions
 

@@ -2,17 +2,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import comfy.samplers
 from comfy_api.latest import io, ui
 
-from .host.version import require_versions
+from .host.contract import lookup, require
 from .schema import option, schema
 
 
 class QuenchCompare(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        samplers, schedulers = comfy.samplers.KSampler.SAMPLERS, comfy.samplers.KSampler.SCHEDULERS
+        samplers = lookup("comfy.samplers.KSampler.SAMPLERS", ["euler"])
+        schedulers = lookup("comfy.samplers.KSampler.SCHEDULERS", ["simple"])
         return schema(
             "QuenchCompare",
             "Quench Compare",
@@ -43,7 +43,7 @@ class QuenchCompare(io.ComfyNode):
 
     @classmethod
     def execute(cls, model_a: Any, model_b: Any, *args: Any, **options: Any) -> io.NodeOutput:
-        require_versions()
+        require("sampling")
         from .host.compare.measure import compare
         from .host.compare.picture import as_picture, as_text
 

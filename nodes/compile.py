@@ -5,8 +5,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..compile.options import BACKENDS, DYNAMIC, MODES, SCOPES, CompileOptions
+from .host.contract import require
 from .host.faults import RefusesALostCard
-from .host.version import require_versions
 from .schema import choice, option, schema
 
 
@@ -82,7 +82,7 @@ class QuenchCompile(RefusesALostCard, io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
-        require_versions()
+        require("compile")
         from .host.compile import compile_model
 
         return io.NodeOutput(compile_model(model, CompileOptions.parse(**options)))

@@ -7,8 +7,8 @@ import folder_paths
 from comfy_api.latest import io, ui
 
 from ..errors import QuenchError
+from .host.contract import require
 from .host.files.paths import _inside
-from .host.version import require_versions
 from .schema import option, schema
 
 FOLDER = "conditioning"
@@ -52,7 +52,7 @@ class QuenchSaveConditioning(io.ComfyNode):
 
     @classmethod
     def execute(cls, positive: Any, negative: Any = None, filename_prefix: str = PREFIX) -> io.NodeOutput:
-        require_versions()
+        require("files")
         from .host.files.conditioning import save_conditioning
 
         name = save_conditioning(positive, negative, filename_prefix).relative_to(_roots()[1])
@@ -98,7 +98,7 @@ class QuenchLoadConditioning(io.ComfyNode):
 
     @classmethod
     def execute(cls, conditioning_name: str) -> io.NodeOutput:
-        require_versions()
+        require("files")
         from .host.files.conditioning import load_conditioning
 
         return io.NodeOutput(*load_conditioning(_find(conditioning_name)))

@@ -8,8 +8,8 @@ from ..errors import QuenchError
 from ..kernels.dispatch import MATMULS
 from ..quant.formats import TYPE_CHOICES, weight_type
 from ..quant.options import LORA_MODES, one_of
+from .host.contract import require
 from .host.files.paths import MODELS
-from .host.version import require_versions
 from .quantize import quantize_inputs
 from .schema import choice, option, schema
 
@@ -91,7 +91,7 @@ class QuenchLoadModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model_name: str, dtype: str = "auto", **options: Any) -> io.NodeOutput:
-        require_versions()
+        require("files")
         from .host.files.fill import LoadOptions
         from .host.files.load import load_model
 

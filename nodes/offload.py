@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .host.version import require_versions
+from .host.contract import require
 from .schema import option, schema
 
 
@@ -43,7 +43,7 @@ class QuenchOffload(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
-        require_versions()
+        require("offload")
         from .host.offload.feature import offload_model
 
         return io.NodeOutput(offload_model(model, **options))

@@ -5,8 +5,8 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from ..goals import GOALS
+from .host.contract import require
 from .host.faults import RefusesALostCard
-from .host.version import require_versions
 from .schema import choice, schema
 
 
@@ -37,7 +37,7 @@ class QuenchOptimize(RefusesALostCard, io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, goal: str = GOALS[0]) -> io.NodeOutput:
-        require_versions()
+        require("optimize")
         from .host.optimize import optimize_model, report_choices
 
         out = optimize_model(model, goal)

@@ -5,7 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..parallel.sizes import MOST, Sizes
-from .host.version import require_versions
+from .host.contract import require
 from .schema import option, schema
 
 _TOOLTIPS = {
@@ -38,7 +38,7 @@ class QuenchParallel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **sizes: Any) -> io.NodeOutput:
-        require_versions()
+        require("parallel")
         from .host.parallel.feature import set_parallel
 
         return io.NodeOutput(set_parallel(model, Sizes.parse(**sizes)))

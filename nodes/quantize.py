@@ -10,7 +10,7 @@ from ..quant.algorithms import ALGORITHMS
 from ..quant.fitting.rounding import EFFORTS
 from ..quant.formats import TYPE_CHOICES, weight_type
 from ..quant.options import LORA_MODES, QuantOptions
-from .host.version import require_versions
+from .host.contract import require
 from .schema import choice, option, schema
 
 
@@ -121,7 +121,7 @@ class QuenchQuantize(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
-        require_versions()
+        require("quantize")
         from .host.quantize import quantize_model
 
         return io.NodeOutput(quantize_model(model, QuantOptions.parse(**options)))

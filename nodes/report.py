@@ -6,7 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from .host.version import require_versions
+from .host.contract import require
 from .schema import schema
 
 
@@ -35,7 +35,7 @@ class QuenchReport(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, after: Any = None) -> io.NodeOutput:
-        require_versions()
+        require()
         from .host.optimize import report_choices
         from .host.report import build_report, readable
 

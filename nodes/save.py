@@ -5,7 +5,7 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from ..quant.options import FILE_FORMATS
-from .host.version import require_versions
+from .host.contract import require
 from .schema import choice, option, schema
 
 PREFIX = "diffusion_models/Quench"  # ComfyUI lists this part of the output folder among its models
@@ -45,7 +45,7 @@ class QuenchSaveModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, filename_prefix: str = PREFIX, format: str = "auto") -> io.NodeOutput:
-        require_versions()
+        require("files")
         from .host.files.save import save_model
 
         notes: list[str] = []

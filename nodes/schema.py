@@ -6,7 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .host.version import too_old
+from .host.contract import too_old
 
 
 def schema(node_id: str, name: str, description: str, aliases: list[str], **fields: Any) -> io.Schema:

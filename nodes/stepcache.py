@@ -5,7 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..stepcache.options import COEFFICIENT_SETS, METHODS, StepCacheOptions
-from .host.version import require_versions
+from .host.contract import require
 from .schema import choice, option, schema
 
 
@@ -62,7 +62,7 @@ class QuenchStepCache(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
-        require_versions()
+        require("step cache")
         from .host.stepcache.feature import cache_steps
 
         return io.NodeOutput(cache_steps(model, StepCacheOptions.parse(**options)))

@@ -7,8 +7,8 @@ from comfy_api.latest import io
 from ..compile.options import CompileOptions
 from ..quant.options import QuantOptions
 from .compile import QuenchCompile
+from .host.contract import require
 from .host.files.paths import VAES
-from .host.version import require_versions
 from .load import check_type, first_fault, loader_inputs, shared_inputs
 from .schema import option, schema
 
@@ -35,7 +35,7 @@ class QuenchQuantizeVAE(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, **options: Any) -> io.NodeOutput:
-        require_versions()
+        require("quantize")
         from .host.parts import quantize_vae
 
         return io.NodeOutput(quantize_vae(vae, QuantOptions.parse(**options)))
@@ -66,7 +66,7 @@ class QuenchCompileVAE(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, **options: Any) -> io.NodeOutput:
-        require_versions()
+        require("compile", "quantize")
         from .host.parts import compile_vae
 
         return io.NodeOutput(compile_vae(vae, CompileOptions.parse(**options)))
@@ -101,7 +101,7 @@ class QuenchLoadVAE(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae_name: str, **options: Any) -> io.NodeOutput:
-        require_versions()
+        require("files")
         from .host.files.fill import LoadOptions
         from .host.files.vae import load_vae
 

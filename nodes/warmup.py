@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .host.version import require_versions
+from .host.contract import require
 from .schema import option, schema
 
 
@@ -51,7 +51,7 @@ class QuenchWarmup(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
-        require_versions()
+        require("sampling")
         from .host.warmup import warm_up
 
         warm_up(model, **options)

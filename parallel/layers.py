@@ -34,6 +34,7 @@ float_linear.register_fake(lambda x, weight, *_: x.new_empty((*x.shape[:-1], wei
 class Part(nn.Linear):
     """A linear layer, or one rank's part of it. It travels without its weight, which `bind` gives it."""
 
+    comfy_force_forward = True  # or the host may read the weight, which it lacks, in place of calling it
     quench_operands: Any
     padding: tuple[tuple[int, int, int], ...] = ()  # for each run of inputs: zeros before it, its length, zeros after
 

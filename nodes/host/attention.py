@@ -24,6 +24,7 @@ from .plan import plan_of, set_feature
 _UNDERSTOOD = frozenset(
     {"scale", "enable_gqa", "low_precision_attention", "transformer_options", "_inside_attn_wrapper"}
 )
+_ARGUMENTS = frozenset({"q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape"})
 _EXACT = ("pytorch", "basic", "sub_quad", "split", "xformers", "flash")  # the host's functions that do not round
 _LIBRARIES = {"sage": "sageattention", "kitchen": "comfy-kitchen", "flash": "flash-attn", "xformers": "xformers"}
 _WRAPPER = "quench_attention"
@@ -50,8 +51,10 @@ class Override:
         flag = "_no_upcast" if host.args.dont_upcast_attention else flag
         self.__qualname__ = f"quench_attention_{backend}{flag}"  # its name in the key of a package or a CUDA graph
 
-    def __call__(self, _: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-        return self.attend(*args, **kwargs)
+    def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        """An argument that is new to us may be what makes the host's function fast, or right."""
+        understood = all(name in _UNDERSTOOD or name in _ARGUMENTS for name in kwargs)
+        return (self.attend if understood else function)(*args, **kwargs)
 
     def attend(
         self,
@@ -162,6 +165,9 @@ class Attention(Feature):
         device, theirs = call.x.device, call.options.get(OVERRIDE)
         if device not in self._choices:
             self._choices[device] = choose(device, self.backend, self._watch.stock)
+        named = self.backend == "auto" and call.layout.preferred_attention
+        if named and NOT_FINITE not in self._choices[device].reason:
+            self._choices[device] = Choice("host", f"the checkpoint names {named} for its blocks")
         self._calibrates = "calibration" in call.plan.features
         self._shared = theirs is not None
         if self._unread is not None and device in self._read and reads_later(device):

@@ -9,11 +9,11 @@ from typing import Any
 
 import folder_paths
 import torch
-from comfyui_version import __version__ as host_version
 from torch import nn
 
 from ...compile.host import Host, Memo
 from ...kernels.trace import Trace, recording
+from .contract import host_version
 from .fork import LOAD_STATE
 from .overrides import OVERRIDE, default_override, launches_on_our_stream, outside_the_graph
 from .residency import Residency
@@ -31,6 +31,7 @@ BOOKKEEPING = frozenset(
     {
         *("block", "block_index", "block_type", "total_blocks", "transformer_index"),
         *("activations_shape", "grid_sizes", "img_slice", "original_shape", "reference_image_num_tokens"),
+        "minimax_h3_layout",
         *("cond_or_uncond", "sample_sigmas", "sigmas", "uuids"),
         *("callbacks", "wrappers", "multigpu_thread_device", "prefetch_dynamic_vbars", "rope_options", "easycache"),
         *_PATCHES,
@@ -49,12 +50,16 @@ OUTSIDE_BLOCKS = frozenset(
 class ComfyHost(Host):
     """Serves one module tree. `device` and `dtype` are those of the call in progress."""
 
-    version = f"ComfyUI {host_version}"
+    version = f"ComfyUI {host_version()}"
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, fetched: dict[str, nn.Module], trace: Trace) -> None:
-        """`fetched` are the units small enough to fetch whole; in the others each layer fetches its own weight."""
+    def __init__(self, fetched: dict[str, nn.Module], trace: Trace, overrides: bool = True) -> None:
+        """`fetched` are the units small enough to fetch whole; in the others each layer fetches its own weight.
+
+        Unless it `overrides`, attention stays as the blocks choose it, also where that cannot be traced.
+        """
+        self._overrides = overrides
         self._residencies = {name: Residency(block) for name, block in fetched.items()}
         self._trace = trace
         self._options: dict[str, Any] = {}
@@ -100,7 +105,7 @@ class ComfyHost(Host):
             return arguments
         if reads is not None and not _has_foreign_attention(options) and _patches_stay_outside(options):
             options = _without_bookkeeping(options, reads)
-        if OVERRIDE not in options and (override := default_override(self.device)):
+        if self._overrides and OVERRIDE not in options and (override := default_override(self.device)):
             options = options | {OVERRIDE: override}
         return arguments | {"transformer_options": options}
 
@@ -117,7 +122,7 @@ class ComfyHost(Host):
     def graph_refusal(self, arguments: dict[str, Any], optional: bool) -> str | None:
         options = arguments.get("transformer_options")
         override = options.get(OVERRIDE) if isinstance(options, dict) else None
-        if self.device.type == "cuda" and not launches_on_our_stream(override):
+        if self.device.type == "cuda" and not (self._overrides and launches_on_our_stream(override)):
             return "its attention cannot be captured"
         if optional and "multigpu_thread_device" in self._options:
             return "several GPUs sample at once"

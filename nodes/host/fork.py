@@ -42,6 +42,7 @@ LOAD_STATE = frozenset(
         "dynamic_patchers",
         *("quench_branched", "quench_loras", "quench_pages", "quench_pin", "quench_resident"),
         *("_v", "_v_signature", "_v_weight", "_v_bias", "_v_block", "_pins", "_pin_state", "_prefetch"),
+        *("_v_block_faulted", "_comfy_graph"),
     }
 )
 

@@ -18,13 +18,14 @@ from ...quant.packed import PackedWeight
 from ...quant.tree import frozen
 from . import lora
 from .branches import PagedBranches
+from .contract import OwnForward
 from .weights import Exported, cut, moved, over, wrap
 
 Fetched = tuple[Any, torch.Tensor | None]  # a weight, packed unless a patch made it float, and a bias
 Loans = list[tuple[Callable[..., None], tuple[Any, ...]]]  # the calls that give back what a fetch has borrowed
 
 
-class HostStorage(Storage):
+class HostStorage(OwnForward, Storage):
     quench_frameworks = ("torch.nn.", "comfy.ops")
     comfy_cast_weights = False
 
@@ -148,7 +149,7 @@ def install(
     """Turn `layer` into a quantized layer on `device`, in place. `dtype` is what the model computes in."""
     for name in ("input_scale", "pre_quant_scale"):  # of the host's quantized Linear
         layer._parameters.pop(name, None)
-    for name in ("weight", "weight_comfy_model_dtype", "layout_type", "quant_format"):
+    for name in ("weight", "weight_comfy_model_dtype", "layout_type", "quant_format", "comfy_gemv_optimized"):
         vars(layer).pop(name, None)
     layer.__class__ = quantized_class(type(layer), HostStorage, packed.specs[0].kind)
     layer._parameters["weight"] = frozen(wrap(packed, dtype, device, buffer))

@@ -17,6 +17,7 @@ import torch
 from ...errors import QuenchError
 from . import lora, pins
 from .branches import PagedBranches
+from .contract import PIN_SUBSETS
 from .layers import HostStorage
 from .mixins import mix_in
 from .record import KEY, record_of
@@ -100,7 +101,7 @@ class KeepsCodes:
     def partially_unload_ram(self, ram_to_unload: float, *args: Any, **kwargs: Any) -> int:
         """Packed weights cannot be freed, but unpinned they can be swapped out."""
         freed = super().partially_unload_ram(ram_to_unload, *args, **kwargs)  # type: ignore[misc]
-        if self.is_dynamic() and pins.SUBSET in kwargs.get("subsets", args[0] if args else [pins.SUBSET]):
+        if self.is_dynamic() and {*kwargs.get("subsets", args[0] if args else PIN_SUBSETS)} & {*PIN_SUBSETS}:
             pins.unpin_layers(self.model, ram_to_unload - freed)
         return freed
 

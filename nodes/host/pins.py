@@ -16,9 +16,9 @@ import comfy.model_management as management
 import torch
 from torch import nn
 
+from .contract import pin_subset
 from .layers import HostStorage
 
-SUBSET = "weights"  # of the host's pins: the one in which it looks first
 _HEADROOM = 1 << 30  # of its budget. It asks for a block's worth at a time, and unpins gigabytes when that fails
 
 
@@ -98,13 +98,13 @@ def unpin_layers(model: nn.Module, size: float) -> int:
 def _lend(layer: HostStorage) -> Pin | None:
     """None if the host does not page the layer, or has to make a copy after all."""
     pins = vars(layer).setdefault("_pins", {})
-    if pins.get(SUBSET, {}).get("lent"):
-        del pins[SUBSET]
+    for subset in [subset for subset, entry in pins.items() if entry.get("lent")]:
+        del pins[subset]
     if "_v" not in vars(layer) or any("pin" in entry for entry in pins.values()):
         return None
     if (pin := pin_of(layer)) is None or (whole := pin.gathered(layer.weight, layer.bias)) is None:
         return None
-    pins[SUBSET] = {"pin": whole, "registered": True, "lent": True}  # registered: the host is to leave it alone
+    pins[pin_subset(layer)] = {"pin": whole, "registered": True, "lent": True}  # registered: the host leaves it alone
     return pin
 
 

@@ -24,6 +24,7 @@ from ...kernels.trace import Trace, recording
 from ...quant.routing import Route, route
 from .blocks import ComfyHost
 from .branches import holding_branches
+from .contract import preferred_attention, without_comfy_compiler
 from .detours import close_detours, open_detours
 from .faults import naming_a_lost_card
 from .features import ORDER, Call, Feature
@@ -56,6 +57,7 @@ class Plan:
         if self.compiler is not None and self.compiler.settings.replays:
             torch.compiler.cudagraph_mark_step_begin()
         with swapped(layout.kernels, layout.runners), recording(layout.trace), contextlib.ExitStack() as hooks:
+            hooks.enter_context(without_comfy_compiler())  # also outside a sampler
             hooks.enter_context(holding_branches(model))
             if self.compiler is not None and self.compiler.settings.nvtx and layout.eager != STOCK_COMPILES:
                 for handle in mark_layers(model.diffusion_model, () if layout.eager else layout.units):
@@ -105,7 +107,8 @@ class Layout:
         fetched = {} if self.eager else fetched_whole(network, self.units)
         # Then a wrapper around a block would be traced too.
         self.traces_across_blocks = bool(stock) or (not self.eager and len(fetched) < len(self.units))
-        self.host = ComfyHost(fetched, self.trace)
+        self.preferred_attention = preferred_attention(network)
+        self.host = ComfyHost(fetched, self.trace, overrides=self.preferred_attention is None)
         self.runners = [
             (unit, Runner(name, plan.compiler, self.host))
             for name, unit in self.units.items()
@@ -133,6 +136,7 @@ def change_plan(patcher: Any, **changes: Any) -> None:
     for kind, wrapper in ((WrappersMP.APPLY_MODEL, plan), (WrappersMP.OUTER_SAMPLE, naming_a_lost_card)):
         patcher.remove_wrappers_with_key(kind, KEY)
         patcher.add_wrapper_with_key(kind, KEY, wrapper)
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, _sample)
     if "attention" not in plan.features:
         patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, refusing_nans)
     for event, callback in (
@@ -157,6 +161,11 @@ def set_feature(patcher: Any, key: str, feature: Feature | None) -> None:
     """Replace an earlier setting of this kind, or remove it."""
     features = {name: other for name, other in plan_of(patcher).features.items() if name != key}
     change_plan(patcher, features=features | ({key: feature} if feature else {}))
+
+
+def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    with without_comfy_compiler():
+        return executor(*args, **kwargs)
 
 
 def _before_sampling(patcher: Any) -> None:

@@ -28,9 +28,9 @@ def _handler(function: str, fields: tuple[str, ...]) -> Callable[[Any], Any]:
     from aiohttp import web
 
     def answer(arguments: list[str]) -> Any:
-        from .version import require_versions
+        from .contract import require
 
-        require_versions()
+        require("files")
         return getattr(importlib.import_module(".catalog", __package__), function)(*arguments)
 
     async def handle(request: Any) -> Any:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from comfyui_quench.cli import bench_device, bench_step, bench_work
+from comfyui_quench.cli import bench_device, bench_step, bench_work, host
 from comfyui_quench.cli.bench_timing import Contender, Entry, Limits, race, race_table, summarize
 from comfyui_quench.cli.bench_work import Blocks, block_work, lineup
 from comfyui_quench.cli.main import main
@@ -61,14 +61,14 @@ def test_a_whole_step_runs_in_the_real_host(tmp_path, capsys):
 
 def test_a_step_that_cannot_be_measured_says_why(tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("COMFYUI_PATH", raising=False)
-    monkeypatch.setattr(bench_step, "_ROOT", tmp_path / "custom_nodes" / "quench")
+    monkeypatch.setattr(host, "_ROOT", tmp_path / "custom_nodes" / "quench")
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(tmp_path))
-    step = bench_step.measure(bench_step.find_host(None), CPU, 1, True)
+    step = bench_step.measure(host.find_host(None), CPU, 1, True)
     assert "no ComfyUI was found. Name its folder" in bench_step.text(step) and not bench_step.failures(step)
     step = bench_step.measure(tmp_path, CPU, 1, True)
     assert "cannot start ComfyUI (No module named 'comfy')" in bench_step.text(step) and not bench_step.failures(step)
-    monkeypatch.setattr(bench_step, "_SCRIPT", tmp_path / "absent.py")
+    monkeypatch.setattr(host, "_SCRIPT", tmp_path / "absent.py")
     assert bench_step.failures(bench_step.measure(tmp_path, CPU, 1, True)) == ["the whole step"]
     assert bench(tmp_path / "bench.json", "--comfyui", str(tmp_path)) == 1 and "--comfyui" in capsys.readouterr().err
 

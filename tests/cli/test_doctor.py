@@ -13,12 +13,18 @@ from comfyui_quench.kernels.gpu.backend import GpuBackend
 from comfyui_quench.kernels.gpu.card import Card
 from comfyui_quench.kernels.gpu.probe import Problem
 from support import ROOT
+from support.host import require_host
 
 GPU = torch.device("cuda", 0)
 
 
 def line(text, label):
     return next(row for row in text.splitlines() if row.startswith(f"  {label} "))
+
+
+@pytest.fixture(autouse=True)
+def _no_host_unless_named(monkeypatch):
+    monkeypatch.setattr(doctor, "find_host", lambda named: named)
 
 
 @pytest.fixture
@@ -87,3 +93,17 @@ def test_it_names_a_cache_folder_that_cannot_be_written(only_cpu, monkeypatch, t
     monkeypatch.setattr(doctor, "cache_dir", lambda: tmp_path / "file" / "cache")
     assert main(["doctor"]) == 0
     assert "QUENCH_CACHE_DIR" in line(capsys.readouterr().out, "cache folder")
+
+
+@pytest.mark.parametrize("lacking", [None, "is_oom"])
+def test_it_checks_the_contract_with_comfyui(lacking, only_cpu, tmp_path, capsys):
+    host = require_host()
+    if lacking:  # the real host, less one function
+        for entry in host.iterdir():
+            (tmp_path / entry.name).symlink_to(entry)
+        (tmp_path / "main.py").unlink()
+        (tmp_path / "main.py").write_text(f"import comfy.model_management\ndel comfy.model_management.{lacking}\n")
+    assert main(["doctor", "--comfyui", str(tmp_path if lacking else host)]) == bool(lacking)
+    text = capsys.readouterr().out
+    assert "tested with 0.33" in line(text, "version") and "has what it needs" in line(text, "quantize")
+    assert ("cannot work without comfy.model_management.is_oom" in line(text, "step cache")) == bool(lacking)

@@ -108,3 +108,32 @@ def test_threads_leave_the_compilers_settings_as_they_were():
         thread.join()
         assert torch._dynamo.config.recompile_limit > before
     assert torch._dynamo.config.recompile_limit == before
+
+
+def test_a_new_closure_for_each_call_is_neither_a_new_graph_nor_stale():
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+
+        def forward(self, x, attend):
+            return x + self.second(attend(self.first(x).sin()).cos())
+
+    class Caching(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = torch.nn.ModuleList(Block() for _ in range(4))
+
+        def forward(self, x, cache):
+            for index, block in enumerate(self.blocks):
+                x = block(x, lambda keys, name=f"block {index}": keys + cache.setdefault(name, keys))
+            return x
+
+    eager = Caching().requires_grad_(False)
+    model, counts = compile_blocks(eager, backend=BACKEND), set()
+    for _ in range(2):
+        caches = {}, {}
+        for x in torch.randn(3, 5, 8):
+            assert error(model(x, caches[0]), eager(x, caches[1])) < 1e-6
+            counts.add(len(graphs))
+    assert counts == {2}

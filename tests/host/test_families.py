@@ -8,8 +8,8 @@ import torch
 
 from support import ROOT, error
 from support.graphs import BACKEND, graphs, start_counting
-from support.models import compiled, lora_tensors, quantize, report, with_lora
-from support.zoo import FAMILIES, build, latent, prompt, sample, streams, weights
+from support.models import compiled, quantize, report, with_lora
+from support.zoo import FAMILIES, build, latent, lora, prompt, sample, streams
 
 # isort: split
 import folder_paths
@@ -26,7 +26,7 @@ from support.stepcache import cached
 YES, NO = "yes", "no"
 COLUMNS = ("Quantize, Optimize", "Compile, Warmup", "Packages", "Step cache", "Attention", "Offload", "Parallel")
 DIVIDED = ("h3", "ltx2", "wan", "vace", "animate", "qwen", "flux", "hunyuan")  # the starts of their keys
-EXCEPTIONS = {}
+EXCEPTIONS = {("ace", "Attention"): NO, ("ernie", "Attention"): NO}
 
 every = pytest.mark.parametrize(
     "family", [name if name == "h3" else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
@@ -65,9 +65,8 @@ def test_weights_are_packed_and_a_lora_follows_the_float_model(family, node, mon
     layers = [m for block in find_blocks(network(model)).values() for m in block.modules() if hasattr(m, "in_features")]
     sizes = [(layer.weight.numel(), isinstance(layer, HostStorage)) for layer in layers]
     assert sum(size for size, packed in sizes if packed) > 0.9 * sum(size for size, _ in sizes)
-    lora = lora_tensors(weights(family), size=0.3)
-    plain, patched = sample(source), sample(with_lora(source, lora))
-    effect = sample(with_lora(model, lora)) - sample(model)
+    plain, patched = sample(source), sample(with_lora(source, lora(family)))
+    effect = sample(with_lora(model, lora(family))) - sample(model)
     assert error(effect, patched - plain) < (0.15 if node is quantize else 0.6)
 
 
@@ -155,7 +154,7 @@ def test_parallel(family, cluster):
 @pytest.mark.parametrize("family", ["h3", "ltx2", "ltx23"])
 @pytest.mark.parametrize("mode", ["ulysses_size", "tp_size", "fsdp_size"])
 def test_audio_and_video_on_workers(family, mode, cluster):
-    source = with_lora(build(family), lora_tensors(weights(family)))
+    source = with_lora(build(family), lora(family))
     model = parallel(source, **{mode: 2})
     for held in (None, (0.5, 0), (1, 0.5)):
         assert max(map(error, streams(model, held=held), streams(source, held=held))) < 1e-4

@@ -105,11 +105,11 @@ def build(family="flux", dtype=torch.float32):
     return comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
 
 
-def lora_tensors(weights, seed=1, rank=4, size=0.15, only=""):
+def lora_tensors(weights, seed=1, rank=4, size=0.15, only="", anywhere=False):
     """A LoRA file's contents for the linear and conv weights in blocks whose names contain `only`."""
     rng, out = torch.Generator().manual_seed(seed), {}
     for name, w in weights.items():
-        in_block = "blocks." in name or name.startswith("layers.")
+        in_block = anywhere or "blocks." in name or name.startswith("layers.")
         if w.ndim in (2, 4) and in_block and name.endswith(".weight") and only in name:
             stem = "diffusion_model." + name.removesuffix(".weight")
             down = torch.randn(rank, *w.shape[1:], generator=rng) * w.shape[1:].numel() ** -0.5

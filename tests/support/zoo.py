@@ -1,6 +1,7 @@
 """Every family of the manual's table, small, with random weights, at any size."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -141,7 +142,17 @@ def weights(family):
         slots = _skeleton(family).diffusion_model
         found = models.random_weights(slots, torch.float32)
         kept = {n: w for n, w in slots.state_dict().items() if not w.is_floating_point() or n.endswith("kernel")}
+        if family == "krea2":  # its norms add the 1 themselves
+            found |= {name: value - 1 for name, value in found.items() if name.endswith(".scale")}
+        # Random weights follow the time embedding's fastest waves, which trained ones do not.
+        for name in (name for name in found if name.endswith("timestep_embedder.linear_1.weight")):
+            found[name].view(-1, 2, found[name].shape[1] // 2)[:, :, :90] = 0
         return found | kept
+
+
+def lora(family):
+    in_lists = {name: w for name, w in weights(family).items() if re.search(r"(blocks|layers)\.\d", name)}
+    return models.lora_tensors(in_lists, size=0.3, anywhere=True)
 
 
 def build(family):

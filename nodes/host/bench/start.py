@@ -1,4 +1,4 @@
-"""The script that `quench bench` runs: start ComfyUI without its server, measure, and write the result as JSON.
+"""The script behind `quench bench` and `doctor`: start ComfyUI without its server, and write a report as JSON.
 
 It needs a process of its own, as ComfyUI chooses the allocator and loads dynamic VRAM before torch is imported.
 """
@@ -22,17 +22,17 @@ def start_host(folder: str, cpu: bool) -> None:
     importlib.import_module("main")
 
 
-def main(folder: str, settings: str, target: str) -> None:
+def main(folder: str, module: str, settings: str, target: str) -> None:
     asked = json.loads(settings)
     try:
-        start_host(folder, asked["device"] == "cpu")
+        start_host(folder, asked.get("device", "cpu") == "cpu")
     except ImportError as error:
-        result = {"skipped": f"{sys.executable} cannot start ComfyUI ({error}). Run quench bench with ComfyUI's Python"}
+        result = {"skipped": f"{sys.executable} cannot start ComfyUI ({error}). Run quench with ComfyUI's Python"}
     else:
         spec = importlib.util.spec_from_file_location("quench-bench", Path(__file__).parents[3] / "__init__.py")
         assert spec is not None and spec.loader is not None
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
-        result = importlib.import_module("comfyui_quench.nodes.host.bench.step").report(**asked)
+        result = importlib.import_module(f"comfyui_quench.nodes.host.{module}").report(**asked)
     Path(target).write_text(json.dumps(result), encoding="utf-8")
 
 

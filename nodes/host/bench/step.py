@@ -22,9 +22,9 @@ from comfyui_version import __version__ as host_version
 from ....errors import QuenchError
 from ....kernels.attention.library import installed
 from ....kernels.gpu.probe import brief, lost_context
+from ..contract import require
 from ..optimize import optimize_model, report_choices
 from ..report import build_report
-from ..version import require_versions
 from . import flux
 
 FLOAT, HOST_INT8, QUENCH = "stock float", "ComfyUI int8", "Quench Optimize"
@@ -45,7 +45,7 @@ class Entry:
 def report(device: str, rounds: int, quick: bool) -> dict[str, object]:
     """Plain data. `skipped` alone says why nothing could be measured."""
     try:
-        require_versions()
+        require("bench", "optimize")
     except QuenchError as error:
         return {"skipped": str(error).removesuffix(".")}
     if (asked := torch.device(device)).type == "cuda":

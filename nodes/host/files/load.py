@@ -31,7 +31,7 @@ STOCK = "ComfyUI's Load Diffusion Model may read it; follow that with Quench Qua
 
 # Not weights: the host tells SDXL's variants by them. In a full checkpoint they lie outside the model's prefix.
 _MARKERS = ("v_pred", "ztsnr", "edm_mean", "edm_std", "edm_vpred.sigma_max", "edm_vpred.sigma_min")
-_UNUSED = rf"^({'|'.join(_MARKERS)}|__\w+__|model_sampling\..*)$"
+_UNUSED = rf"^({'|'.join(_MARKERS)}|__\w+__|model_sampling\..*|.*\.comfy_attention\.config)$"
 
 
 def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:

@@ -112,6 +112,11 @@ class LeavesBlocksOut:
 class _NoPages:
     """In place of dynamic VRAM's address range. No fault succeeds, so the host streams the layer on every call."""
 
+    base_addr = 0
+
+    def get_watermark(self) -> int:
+        return -1
+
     def fault(self, offset: int, size: int) -> None:
         return None
 

@@ -1,0 +1,41 @@
+"""Find a ComfyUI, and ask it something in a process of its own."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..errors import QuenchError
+
+_ROOT = Path(__file__).parents[1]
+_SCRIPT = _ROOT / "nodes" / "host" / "bench" / "start.py"
+
+
+def find_host(named: Path | None) -> Path | None:
+    """The folder that was named, else COMFYUI_PATH, else the ComfyUI around the pack, else comfy-cli's."""
+    chosen = str(named or os.environ.get("COMFYUI_PATH", ""))
+    for place in [chosen] if chosen else [str(_ROOT.parent.parent), "~/comfy/ComfyUI"]:
+        if ((folder := Path(os.path.expanduser(place))) / "comfy" / "model_patcher.py").is_file():
+            return folder.resolve()
+    if chosen:
+        option = "--comfyui" if named else "COMFYUI_PATH"
+        raise QuenchError(f"{option}: there is no ComfyUI in {chosen}. Name the folder that holds its main.py.")
+    return None
+
+
+def ask(host: Path | None, module: str, **settings: Any) -> dict[str, Any]:
+    """The `report` of a module in nodes/host. Else `skipped` says why, and `failed` whether that is a fault."""
+    if host is None:
+        return {"skipped": "no ComfyUI was found. Name its folder with --comfyui"}
+    with tempfile.TemporaryDirectory() as folder:
+        target = Path(folder) / "report.json"
+        command = [sys.executable, str(_SCRIPT), str(host), module, json.dumps(settings), str(target)]
+        status = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL).returncode
+        if not target.exists() or not target.stat().st_size:
+            return {"skipped": f"ComfyUI's process ended with status {status}, as shown above", "failed": True}
+        return json.loads(target.read_text(encoding="utf-8"))
