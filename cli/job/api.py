@@ -67,7 +67,10 @@ def run_job(
     if workflow.REPORT not in outputs:
         return JobResult(job, path, url, None, "")
     report = json.loads(outputs[workflow.REPORT_JSON]["text"][0])
-    return JobResult(job, path, url, report, outputs[workflow.REPORT]["text"][0])
+    summary = outputs[workflow.REPORT]["text"][0]
+    if second := outputs.get(workflow.REPORT + workflow.LOW_NOISE):
+        summary = f"At high noise:\n{summary}\n\nAt low noise:\n{second['text'][0]}"
+    return JobResult(job, path, url, report, summary)
 
 
 def job_workflow(

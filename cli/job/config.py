@@ -95,6 +95,8 @@ class Config:
     model_family: str | None = _field(None, word)
     text_encoder_path: tuple[str, ...] = _field((), several(place))
     vae_path: str | None = _field(None, place)
+    audio_vae_path: str | None = _field(None, place)
+    low_noise_model_path: str | None = _field(None, place)
     conditioning_path: str | None = _field(None, place)
     calibration_name: str | None = _field(None, place)
     calibration_prompt: str | None = _field(None, text)

@@ -25,13 +25,18 @@ class Family(NamedTuple):
     vae: Part
     latent: str = "EmptySD3LatentImage"
     guidance: str = "cfg"  # `embedded`: an input of the model, with no negative pass. `none`: distilled away
-    frame_step: int = 0  # a video has one frame more than a multiple of this
+    frame_step: int = 0  # a video has `fewest_frames` more than a multiple of this
     pixel_step: int = 8
     sampler: str = "euler"
     scheduler: str = "simple"
+    fewest_frames: int = 1
+    fps: float | None = None  # the only rate at which its sound fits
+    audio_vae: Part | None = None
 
 
 UNET_LATENT = "EmptyLatentImage"
+H3, LTX2, WAN_PAIR = "h3", "ltx2", "wan22"
+NOISE_LEVEL = re.compile(r"(high|low)(?=.?noise)", re.IGNORECASE)  # in the names of Wan 2.2's two files
 KLEIN_9B_TEXT = 3 * 4096  # it reads three layers of Qwen3 8B
 
 _T5 = Part("t5xxl_fp16.safetensors", r"(?<!um)t5.{0,6}xxl")
@@ -46,6 +51,16 @@ _FLUX = Family("flux", ("Flux",), "flux", "flux", (_CLIP_L, _T5), _FLUX_VAE, gui
 
 # A name goes to the first family that it matches.
 FAMILIES = {family.name: family for family in (
+    Family(H3, ("MiniMaxH3",), r"minimax.?h3|\bh3\b", "minimax",
+           (Part("qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors", r"qwen.?3.?vl.?32b"),),
+           Part("minimax_h3_video_vae_int8_convrot.safetensors", "h3.*video"), "EmptyMiniMaxH3LatentAV", "none",
+           frame_step=17, pixel_step=32, sampler="res_multistep", fewest_frames=5, fps=24,
+           audio_vae=Part("minimax_h3_audio_vae_fp32.safetensors", "h3.*audio")),
+    Family(LTX2, ("LTXAV",), r"ltx.?2", "ltxv",
+           (Part("gemma4-12b-with-proj-ltx-2.5-comfy-int8-convrot.safetensors", "gemma.*ltx"),),
+           Part("ltx-2.5-video-vae-bf16.safetensors", "ltx.?2.*video"), "EmptyLTXVLatentVideo", frame_step=8,
+           pixel_step=32, audio_vae=Part("ltx-2.5-audio-vae-bf16.safetensors", "ltx.?2.*audio")),
+    _WAN._replace(name=WAN_PAIR, classes=(), called=r"wan.*((high|low).?noise|a14b)", sampler="euler"),
     _WAN._replace(name="wan_5b", classes=("WAN22_T2V",), called=r"wan.*\b(ti2v|5b)", pixel_step=16,
                   vae=Part("wan2.2_vae.safetensors", r"wan.?2.?2")),
     _WAN,
@@ -76,6 +91,11 @@ def klein(large: bool) -> Family:
     own, other = ("8b", "4b") if large else ("4b", "8b")
     encoder = Part(f"qwen_3_{own}.safetensors", f"qwen.?3(?!.?{other})")
     return FAMILIES["flux2"]._replace(guidance="cfg", encoders=(encoder,))
+
+
+def ltx2_checkpoint() -> Family:
+    """LTX-2 and 2.3 in one file, with both VAEs and the text encoder's projection."""
+    return FAMILIES[LTX2]._replace(encoders=(Part("gemma_3_12B_it_fp4_mixed.safetensors", r"gemma.?3.?12b"),))
 
 
 def of_class(host_class: str, model: str) -> Family:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from .models import Family, Part
 from .sources import CHECKPOINTS, ENCODERS, MODELS, VAES, Source, Sources, local_facts
 
 _FP8 = "float8_e4m3fn"
+_OTHER_LEVEL = {"high": "low", "High": "Low", "HIGH": "LOW", "low": "high", "Low": "High", "LOW": "HIGH"}
 
 
 @dataclass(frozen=True)
@@ -32,34 +34,78 @@ class Parts:
     vae: Loaded | None
     quant_algo: str | None  # what remains to be applied
     packed: bool  # whether the model is quantized, with scales, in its file
+    audio_vae: Loaded | None = None
+    low_noise: Parts | None = None  # the same job with the model that takes the later steps
 
 
 def find_parts(sources: Sources, encodes: bool) -> Parts:
     config, source = sources.config, sources.model()
     family, facts = _ask(sources, source) if sources.server else _guess(sources, source)
+    source, second = _pair(sources, source, facts) if family.name == models.WAN_PAIR else (source, None)
     whole = source.shelf == CHECKPOINTS or facts.get("checkpoint", False)
     model = Loaded((source.name,), facts["stock"], whole)
+    family = models.ltx2_checkpoint() if whole and family.name == models.LTX2 else family
 
     def part(component: str, field: str, written: tuple[str, ...], shelf: str, usual: tuple[Part, ...]) -> Loaded:
-        if not written and component in facts["components"]:
+        if not written and component in facts["components"] and (whole or component != "audio_vae"):
             return model if whole else Loaded((source.name,), stock=False)
         found = [sources.find(field, name, (shelf,)) for name in written]
         found = found or [_usual(sources, component, field, shelf, wanted) for wanted in usual]
         stock = all(sources.describe(entry)["stock"] if sources.server else _seems_stock(entry) for entry in found)
         return Loaded(tuple(entry.name for entry in found), stock)
 
-    samples, encoders, vae = not config.skips("transformer"), None, None
-    packed = facts.get("packed", bool(facts.get("stored")))
-    stored = facts.get("stored") if config.quant_dynamic else facts.get("present", facts.get("stored"))
-    algorithm = _algorithm(sources, stored, packed) if samples else None
+    def stored(facts: dict[str, Any]) -> dict[str, Any]:
+        packed = facts.get("packed", bool(facts.get("stored")))
+        types = facts.get("stored") if config.quant_dynamic else facts.get("present", facts.get("stored"))
+        return {"quant_algo": _algorithm(sources, types, packed) if samples else None, "packed": packed}
+
+    samples, encoders, vae, audio = not config.skips("transformer"), None, None, None
+    quantizing = stored(facts)
     if encodes:
         encoders = part("text_encoder", "text_encoder_path", config.text_encoder_path, ENCODERS, family.encoders)
-        if encoders.stock and not encoders.checkpoint and len(encoders.names) != len(family.encoders):
+        counts = (1, 2) if family.name == models.LTX2 else (len(family.encoders),)  # its projection may be a file
+        if encoders.stock and not encoders.checkpoint and len(encoders.names) not in counts:
             usual = " and ".join(wanted.usual for wanted in family.encoders)
             raise QuenchError(f"text_encoder_path: {family.name} takes {len(family.encoders)}, such as {usual}.")
+    if samples and family.audio_vae and config.skips("vae"):
+        raise QuenchError("skip_components: a latent file holds no sound beside its video. Do not skip vae.")
     if samples and not config.skips("vae"):
-        vae = part("vae", "vae_path", (config.vae_path,) if config.vae_path else (), VAES, (family.vae,))
-    return Parts(family, model, encoders, vae, algorithm, packed)
+        vae = part("vae", "vae_path", _given(config.vae_path), VAES, (family.vae,))
+    if samples and family.audio_vae:
+        audio = part("audio_vae", "audio_vae_path", _given(config.audio_vae_path), VAES, (family.audio_vae,))
+    parts = Parts(family, model, encoders, vae, **quantizing, audio_vae=audio)
+    if second is None or not samples:
+        return parts
+    theirs = sources.describe(second) if sources.server else facts
+    later = dataclasses.replace(parts, model=Loaded((second.name,), theirs["stock"]), **stored(theirs))
+    return dataclasses.replace(parts, low_noise=later)
+
+
+def _given(path: str | None) -> tuple[str, ...]:
+    return (path,) if path else ()
+
+
+def _pair(sources: Sources, source: Source, facts: dict[str, Any]) -> tuple[Source, Source]:
+    """Wan 2.2's models for high noise and for low noise, whichever of them was named."""
+    config = sources.config
+    if config.calibration_name and config.takes_calibration:
+        raise QuenchError("calibration_name: one file cannot serve two models. Use calibration_prompt.")
+    if config.low_noise_model_path:
+        return source, sources.find("low_noise_model_path", config.low_noise_model_path, (MODELS,))
+    if "transformer_2" in facts["components"] or not (source.is_file or sources.server):
+        return source, Source(source.shelf, f"{source.name}/transformer_2")
+    levels = models.NOISE_LEVEL.findall(config.model_path)
+    name = models.NOISE_LEVEL.sub(lambda level: _OTHER_LEVEL.get(level[0], level[0]), config.model_path)
+    if name == config.model_path:
+        raise QuenchError(f"Nothing tells which model goes with {name}. Name it in low_noise_model_path.")
+    try:
+        other = sources.find("model_path", name, (MODELS,))
+    except QuenchError as error:
+        raise QuenchError(
+            f"{error}\n{config.model_path} shares its steps with that model. Add it, or name the high-noise one in "
+            "model_path and the other in low_noise_model_path, or set model_family to wan to run this one alone."
+        ) from None
+    return (source, other) if levels[-1].lower() == "high" else (other, source)
 
 
 def _ask(sources: Sources, source: Source) -> tuple[Family, dict[str, Any]]:
@@ -75,12 +121,11 @@ def _recognised(config: Config, source: Source, facts: dict[str, Any]) -> Family
         raise QuenchError(
             f"model_path: {config.model_path} starts from a picture, and a job gives only text. Choose a T2V model."
         )
-    if "transformer_2" in facts["components"] or re.search(r"(high|low).?noise", source.name, re.IGNORECASE):
-        raise QuenchError(
-            f"model_path: {config.model_path} shares its steps between two transformers, and a job runs only one. Use "
-            "the nodes with two samplers, or set model_family to run this one alone."
-        )
-    return models.of_class(facts["class"], config.model_path)
+    family = models.of_class(facts["class"], config.model_path)
+    paired = "transformer_2" in facts["components"] or models.NOISE_LEVEL.search(source.name)
+    return (
+        models.FAMILIES[models.WAN_PAIR] if family.name == "wan" and (paired or config.low_noise_model_path) else family
+    )
 
 
 def _guess(sources: Sources, source: Source) -> tuple[Family, dict[str, Any]]:
@@ -93,9 +138,14 @@ def _guess(sources: Sources, source: Source) -> tuple[Family, dict[str, Any]]:
         family = family if config.model_family else models.FAMILIES["flux_schnell"]
     if family.name == "flux2" and (klein := re.search("klein(.*9b)?", config.model_path.lower())):
         family = models.klein(large=bool(klein[1]))
-    whole = _seems_stock(source) and (source.shelf == CHECKPOINTS or family.latent == models.UNET_LATENT)
-    bundled = whole or not (source.is_file or source.path)
-    return family, {"stock": whole, "checkpoint": whole, "components": ["text_encoder", "vae"] if bundled else folders}
+    if family.name == "wan" and not config.model_family and (config.low_noise_model_path or "transformer_2" in folders):
+        family = models.FAMILIES[models.WAN_PAIR]
+    is_ltx2 = family.name == models.LTX2
+    in_one_file = family.latent == models.UNET_LATENT or (is_ltx2 and "transformer" not in source.name.lower())
+    whole = _seems_stock(source) and (source.shelf == CHECKPOINTS or in_one_file)
+    bundled = ["audio_vae" if is_ltx2 else "text_encoder", "vae"]
+    components = bundled if whole or not (source.is_file or source.path) else folders
+    return family, {"stock": whole, "checkpoint": whole, "components": components}
 
 
 def _seems_stock(source: Source) -> bool:
@@ -108,14 +158,15 @@ def _usual(sources: Sources, component: str, field: str, shelf: str, wanted: Par
         return Source(shelf, wanted.usual)
     pipelines = [name for name in sources.names(shelf) if name in sources.names(MODELS)]
     names = {name: re.split(r"[\\/]", name)[-1].lower() for name in sources.names(shelf) if name not in pipelines}
-    found = [name for name, last in names.items() if last == wanted.usual]
+    found = [name for name, last in names.items() if last == wanted.usual.lower()]
     found = found or [name for name, last in names.items() if re.search(wanted.pattern, last)]
     found = [name for name in found if not Source(shelf, name).is_gguf] or found
     if len(found) != 1:
         have = f"several that may fit: {', '.join(found)}" if found else f"none named like {wanted.usual}"
+        skip = "" if component == "audio_vae" else f", or add {component} to skip_components"
         raise QuenchError(
             f"{sources.config.model_path} comes with no {component}, and the server's models/{shelf} has {have}. "
-            f"Name one in {field}, or add {component} to skip_components.{sources.incomplete()}"
+            f"Name one in {field}{skip}.{sources.incomplete()}"
         )
     sources.note(f"Using {found[0]} as the {component}. {field} chooses another.")
     return Source(shelf, found[0])

@@ -70,6 +70,7 @@ class Request:
     def for_model(self, config: Config, family: Family, note: Callable[[str], None]) -> Request:
         step = family.pixel_step
         width, height = self.width // step * step, self.height // step * step
+        width, height = max(width, step), max(height, step)
         if (width, height) != (self.width, self.height):
             note(f"{self.width}x{self.height} becomes {width}x{height}, as this model takes multiples of {step}.")
         if not family.frame_step:
@@ -77,10 +78,16 @@ class Request:
                 raise QuenchError(f"{config.model_path} makes pictures, not videos. Ask for no frames or seconds.")
             return dataclasses.replace(self, width=width, height=height, num_frames=1)
         _within("frame count", self.num_frames, "max_num_frames", config.max_num_frames)
-        step = family.frame_step
-        frames = min(self.num_frames // step, (config.max_num_frames - 1) // step) * step + 1  # as diffusers rounds
-        if frames != self.num_frames:
-            note(f"{self.num_frames} frames become {frames}, as this model takes one more than a multiple of {step}.")
+        if family.fps not in (None, self.fps):
+            raise QuenchError(f"fps: this model's sound fits only {family.fps:g} frames a second. Ask for that rate.")
+        step, fewest = family.frame_step, family.fewest_frames
+        _within("frame count", fewest, "max_num_frames", config.max_num_frames)
+        runs = min((self.num_frames + 1 - fewest) // step, (config.max_num_frames - fewest) // step)  # as in diffusers
+        if (frames := max(runs, 0) * step + fewest) != self.num_frames:
+            more = "one" if fewest == 1 else fewest
+            note(
+                f"{self.num_frames} frames become {frames}, as this model takes {more} more than a multiple of {step}."
+            )
         return dataclasses.replace(self, width=width, height=height, num_frames=frames)
 
     def _check(self, config: Config) -> None:

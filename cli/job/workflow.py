@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .config import ALGORITHMS, CALIBRATED, PARALLEL, Config
-from .models import Family
+from .models import H3, LTX2, Family
 from .parts import Loaded, Parts
 from .request import Request
 
@@ -14,13 +14,17 @@ Link = list[Any]  # a node's ID and the number of its output
 
 SAVE, REPORT, REPORT_JSON = "save", "report", "report_json"
 PREFIX = "quench-run"
+LOW_NOISE = "_low_noise"  # ends the keys of the second model's nodes
 
 _CALIBRATION_STEPS = 8
 _STOCK_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 class Graph(dict[str, Any]):
+    suffix = ""  # of the keys, while a second model's nodes are added
+
     def add(self, key: str, title: str, kind: str, /, **inputs: Any) -> Link:
+        key += self.suffix
         self[key] = {"class_type": kind, "inputs": inputs, "_meta": {"title": title}}
         return [key, 0]
 
@@ -35,7 +39,7 @@ def build(
     """`saved` is the server's name for saved conditioning, and `name` is how its output file begins."""
     graph, family = Graph(), parts.family
     prefix = f"{PREFIX}/{name}"
-    clip = _clip(graph, parts.encoders, family) if parts.encoders else None
+    clip = _clip(graph, parts.encoders, parts) if parts.encoders else None
     if saved:
         positive = graph.add("text", "Loading the conditioning", "QuenchLoadConditioning", conditioning_name=saved)
         negative = ["text", 1]
@@ -49,44 +53,91 @@ def build(
     _note_unused(config, request, parts, note)
     cfg = request.guidance_scale if family.guidance == "cfg" else 1.0
     sampling: dict[str, Any] = {
-        "positive": _guided(graph, positive, request, family),
-        "negative": negative,
+        **_guided(graph, positive, negative, request, family),
         "cfg": cfg,
         "sampler_name": config.sampler_name or family.sampler,
         "scheduler": config.scheduler or family.scheduler,
+        "steps": request.num_inference_steps,
     }
-    latent = graph.add("latent", "Preparing", family.latent, **_shape(request, family), batch_size=1)
-    texts = {"conditioning": sampling["positive"], "negative": negative}
+    audio_vae = _audio_vae(graph, parts.audio_vae) if parts.audio_vae else None
+    latent = _latent(graph, request, family, audio_vae)
+    texts = {"conditioning": sampling["positive"], "negative": sampling["negative"]}
     trial: dict[str, Any] = {"clip": clip, "prompts": config.calibration_prompt} if config.calibration_prompt else texts
     trial |= {"latent": latent, "steps": min(request.num_inference_steps, _CALIBRATION_STEPS), "cfg": cfg}
-    model = _speed(graph, config, _model(graph, config, parts, trial))
-    if config.warmup_steps:
-        model = graph.add(
-            *("warmup", "Warming up", "QuenchWarmup"),
-            model=model,
-            steps=config.warmup_steps,
-            sizes=f"{request.width}x{request.height}",
-            frames=str(request.num_frames),
-            cfg=cfg,
-            **({"conditioning": positive} if saved else {}),  # else blank, so that a new prompt does not repeat it
-        )
-    steps = {"seed": request.seed, "steps": request.num_inference_steps, "denoise": 1.0}
-    samples = graph.add("sampler", "Sampling", "KSampler", model=model, latent_image=latent, **steps, **sampling)
-    result = _output(graph, samples, parts, request, prefix)
-    report = graph.add(REPORT, "Reporting", "QuenchReport", model=model, after=result)
-    graph.add(REPORT_JSON, "Reporting", "PreviewAny", source=report)
+    warmup: dict[str, Any] = {
+        "sizes": f"{request.width}x{request.height}",
+        "frames": str(request.num_frames),
+        "cfg": cfg,
+    }
+    warmup |= {"latent": latent} if audio_vae else {}
+    if saved or family.name == LTX2:  # else blank, so that a new prompt does not repeat it
+        warmup["conditioning"] = positive if saved else negative
+    models = {}
+    for graph.suffix, own in (("", parts), (LOW_NOISE, parts.low_noise)):
+        if own is not None:
+            model = _speed(graph, config, _model(graph, config, own, trial))
+            if config.warmup_steps:
+                model = graph.add(
+                    "warmup", "Warming up", "QuenchWarmup", model=model, steps=config.warmup_steps, **warmup
+                )
+            models[graph.suffix] = model
+    graph.suffix = ""
+    samples = _sample(graph, list(models.values()), latent, request.seed, sampling)
+    result = _output(graph, samples, parts, request, prefix, audio_vae)
+    for suffix, model in models.items():
+        graph.add(REPORT + suffix, "Reporting", "QuenchReport", model=model, after=result)
+    graph.add(REPORT_JSON, "Reporting", "PreviewAny", source=[REPORT, 0])
     return dict(graph)
 
 
-def _shape(request: Request, family: Family) -> dict[str, int]:
-    length = {"length": request.num_frames} if family.frame_step else {}
-    return {"width": request.width, "height": request.height, **length}
+def _sample(graph: Graph, models: list[Link], latent: Link, seed: int, sampling: dict[str, Any]) -> Link:
+    if len(models) == 1:
+        settings = {"model": models[0], "latent_image": latent, "seed": seed, "denoise": 1.0}
+        return graph.add("sampler", "Sampling", "KSampler", **settings, **sampling)
+    half = -(-sampling["steps"] // 2)  # at ComfyUI's shift, about where Wan 2.2 was trained to change over
+    for first, model in zip((True, False), models, strict=True):
+        latent = graph.add(
+            *("sampler" if first else f"sampler{LOW_NOISE}", f"Sampling at {'high' if first else 'low'} noise"),
+            "KSamplerAdvanced",
+            **{"model": model, "latent_image": latent, "noise_seed": seed, **sampling},
+            **dict.fromkeys(("add_noise", "return_with_leftover_noise"), "enable" if first else "disable"),
+            start_at_step=0 if first else half,
+            end_at_step=half if first else sampling["steps"],
+        )
+    return latent
+
+
+def _latent(graph: Graph, request: Request, family: Family, audio_vae: Link | None) -> Link:
+    shape = {"width": request.width, "height": request.height}
+    shape |= {"length": request.num_frames} if family.frame_step else {}
+    latent = graph.add(
+        "latent", "Preparing", family.latent, **shape, **({} if family.name == H3 else {"batch_size": 1})
+    )
+    if family.name != LTX2:
+        return latent
+    length = {"frames_number": request.num_frames, "frame_rate": request.fps, "batch_size": 1}
+    audio = graph.add("audio_latent", "Preparing", "LTXVEmptyLatentAudio", **length, audio_vae=audio_vae)
+    return graph.add("both_latents", "Preparing", "LTXVConcatAVLatent", video_latent=latent, audio_latent=audio)
+
+
+def _audio_vae(graph: Graph, loaded: Loaded) -> Link:
+    if loaded.checkpoint:
+        return graph.add("audio_vae", "Loading the audio VAE", "LTXVAudioVAELoader", ckpt_name=loaded.names[0])
+    return _vae(graph, "audio_vae", "Loading the audio VAE", loaded)
+
+
+def _vae(graph: Graph, key: str, title: str, loaded: Loaded) -> Link:
+    return graph.add(key, title, "VAELoader" if loaded.stock else "QuenchLoadVAE", vae_name=loaded.names[0])
 
 
 def _note_unused(config: Config, request: Request, parts: Parts, note: Callable[[str], None]) -> None:
     family = parts.family
     if config.takes_calibration and not parts.quant_algo and (config.calibration_name or config.calibration_prompt):
         note(f"Unused, as {config.model_path} holds {config.quant_algo} already: the calibration.")
+    if config.audio_vae_path and not family.audio_vae:
+        note(f"Unused, as {family.name} makes no sound: audio_vae_path.")
+    if config.low_noise_model_path and not parts.low_noise:
+        note(f"Unused, as {family.name} has one model: low_noise_model_path.")
     if _runs_on_the_hosts_matmul(parts) and _sets_dtype(config, parts):
         note("Unused, as torch_dtype is set: ComfyUI's quantized matmul, unless the server has dynamic VRAM.")
     if family.guidance != "cfg" and request.negative_prompt:
@@ -104,9 +155,13 @@ def _sets_dtype(config: Config, parts: Parts) -> bool:
     return config.torch_dtype != "auto" and ("torch_dtype" in config.given or not _runs_on_the_hosts_matmul(parts))
 
 
-def _clip(graph: Graph, loaded: Loaded, family: Family) -> Link:
+def _clip(graph: Graph, loaded: Loaded, parts: Parts) -> Link:
+    family = parts.family
     if loaded.checkpoint:
         return graph.checkpoint(loaded, 1)
+    if family.name == LTX2 and parts.model.checkpoint and len(loaded.names) == 1:
+        files = {"text_encoder": loaded.names[0], "ckpt_name": parts.model.names[0]}
+        return graph.add("clip", "Loading the text encoder", "LTXAVTextEncoderLoader", **files, device="default")
     if loaded.stock and len(loaded.names) == 2:
         kind, fields = "DualCLIPLoader", ("clip_name1", "clip_name2")
     else:
@@ -123,10 +178,15 @@ def _negative(graph: Graph, clip: Link | None, positive: Link, request: Request,
     return graph.add("negative", "Encoding the negative", "CLIPTextEncode", clip=clip, text=request.negative_prompt)
 
 
-def _guided(graph: Graph, positive: Link, request: Request, family: Family) -> Link:
-    if family.guidance != "embedded":
-        return positive
-    return graph.add("guidance", "Preparing", "FluxGuidance", conditioning=positive, guidance=request.guidance_scale)
+def _guided(graph: Graph, positive: Link, negative: Link, request: Request, family: Family) -> dict[str, Link]:
+    texts = {"positive": positive, "negative": negative}
+    if family.name == LTX2:
+        graph.add("rate", "Preparing", "LTXVConditioning", **texts, frame_rate=request.fps)
+        return {name: ["rate", index] for index, name in enumerate(texts)}
+    if family.guidance == "embedded":
+        scale = {"guidance": request.guidance_scale}
+        texts["positive"] = graph.add("guidance", "Preparing", "FluxGuidance", conditioning=positive, **scale)
+    return texts
 
 
 def _model(graph: Graph, config: Config, parts: Parts, trial: dict[str, Any]) -> Link:
@@ -183,21 +243,21 @@ def _speed(graph: Graph, config: Config, model: Link) -> Link:
     return model
 
 
-def _output(graph: Graph, samples: Link, parts: Parts, request: Request, prefix: str) -> Link:
+def _output(graph: Graph, samples: Link, parts: Parts, request: Request, prefix: str, audio_vae: Link | None) -> Link:
     """Returns what is saved."""
     if parts.vae is None:
         graph.add(SAVE, "Saving the latent", "SaveLatent", samples=samples, filename_prefix=prefix)
         return samples
-    if parts.vae.checkpoint:
-        vae = graph.checkpoint(parts.vae, 2)
-    else:
-        loader = "VAELoader" if parts.vae.stock else "QuenchLoadVAE"
-        vae = graph.add("vae", "Loading the VAE", loader, vae_name=parts.vae.names[0])
+    vae = graph.checkpoint(parts.vae, 2) if parts.vae.checkpoint else _vae(graph, "vae", "Loading the VAE", parts.vae)
     images = graph.add("decode", "Decoding", "VAEDecode", samples=samples, vae=vae)
     if not parts.family.frame_step:
         graph.add(SAVE, "Saving the picture", "SaveImage", images=images, filename_prefix=prefix)
         return images
-    video = graph.add("video", "Encoding the video", "CreateVideo", images=images, fps=request.fps)
+    sound = {}
+    if audio_vae is not None:
+        kind, field = ("LTXVAudioVAEDecode", "audio_vae") if parts.family.name == LTX2 else ("VAEDecodeAudio", "vae")
+        sound["audio"] = graph.add("decode_audio", "Decoding the sound", kind, samples=samples, **{field: audio_vae})
+    video = graph.add("video", "Encoding the video", "CreateVideo", images=images, fps=request.fps, **sound)
     container = {"format": "mp4", "format.codec": "h264"}
     graph.add(SAVE, "Encoding the video", "SaveVideo", video=video, filename_prefix=prefix, **container)
     return images

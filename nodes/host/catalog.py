@@ -100,6 +100,7 @@ def _parts(keys: list[str]) -> list[str]:
     prefixes = {
         "text_encoder": ("cond_stage_model.", "conditioner.", "text_encoders."),
         "vae": ("first_stage_model.", "vae."),
+        "audio_vae": ("audio_vae.",),
     }
     return [part for part, starts in prefixes.items() if any(key.startswith(starts) for key in keys)]
 

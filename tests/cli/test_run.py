@@ -222,7 +222,7 @@ def test_the_lists_are_those_of_the_nodes():
 
 
 def test_the_examples_build_and_the_manual_names_every_field():
-    assert [bool(job_workflow(path, "a fox")["save"]) for path in (ROOT / "configs").iterdir()] == [True] * 2
+    assert [bool(job_workflow(path, "a fox")["save"]) for path in (ROOT / "configs").iterdir()] == [True] * 6
     manual = (ROOT / "docs" / "headless.md").read_text(encoding="utf-8")
     names = [field.name for field in dataclasses.fields(Config) if field.metadata]
     assert [name for name in (*names, *fields.TRANSPORT) if f"`{name}`" not in manual] == []

@@ -1,6 +1,5 @@
 """`quench run` against a real server: refusals, failures and cancels."""
 
-import shutil
 import signal
 import sys
 import threading
@@ -9,9 +8,9 @@ import time
 import pytest
 
 from comfyui_quench import QuenchError, job_workflow
-from support.diffusers_families import make_pipeline, tiny
+from support.diffusers_families import tiny
 from support.host import require_host
-from support.jobs import EULER, QUICK, REPO, command, config_file, history, latent, start
+from support.jobs import EULER, QUICK, REPO, command, config_file, history, start
 from support.server import running
 
 
@@ -39,11 +38,6 @@ def test_models_that_need_more_than_text_are_refused(job, models, saved):
     tiny("wan_image").save_pretrained(models / "i2v")
     with pytest.raises(QuenchError, match="starts from a picture"):
         job(saved | {"model_path": "i2v"})
-    for part in ("transformer", "transformer_2"):
-        shutil.copytree(models / REPO / "transformer", make_pipeline(models / "experts", "WanPipeline") / part)
-    with pytest.raises(QuenchError, match="between two transformers"):
-        job(saved | {"model_path": "experts"})
-    assert latent(job(saved | {"model_path": "experts", "model_family": "wan"})).isfinite().all()
 
 
 def test_a_node_error_ends_the_command(server, models, saved, tmp_path):

@@ -10,7 +10,6 @@ from support.host import require_host
 from support.server import Refused, node, outputs, running, workflow
 
 HOST = require_host()
-EXAMPLES = ROOT / "example_workflows"
 
 
 def quantize(**inputs):
@@ -33,7 +32,7 @@ def small(prompt):
 
 def test_the_example_runs_on_int8_kernels_through_inductor(server):
     expected, _ = server.sample()
-    prompt = small(json.loads((EXAMPLES / "api" / "flux.json").read_text()))
+    prompt = small(json.loads((ROOT / "tests" / "fixtures" / "flux_prompt.json").read_text()))
     latent, report = server.results(server.run(prompt))
     assert 0 < error(latent, expected) < 0.02
     assert report["bytes"] < 0.4 * report["source_bytes"]

@@ -29,7 +29,7 @@ def test_every_node_has_a_help_page_and_tooltips():
     ("folder", "url", "file"),
     [
         ("quench (1)", "/extensions/quench (1)/quench.js", "web/quench.js"),
-        ("кузня", "/workflow_templates/кузня/Quench Flux.json", "example_workflows/Quench Flux.json"),
+        ("кузня", "/workflow_templates/кузня/Quench SDXL.json", "example_workflows/Quench SDXL.json"),
         ("quench-0.1.0", "/extensions/quench-0/docs/QuenchReport.md", "web/docs/QuenchReport.md"),
         ("quench (1)", "/extensions/quench (1)/absent.js", None),
         ("quench", "/extensions/quench/quench.js", None),  # ComfyUI's own route serves this one

@@ -7,14 +7,17 @@ import urllib.parse
 import pytest
 
 from support import ROOT
+from support.av_files import tracks
 from support.browser import browsing, require_browser
 from support.server import node
 from support.small_files import loader, lora, serving_small_files, text, vae
 
 EXAMPLES = ROOT / "example_workflows"
 TEMPLATES = {  # its API twin, and the small model that stands in
-    "Quench Flux": ("flux", "flux"),
-    "Quench Wan Video": ("wan", "wan"),
+    "Quench MiniMax H3": ("h3", "h3"),
+    "Quench LTX-2": ("ltx2", "ltx2"),
+    "Quench Z-Image": ("z_image", "zimage"),
+    "Quench Wan 2.2": ("wan22", "wan"),
     "Quench Qwen-Image": ("qwen_image", "qwen"),
     "Quench SDXL": ("sdxl", "sdxl"),
     "Quench SDNQ with LoRA": ("sdnq_lora", "sdnq"),
@@ -86,12 +89,15 @@ def made_small(prompt, model):
     small = {"vae": vae(model)}
     for key, each in prompt.items():
         kind, inputs = each["class_type"], dict(each["inputs"])
-        limits = {"width": 96, "height": 96, "length": 5, "steps": 3}
+        limits = {"width": 96, "height": 96, "length": 9, "frames_number": 9, "steps": 3}
+        limits |= {"end_at_step": 2} if inputs.get("add_noise") == "enable" else {"start_at_step": 2}
         inputs |= {name: limit for name, limit in limits.items() if name in inputs}
-        if "vae" in inputs:
+        if kind == "VAEDecode":
             inputs["vae"] = ["vae", 0]
+        if "audio" in inputs.get("vae_name", ""):
+            inputs["vae_name"] = f"tiny_{model}_audio.safetensors"
         if kind == "QuenchCompile":
-            inputs["backend"] = "eager"  # test_server.py runs this workflow through Inductor
+            inputs["backend"] = "eager"
         if kind in ("QuenchLoadModel", "LoraLoaderModelOnly"):
             inputs |= (lora(model) if "lora_name" in inputs else loader(model))["inputs"]
         small[key] = node(kind, **inputs)
@@ -120,8 +126,10 @@ def test_it_loads_as_its_twin_and_runs(ui, name):
         (offered,) = ui.server.request("/object_info/QuenchLoadModel").values()
         assert "flux1-dev-int8_00001_.safetensors" in offered["input"]["required"]["model_name"][1]["options"]
     else:
-        (saved,) = by_kind["SaveVideo" if model == "wan" else "SaveImage"]["images"]
-        assert (ui.server.base / "output" / saved["subfolder"] / saved["filename"]).stat().st_size > 2000  # not black
+        (saved,) = (by_kind.get("SaveVideo") or by_kind["SaveImage"])["images"]
+        path = ui.server.base / "output" / saved["subfolder"] / saved["filename"]
+        assert path.stat().st_size > 2000  # not black
+        assert model not in ("h3", "ltx2") or tracks(path)[1].abs().max() > 0
         report = by_kind["QuenchReport"]["text"][0]
         assert f"x {'uint4' if model == 'sdnq' else 'int8'} on " in report and "has not run" not in report
         assert ("LoRA: 2 layers" in report) == (model == "sdnq")
@@ -130,7 +138,7 @@ def test_it_loads_as_its_twin_and_runs(ui, name):
 @pytest.mark.slow
 def test_the_first_released_workflow_still_loads(ui):
     ui.load(read(ROOT / "tests" / "fixtures" / "released_flux_workflow.json"))
-    twin = twin_of("Quench Flux")
+    twin = read(ROOT / "tests" / "fixtures" / "flux_prompt.json")
     (quantize,) = (each for each in twin.values() if each["class_type"] == "QuenchQuantize")
     quantize["inputs"]["hadamard"] = False  # as it was saved
     assert_is(ui, twin | {"13": node("PreviewAny", source=["12", 1])})

@@ -6,7 +6,10 @@ import shutil
 import torch
 from safetensors.torch import save_file
 
+from comfyui_quench.cli.main import main
+
 from . import ROOT
+from .av_files import write_av_files
 from .diffusers_families import TEXT, randomized, tiny, write_float, write_sdnq
 from .host import require_host
 from .models import TEXT_DIM, lora_tensors, random_weights, write_files
@@ -16,6 +19,9 @@ from .server import node, running
 MODELS = {
     "flux": (node("UNETLoader", unet_name="tiny_flux.safetensors", weight_dtype="default"), TEXT_DIM, 768, "flux"),
     "wan": (node("UNETLoader", unet_name="tiny_wan.safetensors", weight_dtype="default"), TEXT_DIM, 1, "wan"),
+    "h3": (node("UNETLoader", unet_name="tiny_h3_int8.safetensors", weight_dtype="default"), 192, 1, "h3_video"),
+    "ltx2": (node("UNETLoader", unet_name="tiny_ltx2_int8.safetensors", weight_dtype="default"), 192, 1, "ltx2_video"),
+    "zimage": (node("QuenchLoadModel", model_name="tiny_zimage"), TEXT, 1, "flux"),
     "qwen": (node("QuenchLoadModel", model_name="tiny_qwen"), TEXT, 1, "wan"),
     "sdxl": (node("QuenchLoadModel", model_name="tiny_sdxl"), TEXT, 1280, "sd"),
     "sdnq": (node("QuenchLoadModel", model_name="tiny_sdnq"), TEXT, 32, "flux"),
@@ -63,7 +69,12 @@ def serving_small_files(base, *flags):
     write_sdnq(models / "diffusion_models" / "tiny_sdnq", tiny("flux"), weights_dtype="uint4", use_svd=True)
     shapes = {f"double_blocks.{index}.img_mlp.0.weight": torch.empty(256, 64) for index in range(2)}
     save_file(lora_tensors(shapes), models / "loras" / "tiny_sdnq.safetensors")
+    write_float(models / "diffusion_models" / "tiny_zimage", tiny("zimage"))
     _write_vaes(models / "vae")
+    write_av_files(models)
+    for name in ("h3", "ltx2"):
+        files = (str(models / "diffusion_models" / f"tiny_{name}{kind}.safetensors") for kind in ("", "_int8"))
+        assert main(["convert", *files, "--format", "comfyui"]) == 0
     (base / "custom_nodes").mkdir()
     shutil.copy(ROOT / "tests" / "support" / "stand_ins.py", base / "custom_nodes")
     with running(require_host(), base, *flags) as server:
