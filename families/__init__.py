@@ -35,7 +35,7 @@ ENCODERS = ("encoder", "adapter", "tokenizer", "connector", "pooler")
 
 # Modulation layers are quantized, but every token depends on their few outputs, so their activations stay in float.
 MODULATION = (
-    *("*_mod", "*modulation*", "*ada[lL][nN]*", "ada"),
+    *("img_mod", "txt_mod", "*modulation*", "*ada[lL][nN]*", "ada"),
     *("norm.linear", "norm1.linear", "norm1_context.linear", "emb_layers", "time_emb_proj"),
 )
 

@@ -17,6 +17,8 @@ from .record import Record
 
 FORMAT_VERSION = 1
 
+_IDLE = "no step has called it; before the steps, as for a text refiner, it decodes its weight"
+
 
 def build_report(patcher: Any) -> dict[str, Any]:
     plan = plan_of(patcher)
@@ -61,7 +63,7 @@ def _layer(name: str, module: Any, layout: Layout, record: Record | None, patche
         return {"name": name, "weights_dtype": str(dtype).removeprefix("torch."), "kernel": "host", "reason": why}
     key = f"diffusion_model.{name}.weight"
     kernel: str | None
-    kernel, reason = record.trace.get(name) or (None, "it has not run yet")
+    kernel, reason = record.trace.get(name) or (None, _IDLE if record.trace else "it has not run yet")
     if key in patcher.weight_wrapper_patches:
         kernel, reason = "host", "another node's weight wrapper needs the float weight"
     entry = {

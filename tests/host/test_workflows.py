@@ -92,7 +92,7 @@ def made_small(prompt, model):
         limits = {"width": 96, "height": 96, "length": 9, "frames_number": 9, "steps": 3}
         limits |= {"end_at_step": 2} if inputs.get("add_noise") == "enable" else {"start_at_step": 2}
         inputs |= {name: limit for name, limit in limits.items() if name in inputs}
-        if kind == "VAEDecode":
+        if "vae" in inputs and kind != "VAEDecodeAudio":
             inputs["vae"] = ["vae", 0]
         if "audio" in inputs.get("vae_name", ""):
             inputs["vae_name"] = f"tiny_{model}_audio.safetensors"

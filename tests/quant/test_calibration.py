@@ -152,7 +152,7 @@ def test_a_file_of_format_one_still_opens():
         (lambda tensors, record: record.pop("counts"), "damaged"),
         (lambda tensors, record: record["counts"].update({"0.0": "many"}), "layer 0.0"),
         (lambda tensors, record: tensors.pop("0.2.mean"), "layer 0.2"),
-        (lambda tensors, record: tensors["1.0.gram"].fill_(torch.nan), "layer 1.0"),
+        (lambda tensors, record: tensors["1.0.gram"].fill_(torch.nan), "1.0.gram has NaN"),
         (lambda tensors, record: tensors["1.0.square"].neg_(), "layer 1.0"),
         (lambda tensors, record: tensors.update({"1.2.gram": torch.ones(3, 5)}), "layer 1.2"),
     ],
