@@ -70,6 +70,16 @@ def _is_widening(node: Node) -> bool:
     return node.target is _CASTS[0] and example(node).itemsize > example(node.all_input_nodes[0]).itemsize
 
 
+def _is_gathered(node: Node) -> bool:
+    """Rows of a small table, as H3's modulation. Inductor reads them in place, but for us it would write them out."""
+    while node.target is not aten.index.Tensor:
+        pointwise = node.target in _CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if not pointwise or len(node.all_input_nodes) != 1:
+            return False
+        (node,) = node.all_input_nodes
+    return True
+
+
 def _by_heads(node: Node) -> Node | None:
     """If `node` is tokens of a copy that only lays attention's heads side by side: the same tokens before that copy."""
     tokens = node.args[1:] if node.target is aten.slice.Tensor and node.args[1:2] == (1,) else None
@@ -144,7 +154,7 @@ class _Reader:
         value = example(given)
         if not isinstance(value, torch.Tensor) or value.dtype not in _FLOATS or value.device != self.result.device:
             return False
-        return 0 < value.ndim <= self.result.ndim and isinstance(value.shape[-1], int)
+        return 0 < value.ndim <= self.result.ndim and isinstance(value.shape[-1], int) and not _is_gathered(given)
 
     def _add(self, *step: Any) -> int:
         if step not in self.steps:

@@ -26,15 +26,17 @@ import comfy.supported_models  # noqa: E402
 import comfy_aimdo.model_vbar  # noqa: E402
 
 from comfyui_quench.nodes import QuenchOptimize, QuenchReport  # noqa: E402
+from comfyui_quench.nodes.host.latents import joined  # noqa: E402
 
 
 class Family(NamedTuple):
     host_class: str
     dtype: torch.dtype
-    latent: tuple  # for 1024 x 1024, or for Wan 81 frames of 832 x 480
+    latent: tuple  # for 1024 x 1024, or a video of the size in its template
     context: tuple
     pooled: int = 768
     cfg: float = 1.0
+    audio: tuple = ()
 
 
 FAMILIES = {
@@ -42,6 +44,8 @@ FAMILIES = {
     "flux": Family("Flux", torch.bfloat16, (16, 128, 128), (512, 4096)),
     "zimage": Family("ZImage", torch.bfloat16, (16, 128, 128), (100, 2560)),
     "wan": Family("WAN21_T2V", torch.float16, (16, 21, 60, 104), (512, 4096)),
+    "h3": Family("MiniMaxH3", torch.bfloat16, (24, 37, 30, 54), (100, 5120), audio=(32, 2, 207)),
+    "ltx2": Family("LTXAV", torch.bfloat16, (128, 13, 16, 24), (1024, 7680), audio=(8, 101, 16)),
 }
 
 
@@ -69,6 +73,11 @@ def _config(name, depth):
             image_model="wan2.1", model_type="t2v", dim=5120, num_heads=40, ffn_dim=13824, num_layers=depth or 40,
             in_dim=16, out_dim=16,
         ),
+        "h3": dict(image_model="minimax_h3", num_layers=depth or 50, adaln_curve_grid=1025, time_embed_dim=8),
+        "ltx2": dict(
+            image_model="ltxav", num_layers=depth or 48, attention_head_dim=128, cross_attention_dim=4096,
+            caption_channels=3840, rope_type="split", use_middle_indices_grid=True, causal_temporal_positioning=True,
+        ),
     }[name]  # fmt: skip
 
 
@@ -94,11 +103,14 @@ def load(name, depth=None, host_int8=False):
     """A MODEL from the stock loader. `depth` shortens each list of blocks; `host_int8` is ComfyUI's own int8 format."""
     tensors = {key: torch.empty(shape, dtype=FAMILIES[name].dtype) for key, shape in shapes(name, depth).items()}
     for layer, (rows, columns) in _block_layers(name, depth).items() if host_int8 else ():
+        if columns < 64:  # H3's modulation
+            continue
         settings = json.dumps({"format": "int8_tensorwise", "convrot": columns % 256 == 0})
         tensors[f"{layer}.weight"] = torch.empty(rows, columns, dtype=torch.int8)
         tensors[f"{layer}.weight_scale"] = torch.ones(rows, 1)
         tensors[f"{layer}.comfy_quant"] = torch.tensor(list(settings.encode()), dtype=torch.uint8)
-    model = comfy.sd.load_diffusion_model_state_dict(tensors)
+    header = {"config": json.dumps({"transformer": _config(name, depth)})} if name == "ltx2" else None
+    model = comfy.sd.load_diffusion_model_state_dict(tensors, metadata=header)
     model.set_attachments(__name__, (name, depth))
     return model
 
@@ -163,6 +175,7 @@ def run_sampler(model, steps, after_step, latent=None, tokens=None):
     """`latent` is a shape without the batch, and `tokens` the prompt's length."""
     family = FAMILIES[model.get_attachment(__name__)[0]]
     x, (length, width) = torch.zeros(1, *(latent or family.latent)), family.context
+    x = joined([x, torch.zeros(1, *family.audio)]) if family.audio else x
     texts = [
         [[torch.zeros(1, tokens or length, width), {"pooled_output": torch.zeros(1, family.pooled)}]] for _ in "+-"
     ]
@@ -178,6 +191,7 @@ def run_sampler(model, steps, after_step, latent=None, tokens=None):
             x,
             callback=lambda *_: after_step(),
             disable_pbar=True,
+            seed=0,
         )
     finally:
         if comfy.memory_management.aimdo_enabled:  # as the server does after each node
