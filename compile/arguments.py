@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.fx.experimental.sym_node import DynamicInt
 
+from .blocks import find_blocks
 from .flatten import fields_of, from_fields
 
 Leaf = Callable[[str, Any], Any]  # is told the name of the argument that holds the value
@@ -20,10 +21,13 @@ _kinds: dict[type, bool] = {}
 
 
 def takes_tokens(block: nn.Module) -> bool:
-    """Whether it is one of the host's transformer blocks. Other programs' may keep state in their arguments."""
+    """Whether it is one of the host's transformer blocks. Other programs' may keep state in their arguments.
+
+    A part that holds blocks is none: the patches around them run inside it.
+    """
     if (kind := type(block)) not in _kinds:
         convolves = any(isinstance(module, (nn.Conv2d, nn.Conv3d)) for module in block.modules())
-        _kinds[kind] = kind.__module__.startswith("comfy.") and not convolves
+        _kinds[kind] = kind.__module__.startswith("comfy.") and not convolves and not find_blocks(block)
     return _kinds[kind]
 
 

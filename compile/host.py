@@ -43,7 +43,7 @@ class Host:
         """
         return arguments
 
-    def can_cut(self, arguments: dict[str, Any]) -> bool:
+    def can_cut(self, arguments: dict[str, Any], reads: frozenset[str]) -> bool:
         """Whether the only foreign code in a block is of a kind that `cutting` keeps out of its graphs."""
         return False
 

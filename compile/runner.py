@@ -128,10 +128,11 @@ class Runner:
     def _held(self, block: nn.Module, args: Any, kwargs: Any, memo: Memo | None) -> Any:
         settings = self.compiler.settings
         unpatched = INNER not in vars(block) and recall(memo, "unpatched", lambda: _unpatched(block))
-        varies = INNER not in vars(block) and takes_tokens(block)
+        record = None if INNER in vars(block) else families.block_record(block)
+        varies = record is not None or (bool(self.name) and INNER not in vars(block) and takes_tokens(block))
         if varies:
             args, kwargs = by_name(block, args, kwargs)
-        held = _Held(block, varies, families.block_record(block) if varies else None, unpatched, memo)
+        held = _Held(block, varies, record, unpatched, memo)
         reads: frozenset[str] | None = None
         if held.is_known:
             reads = frozenset()
@@ -142,7 +143,7 @@ class Runner:
             marking(self.name) if settings.nvtx else contextlib.nullcontext(),
             fusing(block) if settings.fuse_qkv and unpatched else contextlib.nullcontext(),
         ):
-            if self.compiler.optional and varies and reads is not None and self.host.can_cut(kwargs):
+            if self.compiler.optional and varies and reads is not None and self.host.can_cut(kwargs, reads):
                 with self.host.cutting(kwargs, reads) as simpler:
                     return self._in_pieces(held, args, simpler, "another node's attention runs inside it")
             if (self.compiler.optional or not settings.fullgraph) and has_closure(args, kwargs):

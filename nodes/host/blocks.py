@@ -103,15 +103,15 @@ class ComfyHost(Host):
         options = arguments.get("transformer_options")
         if not isinstance(options, dict):
             return arguments
-        if reads is not None and not _has_foreign_attention(options) and _patches_stay_outside(options):
+        if reads is not None and not _has_foreign_attention(options) and _patches_stay_outside(options, reads):
             options = _without_bookkeeping(options, reads)
         if self._overrides and OVERRIDE not in options and (override := default_override(self.device)):
             options = options | {OVERRIDE: override}
         return arguments | {"transformer_options": options}
 
-    def can_cut(self, arguments: dict[str, Any]) -> bool:
+    def can_cut(self, arguments: dict[str, Any], reads: frozenset[str]) -> bool:
         options = arguments.get("transformer_options")
-        return isinstance(options, dict) and _has_foreign_attention(options) and _patches_stay_outside(options)
+        return isinstance(options, dict) and _has_foreign_attention(options) and _patches_stay_outside(options, reads)
 
     @contextlib.contextmanager
     def cutting(self, arguments: dict[str, Any], reads: frozenset[str]) -> Iterator[dict[str, Any]]:
@@ -131,14 +131,14 @@ class ComfyHost(Host):
 
 
 def _without_bookkeeping(options: dict[str, Any], reads: frozenset[str]) -> dict[str, Any]:
-    """But for what the block's code names. It asks for patches by their kind."""
-    kept = {key: value for key, value in options.items() if key not in BOOKKEEPING or key in reads}
-    return {key: value for key, value in kept.items() if key not in _PATCHES or not reads.isdisjoint(value)}
+    kept = reads.difference(_PATCHES)
+    return {key: value for key, value in options.items() if key not in BOOKKEEPING or key in kept}
 
 
 def _has_foreign_attention(options: dict[str, Any]) -> bool:
     return OVERRIDE in options and not getattr(options[OVERRIDE], "quench_stateless", False)
 
 
-def _patches_stay_outside(options: dict[str, Any]) -> bool:
-    return {*options.get("patches", ()), *options.get("patches_replace", ())} <= OUTSIDE_BLOCKS
+def _patches_stay_outside(options: dict[str, Any], reads: frozenset[str]) -> bool:
+    """A block whose code names a kind of patch may apply it itself."""
+    return {kind for key in _PATCHES for kind in options.get(key, ())} <= OUTSIDE_BLOCKS - reads

@@ -260,7 +260,7 @@ def without_comfy_compiler() -> Iterator[None]:
 
     Pausing it is not enough: a model starts it inside our call, and a pack that paused around its own tensors crashed.
     """
-    args = lookup("comfy.cli_args.args")
+    args = lookup("comfy.cli_args:args")
     if not hasattr(args, "disable_comfy_compiler"):
         yield
         return

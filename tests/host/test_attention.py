@@ -136,7 +136,9 @@ def test_gradients_and_unknown_arguments_go_to_the_host():
         out = host.attention_basic(q, q, q, 2, transformer_options=options)
         assert torch.equal(*(torch.autograd.grad(each.sum(), q)[0] for each in (out, expected)))
     q = q.detach()
-    assert torch.equal(host.attention_basic(q, q, q, 2, transformer_options=options, new=1), expected)
+    assert torch.equal(
+        host.attention_basic(q, q, q, 2, transformer_options=options, new=1), host.attention_basic(q, q, q, 2)
+    )
     with torch.autocast("cpu"):
         assert host.attention_basic(q, q, q, 2, transformer_options=options).dtype == torch.bfloat16
 

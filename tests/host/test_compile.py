@@ -193,3 +193,13 @@ def test_optional_compiling_falls_back_and_says_why():
     assert len(tries) == 2 and len(reasons) == 6 and all("Python.h is missing" in reason for reason in reasons)
     with pytest.raises(QuenchError, match=r"Could not compile double_blocks\.0.*"):
         sample(compile_model(source, CompileOptions.parse(backend=broken)))
+
+
+def test_a_patch_around_blocks_keeps_the_samplers_state_inside_a_whole_model():
+    def scaled(args, extra):
+        out = extra["original_block"](args)
+        return out | {"img": out["img"] * (1 + args["transformer_options"].get("sigmas", 0))}
+
+    source = build()
+    source.set_model_patch_replace(scaled, "dit", "double_block", 1)
+    assert error(sample(compiled(source, backend=BACKEND, scope="model")), sample(source)) < 1e-5
