@@ -66,7 +66,7 @@ def test_under_cfg_the_step_cache_follows_the_prompt_that_it_follows_in_one_proc
     changes, decide = [], Schedule.decide
 
     def noting(schedule, key, indicator, read):
-        changes.append(indicator.norm())
+        changes.extend(stream.norm() for stream in indicator)
         decide(schedule, key, indicator, read)
 
     def indicators(model):

@@ -72,8 +72,13 @@ class SimulatedPaging:
 
         holding = Residency.holding
 
+        def card_of(layer):
+            """The threads of two cards share no stream and no buffer."""
+            others = (each for each in management.current_loaded_models if each.model and each.device.index)
+            return next((each.device for each in others if layer in each.model.model.modules()), CARD)
+
         def cast_to_card(layer, input=None, dtype=None, device=None, *args, **kwargs):
-            return cast(layer, input, dtype, CARD if hasattr(layer, "_v") else device, *args, **kwargs)
+            return cast(layer, input, dtype, card_of(layer) if hasattr(layer, "_v") else device, *args, **kwargs)
 
         for module, name, value in (
             (comfy_aimdo.model_vbar, "ModelVBAR", Vbar),
