@@ -38,7 +38,6 @@ class Machine:
     no_fp8: str | None = "it has no fp8 matmul"
     no_compiler: str | None = None
     link: Link | None = None  # None where transfers cannot overlap the compute
-    int4: bool = False  # ComfyUI multiplies 4-bit activations here
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,6 @@ class Model:
     operations: float = 0  # of one pass over a picture, at the least
     largest_block: float = 0  # as a share of the weights
     adopted: bool = False  # those codes are in one of ComfyUI's formats, or from GGUF
-    w4a4: bool = False  # it has layers of the stock loader's whose activations are rounded to 4 bits
 
 
 class Choice(NamedTuple):
@@ -81,17 +79,7 @@ def decide(goal: str, machine: Machine, model: Model) -> Decision:
         _attention(goal),
         _offload(machine, model, model.sizes.get(weights.value, model.size)),
     )
-    if stays_with_host(goal, machine, model):
-        kept = Choice(KEPT, "ComfyUI multiplies them in 4 bits on this card, and Quench would in 8")
-        decision = decision._replace(
-            weights=kept, matmul=kept, compile=Choice(OFF, "ComfyUI's 4-bit layers cannot be traced")
-        )
     return decision._replace(**dict.fromkeys(model.settled, _EARLIER))
-
-
-def stays_with_host(goal: str, machine: Machine, model: Model) -> bool:
-    """Whether its layers would be slower on our kernels, and the goal is not worth that."""
-    return machine.int4 and model.w4a4 and goal != "closest"
 
 
 def _weights(goal: str, machine: Machine, model: Model) -> Choice:

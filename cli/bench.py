@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=positive, default=7, help="timed calls of each entry (default: %(default)s)")
     parser.add_argument("--quick", action="store_true", help="tiny sizes: a check, not a measurement")
     parser.add_argument("--comfyui", type=Path, help="its folder (default: COMFYUI_PATH, or the one around the pack)")
+    parser.add_argument("--w4a4", action="store_true", help="time the step in W4A4_SVD too, after minutes of fitting")
     parser.add_argument("--no-step", action="store_true", help="leave out the whole step, which needs ComfyUI")
 
 
@@ -126,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
             benchmarks.append(found := _measure(kind, make(), rates, limits, args.quick))
             print(f"\n{found['title']}\n\n{race_table(found['results'])}", flush=True)
         if not args.no_step:
-            step = bench_step.measure(host, device, args.rounds, args.quick)
+            step = bench_step.measure(host, device, args.rounds, args.quick, args.w4a4)
             print(f"\n{bench_step.text(step)}", flush=True)
     except torch.OutOfMemoryError as error:
         raise QuenchError(f"{device} ran out of memory. Close other programs that use it, or try --quick.") from error

@@ -11,10 +11,10 @@ from .bench_timing import race_table
 from .host import ask
 
 
-def measure(host: Path | None, device: torch.device, rounds: int, quick: bool) -> dict[str, Any]:
+def measure(host: Path | None, device: torch.device, rounds: int, quick: bool, w4a4: bool = False) -> dict[str, Any]:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    return ask(host, "bench.step", device=str(device), rounds=rounds, quick=quick)
+    return ask(host, "bench.step", device=str(device), rounds=rounds, quick=quick, w4a4=w4a4)
 
 
 def failures(step: dict[str, Any]) -> list[str]:
@@ -31,5 +31,5 @@ def text(step: dict[str, Any]) -> str:
         for row in step["results"]
     ]
     setting = f"{step['versions']}, dynamic VRAM {'on' if step['dynamic_vram'] else 'off'}. {step['note']}".strip()
-    choices = [row["choices"]["summary"] for row in rows if "choices" in row]
+    choices = [row["choices"]["summary"] for row in rows if "choices" in row][:1]
     return "\n\n".join([step["title"], setting, race_table(rows), *choices])

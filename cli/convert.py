@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quant-conv", action=argparse.BooleanOptionalAction, help="quantize convolutions (default: on)")
     add("--skip", action="append", metavar="PATTERNS", help="layers to leave in float: names or globs, with commas")
     add("--overrides", action="append", metavar="'PATTERN: TYPE'", help="other types for some layers, with commas")
-    add("--matmul", help="auto (default), int8, fp8 or off")
+    add("--matmul", help="auto (default), int8, fp8, int4 or off")
     add("--fit", help="how hard to search for scales: auto (default), fast or best")
     add("--algorithm", help=f"in place of --weights-dtype: {', '.join(ALGORITHMS[1:])}")
     add("--budget-gb", type=float, metavar="GB", help="choose each layer's type so that the network fits in this size")

@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     for name, (_, seconds, size) in results.items():
         print(f"{name:>18}: size {size / 1e6:6.1f} MB, time {seconds:5.1f} s")
     print(f"PSNR: {psnr(results[label][0], results['float32'][0]):.1f} dB against float32")
-    _save({name: images for name, (images, _, _) in results.items()}, title, args.output)
+    save_sheet({name: images for name, (images, _, _) in results.items()}, title, args.output)
     print(f"Wrote {args.output}")
     return 0
 
@@ -86,7 +86,7 @@ def _model() -> tuple[str, nn.Module]:
         return "built-in network (untrained)", UntrainedNetwork()
 
 
-def _save(sets: dict[str, torch.Tensor], title: str, path: Path) -> None:
+def save_sheet(sets: dict[str, torch.Tensor], title: str, path: Path) -> None:
     from PIL import Image, ImageDraw
 
     count, side = len(next(iter(sets.values()))), 32 * _ZOOM

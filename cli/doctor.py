@@ -17,8 +17,10 @@ from .. import __version__
 from ..compile.toolchain import missing_toolchain
 from ..kernels import switches
 from ..kernels.attention.choice import describe
-from ..kernels.dispatch import backend_for, choose_activations, conv_activations
+from ..kernels.dispatch import activations_of, backend_for, choose_activations, conv_activations, format_for
+from ..kernels.formats import FORMATS
 from ..kernels.gpu.probe import brief, fitting_triton, triton_version
+from ..kernels.spec import Spec
 from ..kernels.store import cache_dir
 from .host import ask, find_host
 
@@ -111,6 +113,9 @@ def _abilities(device: torch.device) -> Iterator[Line]:
         else:
             objection = backend.why_not_auto(activations)
             yield f"matmul={activations}", f"runs, but auto passes over it: {objection}" if objection else "runs"
+    form = format_for(device, "W4A4_SVD")
+    activations, reason = activations_of(device, "auto", Spec.of(FORMATS[form], (3072, 3072)))
+    yield "W4A4_SVD", reason or f"{activations} activations"
     yield from describe(device)
     missing = missing_toolchain(device)
     yield "torch.compile", f"cannot work: {missing}" if missing else "has what it needs"

@@ -1,4 +1,4 @@
-"""A packed weight as floats, and the smoothing and rotation that stand between its codes and an input."""
+"""A packed weight as floats, and its low-rank term as it meets an input."""
 
 from __future__ import annotations
 
@@ -29,9 +29,10 @@ def dense(
             part = backend.decode_conv(matrix, wide, math.prod(spec.shape[2:]))
         else:
             part = spec.from_matrix(backend.decode(matrix, wide))
+        part = unfolded(part, segment) if spec.plain_factors else part
         if spec.rank:
             part = torch.addmm(part, planes["up"].float(), planes["down"].float())
-        parts.append(unfolded(part, segment))
+        parts.append(part if spec.plain_factors else unfolded(part, segment))
     weight = with_branch(parts[0] if len(parts) == 1 else torch.cat(parts), branch)
     return weight.to(dtype).contiguous().view(logical_shape([segment.spec for segment in segments]))
 
@@ -43,17 +44,12 @@ def unfolded(rows: Tensor, segment: Segment) -> Tensor:
     return (rows.unflatten(1, (spec.shape[1], -1)) * planes["smooth"][:, None]).flatten(1) if spec.smooth else rows
 
 
-def smoothed(x: Tensor, segment: Segment) -> Tensor:
-    """An input with its channels in dim 1, times the segment's smoothing, in one pass and in its own dtype."""
-    if not segment.spec.smooth:
-        return x
-    return torch.mul(x, segment.planes["smooth"].view(-1, *[1] * (x.ndim - 2)), out=torch.empty_like(x))
-
-
 def low_rank_factors(segment: Segment, branch: Factors | None, start: int, dtype: torch.dtype) -> Factors | None:
     """The segment's low-rank term and its rows of the side branch, stacked, for an input as it arrives."""
     spec, planes = segment
-    found = [(planes["up"], unfolded(planes["down"], segment))] if spec.rank else []
+    found = []
+    if spec.rank:
+        found.append((planes["up"], planes["down"] if spec.plain_factors else unfolded(planes["down"], segment)))
     if branch is not None:
         found.append((branch[0][start : start + spec.shape[0]], branch[1]))
     if len(found) < 2:

@@ -8,11 +8,13 @@ import torch
 
 from ..errors import QuenchError
 from .encodings import encoding
-from .formats import FORMATS
+from .formats import FORMATS, FOUR_BITS
+from .layer import Layer
 from .reference import Backend
 from .spec import Spec
 
-MATMULS = ("auto", "int8", "fp8", "off")
+MATMULS = ("auto", "int8", "fp8", "off", "int4")
+EMULATED = "is emulated, which is slow"
 
 
 @functools.cache
@@ -45,10 +47,18 @@ def conv_activations(device: torch.device, matmul: str, dtype: str) -> tuple[str
     return "float" if reason else "int8", reason
 
 
-def activations_of(device: torch.device, matmul: str, spec: Spec) -> tuple[str, str | None]:
-    """The same for one layer. Under `auto`, one that has an algorithm gets that algorithm's activations."""
+def activations_of(
+    device: torch.device, matmul: str, spec: Spec, dtype: torch.dtype = torch.bfloat16
+) -> tuple[str, str | None]:
+    """The same for one layer that computes in `dtype`. Under `auto`, it gets the activations that it was made for.
+
+    Activations in blocks that come with a reason are emulated.
+    """
+    if spec.four_bits and matmul in ("auto", "int4"):
+        return _four_bits(backend_for(device), matmul, spec, dtype)
     if matmul == "auto" and spec.algorithm:
         return _follow(backend_for(device), spec.algorithm)
+    matmul = "int8" if matmul == "int4" else matmul
     activations, reason = choose_activations(device, matmul, spec.dtype)
     if activations == "fp8" and spec.algorithm and spec.block_activations == "fp8_block":
         emulated = device.type != "cuda"  # either kind, so there is no reason to round the weight again
@@ -56,11 +66,28 @@ def activations_of(device: torch.device, matmul: str, spec: Spec) -> tuple[str, 
     return activations, reason
 
 
+def format_for(device: torch.device, algorithm: str) -> str:
+    """The format in which an algorithm's weights run best on a device."""
+    twin = FORMATS.get(FORMATS[algorithm].twin)
+    return twin.name if twin and backend_for(device).lacks(FOUR_BITS[twin.dtype]) is None else algorithm
+
+
+@functools.cache
+def _four_bits(backend: Backend, matmul: str, spec: Spec, dtype: torch.dtype) -> tuple[str, str | None]:
+    own = spec.four_bits
+    if (lack := backend.why_no_kernel(Layer.stored_as(spec, own, dtype, False))) is None:
+        return own, None
+    if matmul == "int4":
+        return own, f"{own} {EMULATED}: {lack}"
+    found, _ = _follow(backend, spec.algorithm) if spec.algorithm else _choose(backend, "auto", spec.dtype)
+    return found, f"{spec.algorithm or spec.dtype} runs with {found} activations here: {lack}"
+
+
 @functools.cache
 def _follow(backend: Backend, algorithm: str) -> tuple[str, str | None]:
-    """The user asked for these activations, so only the hardware decides, never a timing."""
+    """The user asked for these activations, so only the hardware decides, never a timing. None has 4 bits."""
     form, found, missing = FORMATS[algorithm], "float", None
-    for activations in form.activations or ():
+    for activations in (name for name in form.activations or () if name not in FOUR_BITS.values()):
         if (lack := backend.lacks(activations) or (backend.lacks(form.needs) if form.needs else None)) is None:
             found = activations
             break

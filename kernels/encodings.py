@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 FP8_NAMES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+W4A4 = "w4a4"
 
 _INTEGER = re.compile(r"(int|uint|codebook)(\d+)")
 _GRID = re.compile(r"w([3-6])a8")
@@ -20,7 +21,8 @@ class Encoding:
     """A weight is `value(code) * scale`, plus a zero point when the encoding is unsigned.
 
     kind:
-        int: two's complement at 8 bits, so that int8 matmuls read it in place; otherwise `code - 2**(bits-1)`.
+        int: `code - 2**(bits-1)`. Those that matmuls read in place are in two's complement instead: int8, and w4a4,
+            which is int4 for a layer whose activations are rounded to 4 bits too.
         uint: the code itself.
         fp8: the bit pattern of the torch dtype of the same name.
         minifloat: sign, exponent and mantissa, with no infinity or NaN.
@@ -55,8 +57,13 @@ class Encoding:
         return self.kind == "grid" and self.bits <= 4
 
     @property
+    def flip(self) -> int:
+        """The bit that turns narrow two's complement into an offset code."""
+        return 8 if self.name == W4A4 else 0
+
+    @property
     def offset(self) -> int:
-        """What to subtract from an unpacked integer code to get its value."""
+        """What to subtract from an unpacked and flipped integer code to get its value."""
         return 2 ** (self.bits - 1) if self.kind in ("int", "grid") and self.bits != 8 else 0
 
 
@@ -65,6 +72,8 @@ def encoding(name: str) -> Encoding:
     """Raises KeyError for an unknown name. The suffix `_nosub` marks a minifloat without subnormals."""
     if name in FP8_NAMES:
         return Encoding(name, "fp8", 8, True)
+    if name == W4A4:
+        return Encoding(name, "int", 4, True)
     if (match := _INTEGER.fullmatch(name)) and 1 + (match[1] == "int") <= int(match[2]) <= 16:
         return Encoding(name, match[1], int(match[2]), match[1] == "int")
     if match := _GRID.fullmatch(name):
@@ -93,7 +102,7 @@ def value_table(name: str, device: torch.device) -> torch.Tensor:
     elif name == "int8":
         values = codes.to(torch.uint8).view(torch.int8)
     else:
-        values = codes - kind.offset
+        values = (codes ^ kind.flip) - kind.offset
     return values.to(device, torch.float32)
 
 

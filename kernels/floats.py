@@ -42,6 +42,12 @@ def encode(values: torch.Tensor, name: str, noise: torch.Tensor | None = None) -
     return codes.bitwise_or_((values < 0).view(torch.uint8) << (bits - 1))
 
 
+def nearest_e2m1_(values: torch.Tensor) -> torch.Tensor:
+    """Overwrite fp32 `values` with the nearest that e2m1 has."""
+    step = step_at(values.clamp_(-largest(E2M1), largest(E2M1)), E2M1)
+    return values.div_(step).round_().mul_(step)
+
+
 def values_of(codes: torch.Tensor, name: str) -> torch.Tensor:
     """fp32 values of unpacked uint8 codes."""
     if name == E8M0:

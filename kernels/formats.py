@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import torch
 
+from .encodings import W4A4
 from .floats import E2M1, E4M3, E5M2, E8M0
 
 ROW = -1  # as a number of columns: all of them
-BY_BLOCKS = ("fp8_block", "nvfp4")  # activations whose scales change along a row, as those of the weight do
+FOUR_BITS = {W4A4: "int4", E2M1: "nvfp4"}  # the 4-bit activations that a weight of each encoding can meet
+BY_BLOCKS = ("fp8_block", *FOUR_BITS.values())  # activations that are rounded in the weight's own groups
 
 
 class Outer(NamedTuple):
@@ -43,6 +45,8 @@ class Format(NamedTuple):
     smoothing: str = ""  # how calibration scales the input channels
     multiple: int = 1  # of which the input channels must be one
     fallback: str = ""  # the plain type for layers that it cannot hold, if that is not `dtype`
+    rank: int = 0  # of the low-rank term that it always has, by default. Its `down` meets the input as that arrives
+    twin: str = ""  # the format that takes its place on a device that has the twin's own activations
     published: bool = False  # a choice of the `algorithm` setting
     comfy: str = ""  # its `format` in ComfyUI's files
     gguf: str = ""  # its GGML type
@@ -56,11 +60,20 @@ _RECORDS = (
     Format("W4A16_AWQ", "uint4", 128, activations=(), smoothing="awq", published=True),
     Format("W4A8_AWQ", "uint4", 128, activations=("fp8", "int8"), smoothing="awq", published=True),
     Format("W8A8_SQ_PER_CHANNEL", "int8", ROW, activations=("int8",), smoothing="smoothquant", published=True),
+    Format(
+        "W4A4_SVD", W4A4, 64, "bfloat16", 1, ("int4", "int8"), smoothing="balance", multiple=64, fallback="w4a8",
+        rank=32, twin="W4A4_SVD_NVFP4", published=True,
+    ),
+    Format(
+        "W4A4_SVD_NVFP4", E2M1, 16, E4M3, 1, ("nvfp4", "int8"), smoothing="balance", multiple=64, fallback="w4a8",
+        rank=32,
+    ),
     Format("FP8_E5M2", E5M2, ROW, activations=("fp8",), comfy=E5M2),
     # ComfyUI rounds its activations on Blackwell alone.
     Format("MXFP8", E4M3, 32, E8M0, activations=("fp8",), needs="nvfp4", multiple=32, comfy="mxfp8"),
     Format("int8", "int8", ROW, comfy="int8_tensorwise"),
     Format("int4", "int4", ROW, comfy="convrot_w4a4"),
+    Format(W4A4, W4A4, ROW, multiple=64, comfy="convrot_w4a4"),
     Format("w3a8", "w3a8", 16, E4M3, multiple=64, comfy="w3a8_int8"),
     Format("w4a8", "w4a8", 16, E4M3, multiple=16, comfy="asym_w4a8_int8"),
     Format("w5a8", "w5a8", 16, E4M3, multiple=64, comfy="w5a8_int8"),
@@ -75,5 +88,5 @@ _RECORDS = (
     Format("Q4_K", "uint4", 32, "uint6", multiple=256, gguf="Q4_K"),
     Format("Q5_K", "uint5", 32, "uint6", multiple=256, gguf="Q5_K"),
     Format("Q6_K", "int6", 16, "int8", multiple=256, gguf="Q6_K"),
-)
+)  # fmt: skip
 FORMATS = {record.name: record for record in _RECORDS}

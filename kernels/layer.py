@@ -33,7 +33,8 @@ class Layer(NamedTuple):
     float            a float [M, K]
     int8, fp8        `Rows`, quantized by a step of their own
     int8_whole       a float [M, K], which the kernel rotates by `hadamard` and quantizes itself
-    fp8_block, nvfp4 a float [M, K], and the weight's `Segment` in place of its matrix
+    fp8_block, nvfp4 an input's `Segment`, rounded by a step of its own, and the weight's in place of its matrix
+    int4             a float [M, K] and the weight's `Segment`. The kernel smooths, rotates and quantizes itself
     int8_conv        a float [B, I, ...]
     int8_joined, fp8_joined   `Rows`, and a list of `parts` matrices and one of their biases. It gives a list
     """
@@ -50,7 +51,7 @@ class Layer(NamedTuple):
     hadamard: int = 0
     parts: int = 1
     geometry: Geometry | None = None
-    spec: Spec | None = None  # for fp8_block and nvfp4
+    spec: Spec | None = None  # for activations in blocks
 
     @classmethod
     def of(

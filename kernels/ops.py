@@ -1,7 +1,7 @@
 """The `torch.ops.quench` ops. To the compiler they are opaque, so the choice of kernel never needs a new graph.
 
 Each takes a weight as `planes` and `specs` (see spec.py), a side `branch` (branch.py) and a `label` (trace.py).
-`activations` is `float`, `int8`, `fp8`, or `auto` to let the device and the weight's algorithm decide. A weight
+`activations` is `float`, `int8`, `fp8`, `int4`, or `auto` to let the device and the weight's format decide. A weight
 also takes the activations that its format names (formats.py): any device can compute those, if slowly.
 """
 
@@ -77,7 +77,7 @@ def _linear(
         layout, tensors, _run_linear, x, rounded, planes, bias, branch, specs, activations, label
     )
     if kernel is not _NOTHING:
-        record(label, *kernel)
+        record(label, *kernel, x.numel() // x.shape[-1])
     return out
 
 
@@ -113,8 +113,8 @@ def _joined_linear(inputs: Sequence[Tensor], weights: Sequence[Tensor], group: s
     tensors = [*inputs, *weights]
     layout = group, *[(t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors]
     results, kernels = backend_for(inputs[0].device).run(layout, tensors, _run_joined, inputs, weights, group, label)
-    for name, kernel in zip(label.split("+"), kernels, strict=False):
-        record(name, *kernel)
+    for name, kernel, out in zip(label.split("+"), kernels, results, strict=False):
+        record(name, *kernel, out.numel() // out.shape[-1])
     return results
 
 
@@ -153,7 +153,7 @@ def _conv(
     if x.shape[1] != plan.shape[1] * groups:
         raise _wrong_width(x, plan.shape[1] * groups, label)
     out, kernel, reason = plan(x, planes, bias, branch)
-    record(label, kernel, reason)
+    record(label, kernel, reason, out.numel() // out.shape[1])
     return out
 
 

@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from .branch import Factors, unpack_branch
-from .decoding import dense, low_rank_factors, smoothed
+from .decoding import dense, low_rank_factors
 from .dispatch import activations_of, conv_activations
 from .formats import BY_BLOCKS, CODED_SCALES
-from .hadamard import rotate
 from .layer import FEW_ROWS, Geometry, Layer
 from .reference import Backend, LowRank, Matmul, Ran, Rounding, Rows, flat
 from .spec import Matrix, Segment, Spec, load_specs, logical_shape, segments_of
@@ -36,7 +35,11 @@ class _Part:
         if few and self.activations != "float":
             self.activations, self.reason = "float", FEW_ROWS_REASON
         self.layer = layer = Layer.stored_as(spec, self.activations, dtype, bias)._replace(few=few)
-        self.matmul, self.backend, self.codes = backend.prepare(layer), backend, backend.codes(self.activations)
+        self.backend, self.codes = backend, backend.codes(self.activations)
+        emulated = self.activations in BY_BLOCKS and self.reason
+        self.matmul: Matmul = (
+            functools.partial(Backend.block_matmul, backend, dtype=dtype) if emulated else backend.prepare(layer)
+        )
         self.quantized, self.totals = self.activations in ("int8", "fp8"), layer.has_zero(self.codes)
         self.rounding = (self.codes, spec.hadamard) if self.quantized and not spec.smooth else None
         self._plain = spec.block == 1 and spec.scale_dtype not in CODED_SCALES and not spec.outer_group
@@ -46,7 +49,7 @@ class _Part:
                 layer.columns, dtype, self.codes, spec.hadamard, spec.smooth, self.totals
             )
             self._whole: Matmul = self._steps
-        elif spec.hadamard:
+        elif spec.hadamard and self.activations == "float":
             self._rotate = backend.rotator(layer.columns, dtype, spec.hadamard, spec.smooth)
         if self.rounding and self.activations == "int8":
             whole = layer._replace(activations="int8_whole", hadamard=spec.hadamard)
@@ -78,8 +81,7 @@ class _Part:
         spec = self.spec
         low_rank = self._low_rank(x, planes, side) if side or spec.rank else None
         if self.activations in BY_BLOCKS:
-            segment = self._segment(planes)
-            return self.matmul(rotate(smoothed(flat(x), segment), spec.hadamard), segment, bias, low_rank)
+            return self.matmul(flat(x), self._segment(planes), bias, low_rank)
         matrix = self.matrix(planes)
         if self.rounding is None:
             if self.quantized:
@@ -88,7 +90,7 @@ class _Part:
             if spec.hadamard:
                 x = self._rotate(x, planes[-1] if spec.smooth else None)
             elif spec.smooth:
-                x = smoothed(x, self._segment(planes))
+                x = self._segment(planes).smoothed(x)
             return self.matmul(x, matrix, bias, low_rank)
         if rounded is None:  # a whole-layer kernel would add the low-rank term in a pass of its own
             return (self._whole if low_rank is None else self._steps)(x, matrix, bias, low_rank)
@@ -158,7 +160,7 @@ class ConvPlan:
             weight = dense(backend, segments, backend.float_dtype(x.dtype), side)
             out = backend.float_conv(x, weight, bias, geometry)
             return Ran(out, f"weight_only_{backend.name}", self.reason or backend.reason)
-        ran = self.int8(smoothed(x, segments[0]), segments[0].matrix_by(backend.decode), bias, None)
+        ran = self.int8(segments[0].smoothed(x), segments[0].matrix_by(backend.decode), bias, None)
         if factors := low_rank_factors(segments[0], side, 0, x.dtype):
             left = backend.float_conv(x, factors[1].view(-1, *self.shape[1:]), None, geometry)
             ran.out.flatten(2).baddbmm_(factors[0].expand(len(x), -1, -1), left.flatten(2))
@@ -172,7 +174,7 @@ def linear_plan(
     backend: Backend, specs: str, activations: str, dtype: torch.dtype, bias: bool, few: bool
 ) -> LinearPlan:
     """`few` is whether the input has under FEW_ROWS rows. Settings that come to the same share a plan."""
-    verdicts = tuple([activations_of(backend.device, activations, spec) for spec in load_specs(specs)])
+    verdicts = tuple([activations_of(backend.device, activations, spec, dtype) for spec in load_specs(specs)])
     return _linear_plan(backend, specs, verdicts, dtype, bias, few)
 
 

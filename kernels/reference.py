@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from . import floats
-from .encodings import Encoding, value_range, value_table
+from .encodings import W4A4, Encoding, value_range, value_table
 from .hadamard import rotate
 from .layer import Geometry, Layer
 from .packing import fields, pack, unpack
@@ -124,8 +124,8 @@ def row_bounds(matrix: Matrix) -> torch.Tensor:
 
 def like_rows(spec: Spec, count: int) -> Spec:
     """How `count` rows of activations are stored to meet a weight whose format rounds them in blocks."""
-    shape = (count, spec.shape[1])
-    return Spec(spec.dtype, "linear", shape, spec.group, scale_dtype=spec.scale_dtype, algorithm=spec.algorithm)
+    shape, scales = (count, spec.shape[1]), "float32" if spec.dtype == W4A4 else spec.scale_dtype
+    return Spec(spec.dtype, "linear", shape, spec.group, scale_dtype=scales, algorithm=spec.algorithm)
 
 
 def tiles(matrix: Matrix, size: int = TILE) -> Iterator[tuple[slice, Matrix]]:
@@ -169,6 +169,10 @@ class Backend:
     def lacks(self, activations: str) -> str | None:
         """Why this device has no instruction for an algorithm's activations; None if it has one."""
         return f"Quench has no {activations} matmul for {self.device.type} devices"
+
+    def why_no_kernel(self, layer: Layer) -> str | None:
+        """The same for one layer, whose sizes or dtype may not suit the kernels."""
+        return self.lacks(layer.activations)
 
     def describe(self) -> list[tuple[str, str]]:
         """Lines for `quench doctor`: what this device can do, and why not the rest."""
@@ -240,6 +244,7 @@ class Backend:
         if kind.name == "int8":
             values = codes.view(torch.int8).float()
         elif kind.integer:
+            codes = codes ^ kind.flip if kind.flip else codes
             values = codes.float().sub_(kind.offset) if kind.offset else codes.float()
         else:
             values = value_table(kind.name, codes.device)[codes.int()]
@@ -264,7 +269,7 @@ class Backend:
         if kind.signed and kind.bits == 8:
             return RowScaled(matrix.codes.view(dtype), scale, None)
         middle = 2 ** (kind.bits - 1)
-        codes = (unpack(matrix.codes, kind.bits, matrix.columns) - middle).view(torch.int8)
+        codes = ((unpack(matrix.codes, kind.bits, matrix.columns) ^ kind.flip) - middle).view(torch.int8)
         return RowScaled(codes, scale, None if matrix.zero is None else matrix.zero[:, 0].float() + middle * scale)
 
     def quantize_rows(
@@ -295,6 +300,11 @@ class Backend:
     def round_blocks(self, x: torch.Tensor, spec: Spec) -> Segment:
         """Round a float [M, K] in the groups of a weight's `spec`. No token's result depends on another token."""
         spec = like_rows(spec, len(x))
+        if spec.dtype == W4A4:  # -8 is left out, as in comfy-kitchen
+            groups = x.float().unflatten(1, (-1, spec.group))
+            scale = (groups.abs().amax(2) / 7).clamp_min_(floats.TINY)
+            codes = (groups / scale[:, :, None]).round_().to(torch.int8).view(torch.uint8).bitwise_and_(15)
+            return Segment(spec, {"codes": pack(codes.flatten(1), 4), "scale": scale})
         if "outer" not in spec.planes:
             rows = self.quantize_rows(x.reshape(-1, spec.group), torch.float8_e4m3fn, 0)
             codes = rows.codes.view(torch.uint8).view(spec.shape)
@@ -310,8 +320,8 @@ class Backend:
     def block_matmul(
         self, x: torch.Tensor, weight: Segment, bias: torch.Tensor | None, low_rank: LowRank | None, dtype: torch.dtype
     ) -> Ran:
-        """`x` rounded by `round_blocks`, times the weight as it is stored."""
-        rounded = self.decode(self.round_blocks(x, weight.spec).matrix, torch.float32)
+        """`x` smoothed, rotated and rounded by `round_blocks`, times the weight as it is stored."""
+        rounded = self.decode(self.round_blocks(weight.transformed(x), weight.spec).matrix, torch.float32)
         wide = None if low_rank is None else LowRank(low_rank.left.float(), low_rank.up.float())
         out = self.float_matmul(rounded, weight.matrix, None if bias is None else bias.float(), wide).out
         return Ran(out.to(dtype), f"{weight.spec.block_activations}_torch", self.reason)

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .encodings import Encoding, encoding
-from .floats import E8M0, values_of
-from .formats import CODED_SCALES, FORMATS, ROW, Format
+from .floats import E2M1, E8M0, values_of
+from .formats import CODED_SCALES, FORMATS, FOUR_BITS, ROW, Format
+from .hadamard import rotate
 from .packing import row_bytes, unpack
 
 SHARED = ("down", "smooth", "levels")  # the planes that all rows share
@@ -32,7 +33,8 @@ class Spec:
 
     As in the SDNQ format, the low-rank term and then the rotation apply to the weight viewed as [dim 0, the rest].
     The smoothing comes last: each input channel of the weight is multiplied by its factor. So a kernel multiplies
-    its input by the factors, rotates it, and then meets the codes.
+    its input by the factors, rotates it, and then meets the codes. With `plain_factors` the low-rank term is added
+    after all of that instead, so that a call need not transform it.
     """
 
     dtype: str  # the name of an encoding
@@ -57,7 +59,16 @@ class Spec:
     @property
     def block_activations(self) -> str:
         """For a format whose activations are rounded in its own blocks: their name."""
-        return (FORMATS[self.algorithm].activations or ("",))[0]
+        return self.four_bits or (FORMATS[self.algorithm].activations or ("",))[0]
+
+    @property
+    def four_bits(self) -> str:
+        """The 4-bit activations that it is made for, if any. Float codes of other origins have no such kernel."""
+        return FOUR_BITS.get(self.dtype, "") if self.algorithm or self.dtype != E2M1 else ""
+
+    @property
+    def plain_factors(self) -> bool:
+        return bool(self.algorithm and FORMATS[self.algorithm].rank)
 
     @property
     def outer_group(self) -> int:
@@ -170,6 +181,16 @@ class Segment(NamedTuple):
             scale = decode(Matrix(*coded, scale, planes["outer"], None), torch.float32)
             zero = None if zero is None else decode(Matrix(*coded, zero, planes["outer_zero"], None), torch.float32)
         return Matrix(kind, columns, codes, scale, zero)
+
+    def smoothed(self, x: torch.Tensor) -> torch.Tensor:
+        """An input with its channels in dim 1, times the smoothing, in one pass and in its own dtype."""
+        if not self.spec.smooth:
+            return x
+        return torch.mul(x, self.planes["smooth"].view(-1, *[1] * (x.ndim - 2)), out=torch.empty_like(x))
+
+    def transformed(self, x: torch.Tensor) -> torch.Tensor:
+        """An input [M, K] as it meets the codes. A rotation gives fp32."""
+        return rotate(self.smoothed(x.float()), self.spec.hadamard) if self.spec.hadamard else self.smoothed(x)
 
     def take(self, rows: slice | torch.Tensor) -> Segment:
         """Some output channels, exactly. Blocks of scales are kept if the rows start at the edge of one."""

@@ -16,6 +16,13 @@ _current: ContextVar[tuple[Trace, str] | None] = ContextVar("quench_trace", defa
 marked_block: ContextVar[str | None] = ContextVar("quench_marked_block", default=None)
 
 
+class CountingTrace(Trace):
+    """It also keeps how many rows, or pixels, each layer's last call had."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str, int] = {}
+
+
 @contextlib.contextmanager
 def recording(trace: Trace, prefix: str = "") -> Iterator[None]:
     """A graph that blocks share knows a layer only by its name inside the block; `prefix` completes it."""
@@ -26,11 +33,13 @@ def recording(trace: Trace, prefix: str = "") -> Iterator[None]:
         _current.reset(token)
 
 
-def record(label: str, kernel: str, reason: str | None) -> None:
+def record(label: str, kernel: str, reason: str | None, rows: int = 0) -> None:
     if (current := _current.get()) is not None:
         trace, prefix = current
         for name in label.split("+"):  # layers that ran as one
             trace[prefix + name] = (kernel, reason)
+            if isinstance(trace, CountingTrace):
+                trace.rows[prefix + name] = rows
 
 
 @contextlib.contextmanager

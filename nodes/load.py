@@ -22,7 +22,8 @@ def loader_inputs() -> list[Any]:
             "matmul",
             ("as_saved", *MATMULS),
             "as_saved is the setting in a Quench file, and auto for any other. int8 and fp8 also round the "
-            "activations, which is faster. off keeps them in float, which is closest to the original.",
+            "activations, which is faster. off keeps them in float, which is closest to the original. int4 is for "
+            "W4A4 weights, and is emulated on a device that lacks it.",
             advanced=False,
         ),
         choice(

@@ -27,7 +27,8 @@ def quantize_inputs() -> list[Any]:
             "matmul",
             MATMULS,
             "int8 and fp8 also round the activations, which is faster. auto uses them where this device gains from "
-            "it. off keeps activations in float, which is closest to the original.",
+            "it. off keeps activations in float, which is closest to the original. int4 is for W4A4_SVD and int4 "
+            "weights, and is emulated on a device that lacks it.",
             advanced=False,
         ),
         option(
@@ -40,7 +41,12 @@ def quantize_inputs() -> list[Any]:
             max=65536,
         ),
         option(
-            io.Int, "svd_rank", 0, "Keep a low-rank term in float beside the codes. Try 32 at 4 bits.", min=0, max=1024
+            io.Int,
+            "svd_rank",
+            0,
+            "Keep a low-rank term in float beside the codes. Try 32 at 4 bits. With W4A4_SVD, 0 means 32.",
+            min=0,
+            max=1024,
         ),
         option(
             io.Boolean,
@@ -78,7 +84,8 @@ def quantize_inputs() -> list[Any]:
         choice(
             "algorithm",
             ALGORITHMS,
-            "A published scheme, in place of weights_dtype. The two AWQ ones and SmoothQuant (SQ) need calibration.",
+            "A published scheme, in place of weights_dtype. The two AWQ ones, SmoothQuant (SQ) and W4A4_SVD need "
+            "calibration. W4A4_SVD has 4-bit activations on RTX 30, 40 and 50 cards.",
         ),
         option(
             io.Float,

@@ -15,12 +15,13 @@ from torch import nn
 
 from ..errors import QuenchError
 from ..kernels.dispatch import choose_activations
+from ..kernels.encodings import W4A4
 from .buffers import Form, install
 from .layers import Storage, layer_kind
 from .options import OptionsOf02, QuantOptions
 from .recipe import Recipe, Weights
 from .routing import route
-from .selection import LayerInfo
+from .selection import LayerInfo, check_matmul
 from .tree import own_copy
 
 
@@ -37,9 +38,12 @@ def quantize(module: nn.Module, weights_dtype: str = "int8", **options: Any) -> 
     if settings.calibration is not None:
         settings.calibration.check(result)
     read: Any = lambda name: result.get_submodule(name).weight  # noqa: E731
-    weights = Weights(layers, read, lambda: _sizes(result, layers))
+    device = next((work_device(read(name).device) for name in layers), None)
+    weights = Weights(layers, read, lambda: _sizes(result, layers), device=device)
     recipe = Recipe(weights, settings)
-    earlier = recipe if not settings.hadamard else _recipe_of_02(weights, settings, options.get("hadamard"))
+    check_matmul(settings.matmul, recipe.specs.values())
+    one_form = not settings.hadamard or any(spec.plain_factors or spec.dtype == W4A4 for spec in recipe.specs.values())
+    earlier = recipe if one_form else _recipe_of_02(weights, settings, options.get("hadamard"))
     if not recipe.specs and not settings.budget_gb:
         notes.append("No layer was quantized: none is a torch Linear or Conv that is large enough and not skipped.")
     for note in notes + recipe.notes:

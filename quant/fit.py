@@ -11,13 +11,14 @@ import torch
 from ..errors import QuenchError
 from ..kernels.algorithms import TABLE
 from ..kernels.encodings import encoding
-from ..kernels.formats import CODED_SCALES, FORMATS
+from ..kernels.formats import CODED_SCALES
 from ..kernels.spec import Segment, Spec
 from .algorithms import algorithm_spec, smoothing, uncalibrated
-from .algorithms.scaled_floats import fit_scaled_floats
+from .algorithms.scaled_floats import fit_nvfp4, fit_scaled_floats
 from .fitting.coded import fit_coded
 from .fitting.grid import fit_grid
-from .fitting.rounding import fit_segment
+from .fitting.low_rank import leading_factors
+from .fitting.rounding import checked, fit_segment
 from .formats import make_spec, rotated
 from .packed import PackedWeight
 from .statistics import LayerStats
@@ -43,7 +44,7 @@ def fit(
         part = part.float() if part.element_size() == 1 else part
         factors = _smoothing(part, spec, name, effort, stats, smooth) if spec.smooth else None
         seen = stats if stats is None or factors is None else stats.scaled(factors)
-        seen = None if spec.algorithm and effort == "fast" else seen
+        seen = None if spec.algorithm and not spec.plain_factors and effort == "fast" else seen
         segments.append(_round(part, spec, name, factors, effort=effort, stats=seen))
     return PackedWeight(tuple(segments))
 
@@ -57,7 +58,7 @@ def refit(weight: torch.Tensor, previous: PackedWeight, seed: int | None, name: 
     """
     if weight.shape != previous.shape:  # some LoRAs add input channels
         first, shape = previous.specs[0], tuple(weight.shape)
-        if first.algorithm in TABLE:
+        if first.algorithm in TABLE or first.plain_factors:
             return fit(weight, [algorithm_spec(first.algorithm, shape, first.kind, calibrated=False)[0]], name)
         spec = make_spec(shape, first.kind, first.dtype)
         return fit(weight, [rotated(spec) if first.hadamard else spec], name)
@@ -91,9 +92,19 @@ def _round(
     previous: Segment | None = None,
     **search: Any,
 ) -> Segment:
-    bare = dataclasses.replace(spec, smooth=False)
+    if spec.rank and spec.plain_factors:
+        weight = checked(weight, spec, name, None, "fast").float()
+        factors = _plain_factors(weight, spec, smooth, previous)
+        rest = torch.addmm(weight, factors["up"].float(), factors["down"].float(), alpha=-1)
+        del weight
+        rounded = _round(rest, dataclasses.replace(spec, rank=0), name, smooth, rng, previous, **search)
+        return Segment(spec, {**rounded.planes, **factors})
+    bare, stats = dataclasses.replace(spec, smooth=False), search.get("stats")
     weight = weight if smooth is None else smoothing.divided(weight, smooth)
-    if spec.algorithm and not FORMATS[spec.algorithm].smoothing:
+    scaled_floats = spec.algorithm and not encoding(spec.dtype).integer
+    if scaled_floats and spec.plain_factors and stats is not None:
+        planes = fit_nvfp4(weight, bare, stats).planes
+    elif scaled_floats:
         planes = fit_scaled_floats(weight, bare, name, rng, previous).planes
     elif encoding(spec.dtype).kind == "grid":
         planes = fit_grid(weight, bare, name, rng, previous, **search).planes
@@ -102,3 +113,14 @@ def _round(
     else:
         planes = fit_segment(weight, bare, name, rng, previous, **search).planes
     return Segment(spec, planes if smooth is None else {**planes, "smooth": smooth})
+
+
+def _plain_factors(
+    weight: torch.Tensor, spec: Spec, smooth: torch.Tensor | None, previous: Segment | None
+) -> dict[str, torch.Tensor]:
+    """Those that take the most out of the smoothed weight, by which the noise of the activations is multiplied."""
+    if previous is not None:
+        return {key: previous.planes[key].to(weight.device) for key in ("up", "down")}
+    up, down = leading_factors(weight if smooth is None else weight / smooth, spec.rank)
+    factors = {"up": up, "down": down if smooth is None else down * smooth}
+    return {key: factor.to(spec.planes[key][1]).contiguous() for key, factor in factors.items()}

@@ -85,9 +85,9 @@ def rotated(spec: Spec) -> Spec:
     """With a rotation where that lowers the error and keeps the fast kernel.
 
     A rotated convolution has no int8 kernel, float codes have the same relative error at any size, and an algorithm
-    stays as it was published.
+    stays as it was published, unless it has 4-bit activations.
     """
-    if spec.kind != "linear" or spec.algorithm or not has_integer_values(spec.dtype):
+    if spec.kind != "linear" or (spec.algorithm and not spec.plain_factors) or not has_integer_values(spec.dtype):
         return spec
     return dataclasses.replace(spec, hadamard=next((size for size in CONVROT_BLOCKS if spec.shape[1] % size == 0), 0))
 

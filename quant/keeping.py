@@ -10,7 +10,7 @@ from ..kernels.spec import Spec
 from .budget import held_bytes
 from .options import QuantOptions
 from .recipe import Recipe, Weights
-from .selection import select
+from .selection import check_matmul, select
 
 
 def keeps_codes(stored: Sequence[Spec], wanted: Spec, budget: bool = False) -> bool:
@@ -33,13 +33,15 @@ def recipe_keeping_codes(weights: Weights, options: QuantOptions, stored: Mappin
         return "it keeps its codes" if name in kept else weights.stored(name, spec)
 
     # Known from the start, they are never decoded. A budget, or a safeguard, chooses a type only later.
-    asked = select(weights.layers, options).specs if stored else {}
+    asked = select(weights.layers, options, weights.device).specs if stored else {}
     kept = set() if options.budget_gb else kept_among(asked)
     recipe = Recipe(dataclasses.replace(weights, stored=target), options)
     kept |= kept_among(recipe.specs)
     for name in kept:
         for facts in (recipe.specs, recipe.skipped, recipe.remarks, recipe.exact):
             facts.pop(name, None)
+    left = (spec for name, specs in stored.items() if name not in recipe.specs for spec in specs)
+    check_matmul(options.matmul, [*recipe.specs.values(), *left])
     tuned = options.calibration is not None or options.svd_rank or options.group_size
     other = sum(any(tuned or spec.dtype != asked[name].dtype for spec in stored[name]) for name in kept & asked.keys())
     if other and not options.budget_gb:

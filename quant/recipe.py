@@ -13,11 +13,14 @@ import torch
 from ..errors import QuenchError
 from ..kernels.encodings import encoding
 from ..kernels.spec import Spec
+from .algorithms import for_int8_activations
+from .algorithms.smoothing import balanced
 from .budget import GB, TYPES, Way, budget_bytes, held_bytes, spend
 from .fit import fit
 from .fitting.cache import remembered
 from .fitting.rounding import SEARCH_BYTES, searches
 from .formats import GRID_TYPES, HADAMARD_BLOCK, has_integer_values
+from .mixed_precision import Risk, sensitive_layers
 from .options import QuantOptions
 from .packed import PackedWeight
 from .safeguards import OUTLIER, Remedy, balance, conv_hazard, remedy_for
@@ -40,6 +43,7 @@ class Weights:
     stored: Callable[[str, Spec], Spec | str] = lambda name, spec: spec  # what the target makes of a spec, or why not
     owner: object = None  # measurements are remembered for as long as it lives
     held: Callable[[str], Sequence[torch.Tensor]] | None = None  # with an owner: what `read` decodes
+    device: torch.device | None = None  # where the model will run; None for a file, which may go anywhere
 
 
 class Recipe:
@@ -47,7 +51,7 @@ class Recipe:
 
     def __init__(self, weights: Weights, options: QuantOptions) -> None:
         self.options, self._weights = options, weights
-        selection = select(weights.layers, options)
+        selection = select(weights.layers, options, weights.device)
         self.specs: dict[str, Spec] = {}
         self.skipped, self.notes, self.remarks = selection.skipped, selection.notes, selection.remarks
         self.exact: dict[str, str] = {}  # why a layer keeps float activations
@@ -66,6 +70,7 @@ class Recipe:
             self._spend_budget(free)
         elif options.algorithm == "none":
             self._widen(free)
+        self._spare_sensitive()
         for name, spec in self.specs.items():
             if name in self._outliers and spec.smooth:
                 self._smooth[name] = balance(self._outliers[name], self.stats(name))
@@ -92,7 +97,7 @@ class Recipe:
     def compensates(self, name: str) -> bool:
         """Whether rounding this layer again would undo what the calibration gained."""
         spec = self.specs[name]
-        return name in self._stats and (encoding(spec.dtype).integer or not spec.algorithm)
+        return name in self._stats and (encoding(spec.dtype).integer or spec.plain_factors or not spec.algorithm)
 
     def searches(self, name: str) -> bool:
         """Whether fitting this layer is more than plain rounding, and so worth remembering."""
@@ -104,6 +109,7 @@ class Recipe:
     def _note_growth(self) -> None:
         """The layers stay as was asked, as state dicts that were made with these settings have their planes."""
         asked = " or ".join(field for field in ("svd_rank", "group_size") if getattr(self.options, field) > 0)
+        asked = asked or ("algorithm" if any(spec.plain_factors for spec in self.specs.values()) else "")
         growth = {name: spec.nbytes / (2 * math.prod(spec.shape) or 1) for name, spec in self.specs.items()}
         if asked and (grown := [name for name in growth if growth[name] > 1]):
             worst = max(grown, key=growth.__getitem__)
@@ -183,11 +189,31 @@ class Recipe:
         costs = self._once(name, "types", (specs, effort), measure)
         return [Way(held_bytes([spec]), influence * cost, spec) for spec, cost in zip(specs, costs, strict=True)]
 
+    def _spare_sensitive(self) -> None:
+        """Whatever `matmul` is now, as a saved model may be loaded with another."""
+        hadamard = self.options.hadamard
+        wider = {name: for_int8_activations(self.specs[name], hadamard) for name in self._stats.keys() & self.specs}
+        names = [name for name, spec in self.specs.items() if wider.get(name, spec) != spec]
+        risks = {name: self._risk(name, influence) for name, influence in influences(names, self._stats).items()}
+        for name in sensitive_layers(risks):
+            if not isinstance(stored := self._weights.stored(name, wider[name]), str):
+                self.specs[name] = stored
+                self._remark(name, "kept at 8-bit activations, as the calibration shows that 4 bits harm it most")
+
+    def _risk(self, name: str, influence: float) -> Risk:
+        spec, stats = self.specs[name], self._stats[name]
+
+        def measure() -> float:
+            probe = self._probe(name, self._weights.read(name))
+            return probe.four_bit_error(spec, balanced(probe.weight, stats) if spec.smooth else None)
+
+        return Risk(spec.shape, self._once(name, "risk", spec, measure), influence, stats.count * math.prod(spec.shape))
+
     def _meets_int8(self, name: str, spec: Spec) -> bool:
         """Whether calibration can judge the int8 activations that this layer may get, on whichever device."""
         matmul = self.options.matmul
-        int8 = matmul == "int8" or (matmul == "auto" and has_integer_values(spec.dtype))
-        if not int8 or name not in self._stats or name in self.exact or spec.algorithm:
+        int8 = matmul in ("int8", "int4") or (matmul == "auto" and has_integer_values(spec.dtype))
+        if not int8 or name not in self._stats or name in self.exact or spec.algorithm or spec.four_bits:
             return False
         return activations_for(name, (spec,), 1, matmul)[0] != "float"
 

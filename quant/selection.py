@@ -8,10 +8,16 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
+import torch
+
 from .. import families
+from ..errors import QuenchError
+from ..kernels.dispatch import format_for
+from ..kernels.encodings import W4A4
+from ..kernels.formats import FORMATS
 from ..kernels.ops import conv_refusal
 from ..kernels.spec import Spec
-from .algorithms import algorithm_activations, algorithm_spec
+from .algorithms import algorithm_activations, algorithm_spec, for_int8_activations
 from .formats import GRID_TYPES, grid_obstacle, make_spec, rotated
 from .options import QuantOptions
 from .patterns import matches, matching
@@ -33,14 +39,15 @@ class Selection(NamedTuple):
     overridden: set[str]
 
 
-def select(layers: Mapping[str, LayerInfo], options: QuantOptions) -> Selection:
+def select(layers: Mapping[str, LayerInfo], options: QuantOptions, device: torch.device | None = None) -> Selection:
     """Names count from the top of the network: `double_blocks.0.img_attn.qkv`.
 
-    Under a budget, int8 stands in for the types that are yet to be chosen.
+    Under a budget, int8 stands in for the types that are yet to be chosen. `device` is where the model will run.
     """
     inside = _inside_blocks(layers)
     selection = Selection({}, {}, [], {}, set())
     algorithm = "none" if options.budget_gb else options.algorithm
+    form = format_for(device, algorithm) if device and algorithm != "none" and options.matmul == "auto" else algorithm
     skips, idle_skips = _first_matches(((pattern, pattern) for pattern in options.skip), layers)
     overrides, idle_overrides = _first_matches(options.overrides, layers)
     for name, layer in layers.items():
@@ -48,10 +55,15 @@ def select(layers: Mapping[str, LayerInfo], options: QuantOptions) -> Selection:
         dtype = override or ("int8" if options.budget_gb else options.weights_dtype)
         spec = spec_for(layer, dtype, options)
         remark = _grid_remark(spec, dtype, options.group_size) if dtype in GRID_TYPES else None
+        if options.matmul == "int4" and spec.dtype == "int4" and spec.kind == "linear":
+            remark = f"4-bit activations need a multiple of {FORMATS[W4A4].multiple} input channels"
         if override is None and algorithm != "none":
             calibrated = options.calibration is not None and name in options.calibration
             settings = options.group_size, options.svd_rank, options.hadamard and options.rotates_all
-            spec, remark = algorithm_spec(algorithm, layer.shape, layer.kind, *settings, calibrated=calibrated)
+            spec, remark = algorithm_spec(form, layer.shape, layer.kind, *settings, calibrated=calibrated)
+            spec = rotated(spec) if options.hadamard and spec.plain_factors else spec
+        if spec.four_bits and _is_modulation(name):
+            spec = for_int8_activations(spec, options.hadamard)
         if skip is not None:
             selection.skipped[name] = f"skip: {skip}"
         elif override is None and (reason := _left_by_default(name, spec, inside, options)):
@@ -87,7 +99,10 @@ def _first_matches(rules: Iterable[tuple[str, str]], names: Collection[str]) -> 
 
 
 def spec_for(layer: LayerInfo, dtype: str, options: QuantOptions) -> Spec:
-    settings = options.group_size, options.svd_rank, options.hadamard and options.rotates_all
+    group_size, four_bits = options.group_size, options.matmul == dtype == "int4" and layer.kind == "linear"
+    if four_bits and layer.shape[1] % FORMATS[W4A4].multiple == 0:
+        dtype, group_size = W4A4, group_size or FORMATS[W4A4].group
+    settings = group_size, options.svd_rank, options.hadamard and options.rotates_all
     spec = make_spec(layer.shape, layer.kind, dtype, *settings, matmul=options.matmul != "off")
     return rotated(spec) if options.hadamard and not options.rotates_all else spec
 
@@ -104,10 +119,13 @@ def activations_for(name: str, specs: tuple[Spec, ...], groups: int, matmul: str
     """What the ops get as `activations` for a layer, and why if that is less than `matmul` asks for."""
     if matmul == "off":
         return "float", None
-    if any(matches(pattern, name) for pattern in families.MODULATION):
+    if _is_modulation(name):
         return "float", "modulation layers keep float activations"
     if specs[0].kind == "linear":
+        if matmul == "int4" and not any(spec.four_bits for spec in specs):
+            return "int8", "it keeps 8-bit activations"
         return matmul, None
+    matmul = "auto" if matmul == "int4" else matmul
     if refusal := conv_refusal(specs, groups):
         return "float", refusal
     if matmul == "fp8":
@@ -115,6 +133,20 @@ def activations_for(name: str, specs: tuple[Spec, ...], groups: int, matmul: str
     if specs[0].algorithm and algorithm_activations(specs[0], matmul) == "float":
         return "float", f"{specs[0].algorithm} keeps float activations in convolutions"
     return "int8" if specs[0].algorithm else matmul, None
+
+
+def check_matmul(matmul: str, specs: Iterable[Spec]) -> None:
+    """Refuse 4-bit activations if none of a model's weights can meet them."""
+    if matmul == "int4" and not any(spec.four_bits and spec.kind == "linear" for spec in specs):
+        raise QuenchError(
+            "matmul=int4 needs linear layers that were quantized for 4-bit activations, with a multiple of 64 input "
+            "channels, and this model gets none. Quantize the float model with the algorithm W4A4_SVD or with "
+            "weights_dtype int4, or set matmul to auto."
+        )
+
+
+def _is_modulation(name: str) -> bool:
+    return any(matches(pattern, name) for pattern in families.MODULATION)
 
 
 def _left_by_default(name: str, spec: Spec, inside: set[str], options: QuantOptions) -> str | None:

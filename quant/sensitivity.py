@@ -11,6 +11,7 @@ import torch
 
 from ..families import MODULATION
 from ..kernels.hadamard import rotate
+from ..kernels.reference import Backend
 from ..kernels.spec import Spec
 from .fit import fit
 from .formats import GRID_TYPES
@@ -95,6 +96,14 @@ class Probe:
         step = (x.abs().amax(2, keepdim=True) / 127).clamp_min_(torch.finfo(torch.float32).tiny)
         noise = rotate((x / step).round_().mul_(step).sub_(x), spec.hadamard) / factor
         return self._relative(self._outputs(noise, self.weight))
+
+    def four_bit_error(self, spec: Spec, smooth: torch.Tensor | None) -> float:
+        """Of the 4-bit activations that `spec` is made for. The low-rank term, which they pass by, is not counted."""
+        assert self.inputs is not None
+        factor, reference = 1.0 if smooth is None else smooth, Backend(self.inputs.device)
+        x = rotate(self.inputs[:, 0] * factor, spec.hadamard)
+        noise = reference.decode(reference.round_blocks(x, spec).matrix, torch.float32).sub_(x)
+        return self._relative((rotate(noise, spec.hadamard) / factor) @ self.weight.t())
 
     def _change(self, spec: Spec, smooth: torch.Tensor | None, effort: str) -> torch.Tensor:
         """The low-rank term is left out, as it would fit so few rows exactly."""

@@ -20,7 +20,7 @@ TRANSPORT = (
     *("request_plane", "event_plane", "served_model_name"),
 )
 # The nodes' own lists, which cannot be imported without torch.
-CALIBRATED = ("W4A16_AWQ", "W4A8_AWQ", "W8A8_SQ_PER_CHANNEL")
+CALIBRATED = ("W4A16_AWQ", "W4A8_AWQ", "W8A8_SQ_PER_CHANNEL", "W4A4_SVD")
 ALGORITHMS = ("FP8", "FP8_BLOCK_SCALES", "NVFP4", *CALIBRATED)
 WEIGHT_TYPES = (
     *(f"int{bits}" for bits in range(8, 1, -1)),

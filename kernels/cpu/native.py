@@ -43,7 +43,7 @@ class _Weight(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "codes scale zero values outer scale_values"),
         *_fields(c_int64, "rows columns row_bytes group groups bits kind scale_dtype span direct"),
-        *_fields(c_int64, "mantissa exponent_bias last_finite"),
+        *_fields(c_int64, "flip mantissa exponent_bias last_finite"),
         *_fields(c_double, "low high"),
     )
 
@@ -87,7 +87,7 @@ def _meaning(kind: Encoding) -> tuple[Tensor, int, tuple[float, ...]]:
         layout = (mantissa, 1 - round(math.log2(values[1 << mantissa])), int(values[:128].argmax()))
     other = _FP4 if kind.signed and kind.bits == 4 else _TABLE
     kinds = {"int": _OFFSET if kind.offset else _INT8, "uint": _UNSIGNED, "fp8": _FP8, "grid": _GRID}
-    return values, kinds.get(kind.kind, other), (*layout, *value_range(kind.name))
+    return values, kinds.get(kind.kind, other), (kind.flip, *layout, *value_range(kind.name))
 
 
 def _weight(matrix: Matrix, taps: int = 1, zero_optional: bool = False) -> _Weight:

@@ -15,6 +15,7 @@ typedef struct {
     i64 rows, columns, row_bytes, group, groups, bits, kind, scale_dtype;
     i64 span;   /* columns that share an int8 scale: the row, or one tap of a convolution */
     i64 direct; /* whether codes enter an int8 matmul with no second rounding */
+    i64 flip;   /* of an OFFSET code, before the offset is subtracted */
     i64 mantissa, exponent_bias, last_finite; /* of an fp8 type */
     double low, high;                         /* the range of `values` */
 } Weight;
@@ -145,7 +146,7 @@ INLINE vf on_grid(vf v) {
 INLINE vf weights_of(const Weight *w, int kind, const uint8_t *codes, vf scale, vf zero, int exact) {
     switch (kind) {
     case INT8: return to_float(load_int8(codes)) * scale;
-    case OFFSET: return to_float(load_uint8(codes) - (1 << (w->bits - 1))) * scale;
+    case OFFSET: return to_float((load_uint8(codes) ^ (int)w->flip) - (1 << (w->bits - 1))) * scale;
     case UNSIGNED:
         return exact ? to_float(load_uint8(codes)) * scale + zero : fmadd(to_float(load_uint8(codes)), scale, zero);
     case FP8: return fp8_values(w, codes) * scale;
@@ -243,8 +244,9 @@ static const int8_t *int8_run(const Weight *w, i64 row, i64 start, i64 count, fl
     if (w->direct) {
         typedef uint8_t Bytes __attribute__((vector_size(32), aligned(1), may_alias));
         const uint8_t *codes = read_codes(w, row, start, count, (uint8_t *)out), middle = 1 << (w->bits - 1);
+        const uint8_t flip = w->flip;
         if (w->kind == INT8) return (const int8_t *)codes;
-        for (i64 i = 0; i < count; i += 32) *(Bytes *)(out + i) = *(const Bytes *)(codes + i) - middle;
+        for (i64 i = 0; i < count; i += 32) *(Bytes *)(out + i) = (*(const Bytes *)(codes + i) ^ flip) - middle;
         return out;
     }
 #if HAS_AVX2

@@ -13,7 +13,7 @@ from ..encodings import encoding
 from ..formats import BY_BLOCKS
 from ..layer import Layer
 from ..reference import THREE_BY_THREE, Backend, Joined, LowRank, Matmul, Ran, Rows, RowScaled, is_direct, tiles
-from ..spec import Matrix
+from ..spec import Matrix, Segment
 from ..store import remembered
 from ..table import Apply, MatmulKernel, TableBackend
 from . import kitchen, library, table, trials
@@ -77,9 +77,14 @@ class GpuBackend(TableBackend):
         card = f"{self.card.name} ({self.card.arch})"
         if activations == "nvfp4" and not self.card.nvfp4:
             return f"{card} has no nvfp4 matmul, which needs NVIDIA compute capability 10.0"
+        if activations == "int4":
+            return None if self.card.int4 else f"{card} has no int4 matmul, which only Turing, Ampere and Ada have"
         if activations.startswith("fp8") and self.card.fp8 is None:
             return f"{card} has no fp8 matmul"
         return self._why_no_blocks(activations) if activations in BY_BLOCKS else self._obstacle(activations)
+
+    def why_no_kernel(self, layer: Layer) -> str | None:
+        return self.lacks(layer.activations) or self._why_none(layer)
 
     def _why_no_blocks(self, activations: str) -> str | None:
         return f"rounding activations in blocks needs Triton ({self.reason})"
@@ -206,11 +211,11 @@ class GpuBackend(TableBackend):
         if not candidates:
             return self._fallback(layer, self._why_none(layer))
         key, trial = ("matmul", repr(layer)), functools.partial(trials.for_layer, self, layer)
-        names, rare, spec = {name: name.split(":")[0] for name in candidates}, self._rare(layer), layer.spec
-        quantized = layer.activations in ("int8", "fp8")
+        names, quantized = {name: name.split(":")[0] for name in candidates}, layer.activations in ("int8", "fp8")
+        spec, rare = (None, None) if layer.activations == "int4" else (layer.spec, self._rare(layer))
 
         def matmul(x: Any, weight: Any, bias: Tensor | None, low_rank: LowRank | None) -> Ran:
-            arguments = x if spec is None else self.round_blocks(x, spec), weight, bias, low_rank
+            arguments = x if spec is None else self.round_blocks(weight.transformed(x), spec), weight, bias, low_rank
             if ran := self.tuner.run(key, candidates, trial, arguments, (x[0] if quantized else x).shape[0]):
                 return Ran(ran[1], names[ran[0]], rare)
             return self._fallback(layer, self.tuner.failure(key))(x, weight, bias, low_rank)
@@ -253,8 +258,13 @@ class GpuBackend(TableBackend):
             return lambda x, matrix, bias, _: Ran(self.decoded_conv(x, matrix, bias, geometry), kernel, why)
         if layer.spec is None:
             return self.reference(layer, reason)
-        why = f"{layer.spec.algorithm} runs with float activations here: {reason}"
-        return lambda x, weight, *rest: self.float_matmul(x.to(layer.dtype), weight.matrix, *rest)._replace(reason=why)
+        why = f"{layer.spec.algorithm or layer.spec.dtype} runs with float activations here: {reason}"
+
+        def in_floats(x: Tensor, weight: Segment, bias: Tensor | None, low_rank: LowRank | None) -> Ran:
+            ran = self.float_matmul(weight.transformed(x).to(layer.dtype), weight.matrix, bias, low_rank)
+            return ran._replace(reason=why)
+
+        return in_floats
 
 
 def _named(name: str, apply: Apply, *arguments: Any) -> Ran:

@@ -46,6 +46,11 @@ class Card:
         return not self.sm and not self.matrix_cores
 
     @property
+    def int4(self) -> bool:
+        """Turing, Ampere and Ada. Later cards widen 4-bit integers to 8 bits first."""
+        return 75 <= self.sm < 90
+
+    @property
     def nvfp4(self) -> bool:
         """Blackwell multiplies e2m1 with an e4m3 scale for each 16. AMD's fp4 takes other scales."""
         return self.sm >= 100

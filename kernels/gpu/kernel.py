@@ -19,6 +19,7 @@ LONGEST_INT8_ROW = 2**31 // (127 * 128)  # beyond it the int32 sum can overflow
 class Gpu(Protocol):
     """A card, the user's switches (None where unset), and the steps around a matmul."""
 
+    name: str  # `triton` where that works
     device: torch.device
     card: Card
     triton_mm: bool | None

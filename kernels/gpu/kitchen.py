@@ -21,7 +21,7 @@ Tensor = torch.Tensor
 _GRIDS = "backends.eager.w4a8_int8"
 
 
-def _kitchen(module: str, name: str) -> Any:
+def find(module: str, name: str) -> Any:
     """None where comfy-kitchen is absent or cannot be loaded, or this version of it has no such name."""
     try:
         return getattr(importlib.import_module(f"comfy_kitchen.{module}"), name)
@@ -44,7 +44,7 @@ def _refusal(gpu: Gpu, layer: Layer, backends: tuple[str, ...]) -> str | None:
         return "comfy-kitchen takes no zero points"
     if layer.columns % 16 or layer.outputs % 16:
         return "comfy-kitchen is given multiples of 16 only"
-    if (registry := _kitchen("registry", "registry")) is None:
+    if (registry := find("registry", "registry")) is None:
         return "comfy-kitchen is not installed"
     return None if any(map(registry.is_available, backends)) else "comfy-kitchen's GPU back end is off"
 
@@ -56,7 +56,7 @@ class Matmul(MatmulKernel[Gpu]):
 
     @property
     def _multiply(self) -> Callable[..., Tensor]:
-        return _kitchen("backends.cuda", "_int4_linear_via_int8_values")
+        return find("backends.cuda", "_int4_linear_via_int8_values")
 
     def refusal(self, layer: Layer) -> str | None:
         if why := _refusal(self.device, layer, ("cuda",) if self.device.card.sm else ()):
@@ -88,7 +88,7 @@ class WholeLayer(MatmulKernel[Gpu]):
         return _refusal(self.device, layer, ("cuda", "hip", "triton"))
 
     def prepare(self, layer: Layer) -> Mapping[str, Apply]:
-        registry, found = _kitchen("registry", "registry"), list[Callable[..., Tensor]]()
+        registry, found = find("registry", "registry"), list[Callable[..., Tensor]]()
         fixed = {"out_dtype": layer.dtype, "convrot": bool(layer.hadamard), "convrot_groupsize": layer.hadamard or 256}
 
         def apply(x: Tensor, matrix: Matrix, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
@@ -114,12 +114,12 @@ class GridLayer(MatmulKernel[Gpu]):
     def refusal(self, layer: Layer) -> str | None:
         if layer.encoding.kind != "grid" or layer.hadamard not in (16, 64, 256):
             return "comfy-kitchen's W4A8 layer takes rotated grids"
-        if layer.encoding.bits != 4 and layer.encoding.bits not in (_kitchen(_GRIDS, "_SUPPORTED_BITS") or ()):
+        if layer.encoding.bits != 4 and layer.encoding.bits not in (find(_GRIDS, "_SUPPORTED_BITS") or ()):
             return f"this comfy-kitchen has no {layer.encoding.name}"
         return _refusal(self.device, layer, ("cuda", "hip", "triton"))
 
     def prepare(self, layer: Layer) -> Mapping[str, Apply]:
-        registry, found = _kitchen("registry", "registry"), list[Callable[..., Tensor]]()
+        registry, found = find("registry", "registry"), list[Callable[..., Tensor]]()
         group = layer.columns // layer.groups
         fixed = {"out_dtype": layer.dtype, "group_size": group, "convrot_groupsize": layer.hadamard, "correction": None}
 

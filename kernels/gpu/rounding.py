@@ -138,6 +138,28 @@ def rotate_kernel(
     tl.store(out + row * columns + column, rotated(tile, STAGES, BY_FOURS).to(out.dtype.element_ty), column < columns)
 
 
+@triton.jit(do_not_specialize=["count"])
+def int4_quantize_kernel(
+    x, smooth, codes, scales, count, row_stride, columns,
+    STAGES: tl.constexpr, BY_FOURS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """In groups of 64, which one pass can finish. Codes are in two's complement, and scales are [groups, count]."""
+    steps = tl.cdiv(columns, BLOCK_K)
+    row = (tl.program_id(0) // steps).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    start, live = tl.program_id(0) % steps * BLOCK_K, row < count
+    column = start + tl.arange(0, BLOCK_K)[None, :]
+    tile = _smoothed(tl.load(x + row * row_stride + column, live & (column < columns), 0.0), smooth, column, columns)
+    groups = tl.reshape(rotated(tile, STAGES, BY_FOURS), (BLOCK_M, BLOCK_K // 64, 64))
+    scale = scale_for(tl.max(magnitude(groups), 2), 7.0)
+    code, _ = round_codes(groups / scale[:, :, None], 0)
+    low, high = tl.split(tl.reshape(code, (BLOCK_M, BLOCK_K // 2, 2)))
+    pair, group = start // 2 + tl.arange(0, BLOCK_K // 2)[None, :], start // 64 + tl.arange(0, BLOCK_K // 64)[None, :]
+    tl.store(codes + row * (columns // 2) + pair, (low & 15) | (high << 4), live & (pair < columns // 2))
+    tl.store(
+        scales + group.to(tl.int64) * count + row, scale.to(scales.dtype.element_ty), live & (group < columns // 64)
+    )
+
+
 def rotation(hadamard: int) -> dict[str, int]:
     """How `rotated` is told of a rotation."""
     by_fours = hadamard > 0 and hadamard.bit_length() % 2 == 1
@@ -189,6 +211,24 @@ def rotator(columns: int, hadamard: int) -> Rotator:
         return out
 
     return rotate
+
+
+def int4_quantizer(
+    columns: int, hadamard: int
+) -> Callable[[torch.Tensor, torch.Tensor | None], tuple[torch.Tensor, torch.Tensor]]:
+    """For `flat` inputs of one dtype, which is also that of the scales."""
+    block_k = max(abs(hadamard), min(power_of_two(columns), 256))
+    sizes = {"columns": columns, "BLOCK_M": (block_m := 2048 // block_k), "BLOCK_K": block_k}
+    launch, steps = Launch(int4_quantize_kernel, **sizes, **rotation(hadamard), num_warps=4), -(-columns // block_k)
+
+    def quantize(x: torch.Tensor, smooth: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        count = x.shape[0]
+        codes = empty(x, (count, columns // 2), (columns // 2, 1), torch.uint8)
+        scales = empty(x, (columns // 64, count), (count, 1), x.dtype)
+        launch(-(-count // block_m) * steps, (x, smooth, codes, scales), count, x.stride(0))
+        return codes, scales
+
+    return quantize
 
 
 def pixel_quantizer(channels: int, totals: bool) -> Callable[[torch.Tensor], Rows]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..table import MatmulKernel
-from . import kitchen, library
+from . import kitchen, library, w4a4
 from .kernel import Gpu
 
 
@@ -16,6 +16,8 @@ def rows(with_triton: bool) -> list[type[MatmulKernel[Gpu]]]:
         kitchen.Matmul,
         kitchen.WholeLayer,
         kitchen.GridLayer,
+        w4a4.SvdQuant,
+        w4a4.ConvRot,
     ]
     if not with_triton:
         return others

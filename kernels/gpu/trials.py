@@ -15,6 +15,7 @@ import torch
 
 from ..encodings import encoding, value_range, value_table
 from ..floats import E4M3, encode
+from ..hadamard import rotate as rotate_runs
 from ..layer import Layer
 from ..packing import row_bytes
 from ..prologue import Prologue
@@ -173,6 +174,8 @@ def _decoded(segment: Segment) -> torch.Tensor:
 
 def for_layer(backend: Backend, layer: Layer) -> Trial:
     """A made-up weight of the layer's own size. `backend` gives the steps, which have trials of their own."""
+    if layer.activations == "int4":
+        return _int4(layer, Random(backend.device))
     make = _conv if layer.geometry else _blocks if layer.spec else _codes if layer.activations in _CODES else _floats
     return make(backend, layer, Random(backend.device))
 
@@ -279,6 +282,37 @@ def _blocks(backend: Backend, layer: Layer, random: Random) -> Trial:
         return random.blocks(like_rows(spec, _timed_rows(layer, count))), weight, bias, None
 
     return Trial(arguments, lambda out: _ends_agree(out, product, arguments, 1e-2), timed)
+
+
+def _int4(layer: Layer, random: Random) -> Trial:
+    """The input is made to lie well between ties, as a 4-bit code that goes the other way would hide a fault."""
+    assert layer.spec is not None
+    spec, dtype = dataclasses.replace(layer.spec, rank=0), layer.dtype
+    matrix, bias = random.matrix(layer), random.bias(layer)
+    planes = {"codes": matrix.codes, "scale": matrix.scale}
+    planes |= {"smooth": random.scales(layer.columns, size=0.5)} if spec.smooth else {}
+    steps = random.normal(_ROWS, layer.groups, spec.group).mul_(3).round_().clamp_(-6, 6)
+    steps += random.normal(*steps.shape).sign_() / 4
+    steps[:, :, 5] = 7
+    x = rotate_runs((steps * random.scales(_ROWS, layer.groups, 1, size=1 / 4)).flatten(1), spec.hadamard)
+    x, weight = (x / planes.get("smooth", 1.0)).to(dtype), Segment(spec, planes)
+    arguments = x, weight, bias, random.low_rank(_ROWS, layer.outputs, dtype)
+
+    def product(part: slice) -> torch.Tensor:
+        taken = weight.take(part)
+        taken = Segment(taken.spec, {name: plane.cpu() for name, plane in taken.planes.items()})
+        return _REFERENCE.block_matmul(x.cpu(), taken, None, None, torch.float32).out
+
+    def timed(count: int) -> tuple[Any, ...]:
+        count = _timed_rows(layer, count)
+        return (
+            random.normal(count, layer.columns, dtype=dtype),
+            weight,
+            bias,
+            random.low_rank(count, layer.outputs, dtype),
+        )
+
+    return Trial(arguments, lambda out: _ends_agree(out, product, arguments, 1.5e-2), timed)
 
 
 def _conv(backend: Backend, layer: Layer, random: Random) -> Trial:

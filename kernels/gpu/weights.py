@@ -46,7 +46,7 @@ def rescaling(kind: Encoding, groups: int, codes: torch.dtype) -> dict[str, Any]
 def layout(kind: Encoding, columns: int, groups: int, block_k: int) -> dict[str, Any]:
     """The arguments of `_codes` and `decoded_tile` that describe a matrix."""
     if kind.integer or kind.kind == "grid":
-        flip = 128 if kind.name == "int8" else 0  # turns two's complement into an offset code
+        flip = 128 if kind.name == "int8" else kind.flip  # turns two's complement into an offset code
         number = (0, flip, flip or kind.offset, 0, 0.0)
     else:
         width = kind.bits - kind.signed
@@ -193,7 +193,8 @@ def rescaled_tile(
 ):  # fmt: skip
     """Block `step` of each row as the bytes of int8 or fp8 codes, for the row's one `scale`."""
     if DIRECT:
-        code = (_codes(codes, row, step, units, BITS, UNIT, BLOCK_K).to(tl.int32) - (1 << (BITS - 1))).to(tl.uint8)
+        code = _codes(codes, row, step, units, BITS, UNIT, BLOCK_K).to(tl.int32) ^ NUMBER[1]
+        code = (code - (1 << (BITS - 1))).to(tl.uint8)
     else:
         tile = decoded_tile(
             codes, scales, zeros, outers, levels, row, step, columns, units, groups, BITS, UNIT, SPAN, NUMBER, BLOCK_K

@@ -142,10 +142,13 @@ NEEDS = {
         "comfy.ldm.flux.model": "Flux",
         "comfy.memory_management": "aimdo_enabled",
         "comfy.model_management": """
-            get_free_memory get_torch_device reset_cast_buffers soft_empty_cache unload_all_models
+            get_free_memory get_torch_device reset_cast_buffers soft_empty_cache
+            throw_exception_if_processing_interrupted unload_all_models
         """,
         _PATCHER: "loaded_size",
         "comfy.model_prefetch": "cleanup_prefetch_queues",
+        "comfy.nested_tensor": "NestedTensor",
+        "comfy.patcher_extension.WrappersMP": "CALC_COND_BATCH DIFFUSION_MODEL",
         "comfy.quant_ops": "get_layout_class",
         "comfy.sample": "sample",
         "comfy.sd": "load_diffusion_model_state_dict",

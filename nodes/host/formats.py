@@ -47,11 +47,6 @@ def traces(layer: Any) -> bool:
     return found is None or not has_integer_values(found.spec.dtype) or encoding(found.spec.dtype).bits == 8
 
 
-def has_int4_activations(layer: Any) -> bool:
-    found = host_format(layer)
-    return found is not None and found.spec.dtype == "int4" and found.note.get("linear_dtype", "int4") == "int4"
-
-
 def stored_specs(layer: Any) -> tuple[Spec, ...]:
     """How a layer is quantized, by us or by the host; empty if it is not."""
     if isinstance(layer, HostStorage):

@@ -18,16 +18,16 @@ from ...compile.blocks import find_blocks
 from ...compile.options import CompileOptions
 from ...compile.toolchain import missing_toolchain
 from ...errors import QuenchError
-from ...goals import GOALS, KEPT, OFF, TYPES, Choice, Decision, Machine, Model, decide, stays_with_host
+from ...goals import GOALS, KEPT, OFF, TYPES, Choice, Decision, Machine, Model, decide
 from ...kernels.dispatch import backend_for
-from ...kernels.gpu.backend import GpuBackend
+from ...kernels.trace import CountingTrace
 from ...quant.budget import held_bytes
 from ...quant.keeping import keeps_codes
 from ...quant.options import QuantOptions, one_of
 from ...quant.selection import LayerInfo, select
 from .attention import OVERRIDE, set_attention
 from .compile import compile_model
-from .formats import has_int4_activations, stored_specs
+from .formats import stored_specs
 from .layers import HostStorage, host_layer_kind
 from .offload.choice import Limits
 from .offload.feature import offload_within
@@ -73,7 +73,7 @@ def _optimize(source: Any, goal: str) -> Any:
         record_of(out).explicit = False
     else:
         starts_over = before is None or ("weights" in superseded and before.source and before.source())
-        if model.adopted and starts_over and not stays_with_host(goal, machine, model):
+        if model.adopted and starts_over:
             try:
                 source = adopt_codes(source, **kept)
                 before = record_of(source)
@@ -82,7 +82,7 @@ def _optimize(source: Any, goal: str) -> Any:
         out, record = source.clone(), before
         if decision.matmul.value != KEPT:
             options = dataclasses.replace(before.options, matmul=decision.matmul.value)
-            record = dataclasses.replace(before, options=options, trace={})
+            record = dataclasses.replace(before, options=options, trace=CountingTrace())
         if record is not None:
             out.set_attachments(KEY, record)
             change_plan(out)
@@ -125,8 +125,7 @@ def machine_of(patcher: Any) -> Machine:
     backend = backend_for(device)
     no_int8, no_fp8 = (backend.refusal(kind) or backend.why_not_auto(kind) for kind in ("int8", "fp8"))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    int4 = isinstance(backend, GpuBackend) and 75 <= backend.card.sm < 90
-    facts = room_for(patcher), no_int8, no_fp8, missing_toolchain(device), link_of(device), int4
+    facts = room_for(patcher), no_int8, no_fp8, missing_toolchain(device), link_of(device)
     return Machine(name, device.type, *facts)
 
 
@@ -154,7 +153,7 @@ def _start(source: Any) -> tuple[Model, Any, set[str]]:
         model = earlier.model if earlier.model.adopted else dataclasses.replace(earlier.model, bits=16, packed=False)
     elif "weights" in superseded:  # only its codes are left
         options = dataclasses.replace(record.options, matmul="auto")
-        model, record = _describe(source), dataclasses.replace(record, options=options, trace={})
+        model, record = _describe(source), dataclasses.replace(record, options=options, trace=CountingTrace())
     else:
         model, record = _describe(source), earlier.before if "matmul" in superseded else record
         if record is not None and record.explicit:
@@ -204,7 +203,6 @@ def _describe(patcher: Any) -> Model:
         bits=8 * sum(held[name] for name in chosen) / sum(math.prod(layers[name].shape) for name in chosen),
         packed=bool(stored),
         adopted=adopted,
-        w4a4=any(has_int4_activations(modules[name]) for name in stored),
         **facts,
     )
 

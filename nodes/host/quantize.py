@@ -216,7 +216,7 @@ def _weights(patcher: Any, root: str, layers: dict[str, LayerInfo], owner: Any) 
             name: layer_bytes(network.get_submodule(name)) for name in layers
         }
 
-    return Weights(layers, read, sizes, owner=owner, held=held)
+    return Weights(layers, read, sizes, owner=owner, held=held, device=patcher.load_device)
 
 
 def _key(root: str, name: str) -> str:

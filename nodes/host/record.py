@@ -7,7 +7,7 @@ from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...kernels.trace import Trace
+from ...kernels.trace import CountingTrace
 from ...quant.options import QuantOptions
 from ...quant.recipe import Recipe
 from ...quant.statistics import LayerStats
@@ -28,7 +28,7 @@ class Record:
     baked: dict[str, int] = field(default_factory=dict)  # weight key -> patches that went in before rounding
     baked_later: dict[str, list[Any]] = field(default_factory=dict)  # those of them that the float MODEL lacks
     loras: dict[str, str] = field(default_factory=dict)  # weight key -> how later patches were last applied
-    trace: Trace = field(default_factory=dict)
+    trace: CountingTrace = field(default_factory=CountingTrace)
     source: weakref.ref[Any] | None = None  # the float MODEL; weak, so that its memory can be freed
     adopted: bool = False  # it has codes from one of ComfyUI's formats, or from GGUF
     explicit: bool = False  # made by Quench Quantize, and not by a loader or Quench Optimize

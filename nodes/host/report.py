@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import math
 from typing import Any
 
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ...compile.history import History, Process
+from ...kernels.dispatch import EMULATED
+from ...kernels.formats import FOUR_BITS
 from ...kernels.trace import AFTER
 from .blocks import CPU_ATTENTION
 from .features import ORDER
@@ -41,6 +44,7 @@ def build_report(patcher: Any) -> dict[str, Any]:
         "layers": layers,
         "kernels": dict(collections.Counter(layer["kernel"] for layer in layers if layer["kernel"])),
         "fused_kernels": dict(collections.Counter(layer["fused"] for layer in layers if "fused" in layer)),
+        **(_four_bits(layout, plan.record) if plan.record else {}),
         "graphs_compiled": Process.graphs_compiled,
         "blocks_compiled": sum(reason is None for reason in blocks.values()),
         "blocks_eager": [{"name": name, "reason": reason} for name, reason in blocks.items() if reason],
@@ -84,6 +88,23 @@ def _layer(name: str, module: Any, layout: Layout, record: Record | None, patche
     return entry
 
 
+def _four_bits(layout: Layout, record: Record) -> dict[str, Any]:
+    """Empty unless some weights are made for 4-bit activations. Rows that no call has shown are the calibration's."""
+    specs = {name: route.layer.quench_specs for name, route in layout.routes.items()}
+    if not any(spec.four_bits for each in specs.values() for spec in each):
+        return {}
+    trace, work, narrow = record.trace, 0, 0
+    for name, each in specs.items():
+        rows = trace.rows.get(name, 0) if trace.rows else stats.count if (stats := record.stats.get(name)) else 1
+        work += (count := rows * sum(math.prod(spec.shape) for spec in each))
+        planned = each[0].four_bits and layout.routes[name].kernel.activations in ("auto", "int4")
+        narrow += count * bool(trace.get(name, ("",))[0].startswith(tuple(FOUR_BITS.values())) if trace else planned)
+    share, emulated = narrow / max(work, 1), any(EMULATED in (reason or "") for _, reason in trace.values())
+    summary = f"4-bit activations: {share:.0%} of the quantized layers' multiply-adds"
+    summary += ", emulated" if emulated else "" if trace else ", if the device has the kernels; nothing has run yet"
+    return {"four_bits": {"share": share, "emulated": emulated, "summary": summary}}
+
+
 def _type_of(layer: dict[str, Any]) -> str:
     return layer["weights_dtype"] if layer.get("algorithm", "none") == "none" else layer["algorithm"]
 
@@ -100,6 +121,7 @@ def readable(report: dict[str, Any]) -> str:
     lines += [f"  of these, {count} after {kernel}" for kernel, count in report["fused_kernels"].items()]
     for remark, count in collections.Counter(x["remark"] for x in report["layers"] if "remark" in x).items():
         lines.append(f"  of these, {count}: {remark}")
+    lines += [report["four_bits"]["summary"]] if "four_bits" in report else []
     for how, count in collections.Counter(x["lora"] for x in report["layers"] if "lora" in x).items():
         lines.append(f"LoRA: {count} layers, {how}")
     lines.append(f"Blocks compiled: {report['blocks_compiled']} ({report['graphs_compiled']} graphs in this process)")

@@ -8,9 +8,10 @@ import math
 
 from ...errors import QuenchError
 from ...kernels.algorithms import TABLE
+from ...kernels.encodings import W4A4
 from ...kernels.formats import CODED_SCALES, FORMATS
 from ...kernels.spec import Spec
-from ..formats import make_spec
+from ..formats import make_spec, rotated
 
 ALGORITHMS = ("none", *TABLE)
 
@@ -49,17 +50,28 @@ def algorithm_spec(
 
     `calibrated` says whether there are statistics for this layer. Only AWQ leaves the group size open.
     """
-    algorithm = TABLE[name]
+    algorithm = FORMATS[name]
     if obstacle := _obstacle(name, shape, kind, calibrated):
-        dtype = algorithm.fallback or algorithm.dtype
-        return make_spec(shape, kind, dtype, group_size, svd_rank, hadamard), f"{obstacle}, so it is plain {dtype}"
+        # With no low-rank term to carry them, 4 bits in its convolutions would cost a UNet the picture.
+        dtype = "int8" if algorithm.rank and kind != "linear" else algorithm.fallback or algorithm.dtype
+        spec = make_spec(shape, kind, dtype, group_size, svd_rank, hadamard)
+        return spec, f"{obstacle}, so it is plain {spec.dtype}"
     group = group_size if algorithm.smoothing == "awq" and group_size else algorithm.group
-    spec = make_spec(shape, kind, algorithm.dtype, group, svd_rank, hadamard)
+    spec = make_spec(shape, kind, algorithm.dtype, group, svd_rank or algorithm.rank, hadamard)
     spec = dataclasses.replace(spec, algorithm=name, smooth=bool(algorithm.smoothing))
     if algorithm.block > 1:  # where the last block is narrower, each scale is stored several times
         return dataclasses.replace(spec, group=_block_width(shape[1], group), block=algorithm.block), None
-    coded = algorithm.scale_dtype in CODED_SCALES
-    return dataclasses.replace(spec, scale_dtype=algorithm.scale_dtype) if coded else spec, None
+    fixed = algorithm.scale_dtype in CODED_SCALES or algorithm.rank
+    return dataclasses.replace(spec, scale_dtype=algorithm.scale_dtype) if fixed else spec, None
+
+
+def for_int8_activations(spec: Spec, hadamard: bool) -> Spec:
+    """For a layer that 4-bit activations would harm: the same recipe in plain int4. NVFP4 as published has none."""
+    if spec.four_bits == "nvfp4" and spec.plain_factors:
+        (name,) = (form.name for form in TABLE.values() if form.twin == spec.algorithm)
+        spec = algorithm_spec(name, spec.shape, spec.kind, svd_rank=spec.rank)[0]
+        spec = rotated(spec) if hadamard else spec
+    return dataclasses.replace(spec, dtype="int4") if spec.dtype == W4A4 else spec
 
 
 def algorithm_activations(spec: Spec, matmul: str) -> str:
@@ -81,12 +93,12 @@ def _block_width(columns: int, size: int) -> int:
 
 
 def _obstacle(name: str, shape: tuple[int, ...], kind: str, calibrated: bool) -> str | None:
-    algorithm = TABLE[name]
+    algorithm = FORMATS[name]
     if kind == "conv_transpose":
         return f"{name} is not defined for transposed convolutions"
     if algorithm.smoothing and not calibrated:
         return f"{name} needs statistics, and this layer did not run during calibration"
-    if algorithm.block > 1 and kind != "linear":
+    if (algorithm.block > 1 or algorithm.rank) and kind != "linear":
         return f"{name} is not defined for convolutions"
     one_block = algorithm.block > 1 and shape[1] <= algorithm.group
     if shape[1] % algorithm.multiple and not one_block:

@@ -1,6 +1,8 @@
-"""The formats of float codes whose scales follow a published rule, with no search."""
+"""The formats of float codes whose scales follow a published rule, and NVFP4 fitted to a calibration."""
 
 from __future__ import annotations
+
+import dataclasses
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +14,15 @@ from ...kernels.hadamard import rotate
 from ...kernels.packing import pack
 from ...kernels.reference import Backend
 from ...kernels.spec import Segment, Spec
+from ..fitting.compensation import compensate
+from ..fitting.levels import Scales
 from ..fitting.low_rank import leading_factors
 from ..fitting.rounding import fit_segment
+from ..statistics import LayerStats
 
 _CHUNK = {"cpu": 1 << 18}  # weights rounded at a time
 _LARGE_CHUNK = 1 << 24
+_PEAKS = (6.0, 6.6, 5.4, 4.0, 4.4)  # the values that a group's largest weight may get before it is rounded
 
 
 def fit_scaled_floats(
@@ -52,6 +58,27 @@ def fit_scaled_floats(
         codes = floats.encode(values, spec.dtype, noise).flatten(1)
         planes["codes"][start : start + step] = pack(codes, encoding(spec.dtype).bits)
     return segment
+
+
+def fit_nvfp4(weight: torch.Tensor, spec: Spec, stats: LayerStats) -> Segment:
+    """With compensated errors, a search for each scale, and an outer scale for each row."""
+    matrix = rotate(weight, spec.hadamard).to(torch.float32, copy=True)
+    outer = floats.nvfp4_outer(2 * matrix.abs().amax(1, keepdim=True))  # compensation may raise the largest weight
+    peaks = matrix.new_tensor(_PEAKS)[:, None, None, None]
+
+    def coded(scale: torch.Tensor) -> torch.Tensor:
+        return floats.encode(scale / outer[:, None], floats.E4M3)
+
+    def choose(groups: torch.Tensor, importance: torch.Tensor) -> Scales:
+        scales = floats.values_of(coded(groups.abs().amax(2, keepdim=True) / peaks), floats.E4M3) * outer[:, None]
+        errors = floats.nearest_e2m1_(floats.over(groups, scales)).mul_(scales).sub_(groups).div_(outer[:, None])
+        return {"scale": scales.gather(0, errors.square_().mul_(importance).sum(3, keepdim=True).argmin(0)[None])[0]}
+
+    scale = compensate(matrix, dataclasses.replace(spec, scale_dtype="float32"), stats, choose)["scale"]
+    step = max(1, _LARGE_CHUNK // matrix.shape[1])
+    parts = zip(matrix.unflatten(1, (-1, spec.group)).split(step), scale.split(step), strict=True)
+    codes = torch.cat([pack(floats.encode(floats.over(*part), spec.dtype).flatten(1), 4) for part in parts])
+    return Segment(spec, {"codes": codes, "scale": coded(scale)[..., 0], "outer": outer})
 
 
 def _scales(peaks: torch.Tensor, spec: Spec, previous: Segment | None) -> dict[str, torch.Tensor]:

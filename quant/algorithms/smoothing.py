@@ -1,4 +1,4 @@
-"""Move the size of large input channels into the weights: SmoothQuant's formula and AWQ's search.
+"""Move the size of large input channels into the weights: SmoothQuant's formula, AWQ's search, or a balance.
 
 A layer computes `(x * smooth) @ (W / smooth).T`, so `smooth` is the inverse of what both papers call s.
 """
@@ -9,9 +9,9 @@ import dataclasses
 
 import torch
 
-from ...kernels.algorithms import TABLE
 from ...kernels.decoding import dense
 from ...kernels.dispatch import backend_for
+from ...kernels.formats import FORMATS
 from ...kernels.spec import Spec
 from ..fitting.rounding import fit_segment
 from ..statistics import LayerStats
@@ -19,13 +19,29 @@ from ..statistics import LayerStats
 AWQ_GRID = 20  # exponents from 0 up to 1
 _SEARCHED_ROWS = 512  # of the weight: the loss is a sum over them, so an even sample ranks the exponents alike
 _FLOOR = 1e-4  # of the largest channel: one that was silent in calibration may not be in use
+_QUIETEST = 0.1  # of the median channel, likewise
 
 
 def derive(weight: torch.Tensor, spec: Spec, stats: LayerStats, name: str, effort: str) -> torch.Tensor:
     """The smoothing that the spec's algorithm asks for; SmoothQuant's if it has none."""
-    if spec.algorithm and TABLE[spec.algorithm].smoothing == "awq":
+    rule = spec.algorithm and FORMATS[spec.algorithm].smoothing
+    if rule == "awq":
         return awq(weight, spec, stats, name)
-    return smoothquant(weight, stats, cautious=effort != "fast")
+    return balanced(weight, stats) if rule == "balance" else smoothquant(weight, stats, cautious=effort != "fast")
+
+
+def balanced(weight: torch.Tensor, stats: LayerStats) -> torch.Tensor:
+    """s = (rms(x) / rms(W)) ** 0.5, for a linear layer.
+
+    The noise of each rounding grows with the power of its side, and is then multiplied by the other side. So the error
+    goes with the product of the two powers, which this makes least.
+    """
+    inputs, weights = (
+        stats.square.to(weight.device).sqrt(),
+        torch.linalg.vector_norm(weight, dim=0, dtype=torch.float32),
+    )
+    inputs, weights = (sizes.clamp_min(_QUIETEST * sizes.median()) for sizes in map(_floored, (inputs, weights)))
+    return _levelled((weights / inputs).sqrt(), stats)
 
 
 def smoothquant(weight: torch.Tensor, stats: LayerStats, alpha: float = 0.5, cautious: bool = False) -> torch.Tensor:

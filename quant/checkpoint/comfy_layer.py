@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ...errors import QuenchError
-from ...kernels.encodings import FP8_NAMES, encoding, value_table
+from ...kernels.encodings import FP8_NAMES, W4A4, encoding, value_table
 from ...kernels.floats import E2M1, E4M3
 from ...kernels.formats import CODED_SCALES, FORMATS, ROW, Format
 from ...kernels.spec import Segment, Spec
@@ -139,6 +139,8 @@ class _Header:
         # The older files call every kind of fp8 e4m3.
         actual = stored if name in FP8_NAMES and stored in FP8_NAMES else name
         self.form = _BY_NAME.get(actual) or Format(actual, actual, ROW)
+        if name == FORMATS[W4A4].comfy:
+            self.form = FORMATS[W4A4 if self._options.get("linear_dtype", "int4") == "int4" else "int4"]
 
     def spec(self) -> Spec:
         form, kind = self.form, encoding(self.form.dtype)
@@ -262,7 +264,7 @@ def _row_planes(spec: Spec, codes: Tensor, tensors: Mapping[str, Tensor], what: 
         if (codes & 127).max() >= top:
             raise QuenchError(f"{what} holds scaled {spec.dtype} codes, and lacks its weight_scale. {AGAIN}")
         scale = torch.ones(())
-    # ComfyUI's 4 bits are in two's complement, and ours are offset.
+    # ComfyUI's 4 bits are in two's complement, and those of our int4 are offset.
     return {"codes": codes ^ 0x88 if spec.dtype == "int4" else codes, "scale": _per_row(scale, spec)}
 
 

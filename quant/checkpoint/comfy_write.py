@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ...errors import QuenchError
-from ...kernels.encodings import encoding, value_table
+from ...kernels.encodings import W4A4, encoding, value_table
 from ...kernels.floats import E2M1
 from ...kernels.formats import CODED_SCALES, FORMATS, ROW, Format
 from ...kernels.gpu.library import swizzled
@@ -77,7 +77,8 @@ def _stored_integers(spec: Spec, full_width: bool, adapt: bool) -> Spec | str:
             return Spec.of(form, spec.shape, hadamard=size, group=spec.group, scale_dtype=spec.scale_dtype)
         if spec.dtype == "int4" and adapt and size == 256:
             return Spec.of(FORMATS["w4a8"], spec.shape, hadamard=size, group=size)
-        if spec.dtype == "int4" and not adapt and size in (16, 64, 256) and columns % 64 == 0:
+        as_convrot = spec.dtype == W4A4 or (spec.dtype == "int4" and not adapt)
+        if as_convrot and size in (16, 64, 256) and columns % 64 == 0:
             return Spec.of(form, spec.shape, hadamard=size)
     return Spec.of(_INT8, spec.shape, hadamard=size)
 
@@ -104,10 +105,11 @@ def layer_tensors(segment: Segment, spec: Spec, matmul: bool, what: str) -> dict
     elif encoding(spec.dtype).kind == "grid":
         tensors = _grid(segment if segment.spec.dtype == spec.dtype else _as_grid(segment, spec))
         note |= {"group_size": spec.group, "convrot_groupsize": spec.hadamard}
-    elif spec.dtype == "int4":
-        codes, scale = segment.planes["codes"] ^ 0x88, segment.planes["scale"]  # two's complement
+    elif spec.dtype in ("int4", W4A4):
+        codes, scale = segment.planes["codes"], segment.planes["scale"]
+        codes = codes if spec.four_bits else codes ^ 0x88  # two's complement
         tensors = {"weight": codes.view(torch.int8), "weight_scale": scale.float().flatten()}
-        note |= {"convrot_groupsize": spec.hadamard, "linear_dtype": "int8"}
+        note |= {"convrot_groupsize": spec.hadamard, "linear_dtype": spec.four_bits or "int8"}
     else:
         tensors = _int8(segment)
         note |= {"convrot": True, "convrot_groupsize": spec.hadamard} if spec.hadamard else {}

@@ -194,6 +194,8 @@ def convert_to_folder(
     options = options or QuantOptions.parse()
     if options.algorithm != "none" and not options.budget_gb:
         raise QuenchError(f"The SDNQ format cannot hold {options.algorithm}. {to_file}")
+    if options.matmul == "int4":
+        raise QuenchError(f"The SDNQ format has no 4-bit activations. {to_file}")
     plan = plan_quantizing(source, options, for_sdnq=True)
     model, root = SdnqModel(plan.entries, options), folder.parent if source.component else folder
     copies = {}

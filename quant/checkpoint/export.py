@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ...errors import QuenchError
-from ...kernels.encodings import encoding
+from ...kernels.encodings import W4A4, encoding
 from ...kernels.spec import Spec
 from ..packed import PackedWeight
 from ..selection import activations_for
@@ -27,7 +27,7 @@ from .tensorfile import Shapes, total_bytes, write_tensors
 _NEWER = ("w3a8", "w5a8", "w6a8")
 _REMEDY = (
     "Quantize the float model to int8, w4a8 or w6a8, or with the algorithm FP8 or NVFP4, and leave group_size and "
-    "svd_rank at 0. Or choose the format quench."
+    "svd_rank at 0. For ComfyUI's W4A4, choose int4 with matmul int4. Or choose the format quench."
 )
 
 
@@ -169,6 +169,8 @@ def change_reason(dtype: str, full_width: bool) -> str:
         return "ComfyUI knows the model by their width"
     if encoding(dtype).kind == "grid":
         return f"ComfyUI's CUDA kernels need a multiple of 256 input channels for {dtype}"
+    if dtype == W4A4:
+        return "ComfyUI's W4A4 is always rotated"
     return f"ComfyUI has no {dtype} that is sure to get int8 activations"
 
 

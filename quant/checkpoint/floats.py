@@ -26,6 +26,7 @@ _REMEDY = "Use a version of the model in floats, in one of ComfyUI's formats, in
 
 def read_floats(found: Located, config: dict[str, Any], hints: Mapping[str, Hint], strict: bool = True) -> Contents:
     """Unless `strict`, a tensor is refused only when it is read: a loader may have no use for it."""
+    _refuse_nunchaku(found)
     layers, faults, rest = find_layers(found, hints)
     for key, fault in _unclaimed(rest):
         faults.setdefault(key, fault)
@@ -49,6 +50,17 @@ def refuse_codes(tensors: Mapping[str, Stored]) -> None:
     """Check tensors that no reader has claimed."""
     for _, fault in _unclaimed(tensors):
         _refuse(fault)
+
+
+def _refuse_nunchaku(found: Located) -> None:
+    """At once, and whatever the loader needs: with none of its layers readable, no architecture would be found."""
+    for name, tensor in found.tensors.items():
+        stem = name.removesuffix("qweight")
+        if stem != name and f"{stem}wscales" in found.tensors:
+            raise QuenchError(
+                f"{tensor.path} is a nunchaku (SVDQuant) file, which Quench does not read. Load it with nunchaku's own "
+                "nodes, or make the same kind of model from the float one with the algorithm W4A4_SVD."
+            )
 
 
 def _refuse(fault: str) -> NoReturn:

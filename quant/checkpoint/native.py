@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ...errors import QuenchError
-from ...kernels.encodings import encoding
+from ...kernels.encodings import W4A4, encoding
 from ...kernels.floats import E4M3
 from ...kernels.formats import CODED_SCALES, FORMATS
 from ...kernels.spec import Segment, Spec, format_of, logical_shape
@@ -166,7 +166,7 @@ def _version(spec: Spec) -> int:
     """The first format that can hold it."""
     if spec.algorithm:
         return 2 if spec.algorithm in _ALGORITHMS_OF_2 else 3
-    if spec.scale_dtype in CODED_SCALES or encoding(spec.dtype).kind == "grid":
+    if spec.scale_dtype in CODED_SCALES or encoding(spec.dtype).kind == "grid" or spec.dtype == W4A4:
         return 3
     return 2 if spec.smooth else 1
 
@@ -246,4 +246,5 @@ def _follows_algorithm(spec: Spec) -> bool:
     form = FORMATS[spec.algorithm]
     scales = spec.scale_dtype == form.scale_dtype or bool(form.smoothing)
     scales = scales and (form.scale_dtype not in CODED_SCALES or spec.group == form.group)
-    return spec.dtype == form.dtype and spec.kind != "conv_transpose" and scales
+    codes = spec.dtype == form.dtype or (spec.dtype, form.dtype) == ("int4", W4A4)
+    return codes and (spec.kind == "linear" or (spec.kind == "conv" and not form.rank)) and scales

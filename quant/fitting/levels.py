@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from ...kernels.encodings import Encoding, value_range, value_table
+from ...kernels.floats import E2M1, nearest_e2m1_
 from ...kernels.packing import pack
 
 Scales = dict[str, torch.Tensor]  # `scale`, and `zero` if the encoding is unsigned: [N, G, 1], as they are stored
@@ -87,6 +88,8 @@ def better_scales(groups: torch.Tensor, importance: torch.Tensor, old: Scales, k
 
 def nearest_(values: torch.Tensor, kind: Encoding) -> torch.Tensor:
     """Overwrite `values` with the nearest that a code can have."""
+    if kind.name == E2M1:
+        return nearest_e2m1_(values)
     if kind.kind in ("fp8", "minifloat"):
         return values.copy_(value_table(kind.name, values.device)[_float_codes(values, None, kind, None).int()])
     return values.round_().clamp_(*code_range(kind))
@@ -128,7 +131,8 @@ def _integer_codes(values: torch.Tensor, scale: torch.Tensor, kind: Encoding, di
     values.clamp_(*code_range(kind))
     if kind.name == "int8":
         return values.to(torch.int8).view(torch.uint8)
-    return (values.add_(kind.offset) if kind.offset else values).to(torch.uint8 if kind.bits <= 8 else torch.int32)
+    codes = (values.add_(kind.offset) if kind.offset else values).to(torch.uint8 if kind.bits <= 8 else torch.int32)
+    return codes.bitwise_xor_(kind.flip) if kind.flip else codes
 
 
 def _float_codes(

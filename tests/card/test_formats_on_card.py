@@ -41,16 +41,18 @@ def test_coded_scales_and_grids_run_on_our_kernels_alone():
             assert log.waits == log.count("aten") == 0, (name, log.launches)
 
 
-@pytest.mark.parametrize(("sm", "stays"), [(89, True), (90, False)])
-def test_w4a4_stays_on_comfyuis_kernels_where_the_card_multiplies_in_4_bits(sm, stays):
-    kept, closest = Card(sm=sm).run(layers_taken_from_w4a4)
-    assert (kept == 0) == stays and closest > 0
+@pytest.mark.parametrize(("sm", "kernel"), [(89, "int4_kitchen_linear"), (90, "int8_")])
+def test_optimize_runs_w4a4_on_comfyuis_kernel_where_the_card_multiplies_in_4_bits(sm, kernel):
+    stock, run = Card(sm=sm).run(with_a_w4a4_layer)
+    (found,) = run.report["kernels"].keys() - {"host"}
+    assert found.startswith(kernel) and not run.report["blocks_eager"] and run.steady.waits == 0
+    if sm == 89:
+        assert run.steady.count("kitchen.*int4") == stock.steady.count("kitchen.*int4") > 0
 
 
-def layers_taken_from_w4a4():
+def with_a_w4a4_layer():
     import comfy.sd
 
-    from comfyui_quench.nodes.host.layers import HostStorage
     from comfyui_quench.quant.checkpoint.comfy_read import note_tensor
     from support.null_card import models
 
@@ -61,5 +63,5 @@ def layers_taken_from_w4a4():
         "single_blocks.0.linear1.comfy_quant": note_tensor({"format": "convrot_w4a4"}),
     }
     source = comfy.sd.load_diffusion_model_state_dict(tensors)
-    results = [models.optimized(source, goal) for goal in ("balanced", "closest")]
-    return [sum(isinstance(layer, HostStorage) for layer in result.model.modules()) for result in results]
+    source.set_attachments(models.__name__, ("flux", 1))
+    return models.observe(source), models.observe(models.optimized(source))

@@ -51,7 +51,8 @@ def made(name, family="flux", source=None, **options):
 def every_instruction(monkeypatch):
     """A simulated device that has them all: the reference kernels round the activations."""
     monkeypatch.setattr(CpuBackend, "lacks", lambda self, activations: None)
-    monkeypatch.setattr(dispatch, "_follow", dispatch._follow.__wrapped__)
+    for name in ("_follow", "_four_bits"):
+        monkeypatch.setattr(dispatch, name, getattr(dispatch, name).__wrapped__)
 
 
 def kernels(model):

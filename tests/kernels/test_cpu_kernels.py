@@ -44,7 +44,7 @@ def check_linear(backend, matrix, count, rank, dtype):
         assert error(ran.out, affine(x[:few], weight, bias, part)) < BOUNDS[dtype]
 
 
-@pytest.mark.parametrize("name", WEIGHT_TYPES + MINIFLOATS)
+@pytest.mark.parametrize("name", [*WEIGHT_TYPES, "w4a4", *MINIFLOATS])
 def test_every_bit_pattern_decodes_and_rounds_as_in_the_reference(backend, name):
     shapes = [(301, 1), (192, 3), (90, 5), (35, 7), (3400, 17)]  # columns and groups
     for (columns, groups), dtype in zip(shapes, DTYPES * 2, strict=False):
@@ -55,7 +55,7 @@ def test_every_bit_pattern_decodes_and_rounds_as_in_the_reference(backend, name)
         assert all(a is b or torch.equal(a, b) for a, b in zip(found, expected, strict=True))
 
 
-@pytest.mark.parametrize("name", WEIGHT_TYPES + MINIFLOATS[:1])
+@pytest.mark.parametrize("name", [*WEIGHT_TYPES, "w4a4", MINIFLOATS[0]])
 def test_matmuls_of_every_type(backend, name):
     for index, (columns, group) in enumerate([(203, -1), (192, 64), (90, 18)]):
         matrix = packed(name, (71, columns), group, DTYPES[index - len(name) % 3])

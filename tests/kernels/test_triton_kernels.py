@@ -37,7 +37,7 @@ CODES = [torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz]
 LAYOUTS = [(77, -1), (120, 24), (640, 32)]
 # All types are unpacked by the same code, so the fast tier multiplies by one of each kind.
 FAST = ("int8", "uint8", "uint4", "int7", "uint1", "float8_e4m3fn")
-TYPES = [pytest.param(name, marks=() if name in FAST else pytest.mark.slow) for name in WEIGHT_TYPES]
+TYPES = [pytest.param(name, marks=() if name in FAST else pytest.mark.slow) for name in (*WEIGHT_TYPES, "w4a4")]
 FNUZ_CARD = pytest.param("gfx942", marks=pytest.mark.skipif(OLD_TRITON, reason="this interpreter has no fnuz type"))
 
 
@@ -110,7 +110,7 @@ def test_nan_and_infinity_stay_visible_in_their_own_rows(codes, hadamard):
         assert not out[:3].isfinite().any() and not out[3].any() and out[4].isfinite().all()
 
 
-@pytest.mark.parametrize("name", WEIGHT_TYPES)
+@pytest.mark.parametrize("name", [*WEIGHT_TYPES, "w4a4"])
 @on_device
 def test_decode_and_unpack(name):
     backend = make_backend()

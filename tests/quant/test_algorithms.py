@@ -19,16 +19,17 @@ from comfyui_quench.quant.fit import fit, refit
 from comfyui_quench.quant.formats import make_spec
 from comfyui_quench.quant.packed import PackedWeight
 from support import error
-from support.algorithms import NAMES, OWN_ACTIVATIONS, linear, packed_as, stats_of, trained_like, uneven
+from support.algorithms import FOUR_BITS, NAMES, OWN_ACTIVATIONS, linear, packed_as, stats_of, trained_like, uneven
 from support.graphs import BACKEND
 from support.networks import Network
 
-every = pytest.mark.parametrize("name", NAMES)
-ACTIVATION_ERROR = {"float": 1e-5, "int8": 0.02, "fp8": 0.05, "fp8_block": 0.04, "nvfp4": 0.12}
+every = pytest.mark.parametrize("name", [*NAMES, *FOUR_BITS])
+OWN = OWN_ACTIVATIONS | FOUR_BITS
+ACTIVATION_ERROR = {"float": 1e-5, "int8": 0.02, "fp8": 0.05, "fp8_block": 0.04, "nvfp4": 0.12, "int4": 0.15}
 
 
 def test_names():
-    assert ALGORITHMS[:7] == (
+    assert ALGORITHMS[:8] == (
         "none",
         "FP8",
         "FP8_BLOCK_SCALES",
@@ -36,14 +37,15 @@ def test_names():
         "W4A16_AWQ",
         "W4A8_AWQ",
         "W8A8_SQ_PER_CHANNEL",
+        "W4A4_SVD",
     )
     assert [algorithm_name(f" {name.swapcase()} ") for name in ALGORITHMS] == list(ALGORITHMS)
-    assert [needs_calibration(name) for name in ALGORITHMS] == [False] * 4 + [True] * 3
+    assert [needs_calibration(name) for name in ALGORITHMS] == [False] * 4 + [True] * 4
     with pytest.raises(QuenchError, match="Did you mean NVFP4"):
         algorithm_name("nvfp")
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if needs_calibration(name)])
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if needs_calibration(name)])
 def test_missing_or_foreign_calibration_is_named(name):
     weight, specs = trained_like(8, 64), [algorithm_spec(name, (8, 64), "linear")[0]]
     with pytest.raises(QuenchError, match=f"{name} needs calibration"):
@@ -59,7 +61,7 @@ def test_the_kernels_compute_the_decoded_weight_with_its_side_branch(name, optio
     packed, up, down = packed_as(name, weight, x, **options), torch.randn(136, 3), torch.randn(3, 256) / 32
     branch, expected = pack_branch([(up, down)], x.dtype, x.device), x @ (packed.decode() + up @ down).t() + bias
     assert error(x @ packed.decode().t(), x @ weight.t()) < (0.15 if "4" in name else 0.04)
-    for activations in {"float", "int8", OWN_ACTIVATIONS[name]}:
+    for activations in {"float", "int8", OWN[name]}:
         limit = 0.05 if activations == "int8" and not packed.specs[0].smooth else ACTIVATION_ERROR[activations]
         assert error(linear(x, packed, activations, bias, branch), expected) < limit, activations
     assert error(linear(x[:1], packed, "auto", bias, branch), expected[:1]) < 1e-5
@@ -69,9 +71,9 @@ def test_the_kernels_compute_the_decoded_weight_with_its_side_branch(name, optio
 @every
 def test_a_token_does_not_depend_on_its_batch_and_nan_stays_visible(name):
     packed, x = packed_as(name, trained_like(16, 256)), uneven(64, 256)
-    alone = linear(x[:32], packed, OWN_ACTIVATIONS[name])
+    alone = linear(x[:32], packed, OWN[name])
     x[40], x[41, 7], x[42, 9], x[43] = x[40] * 1e4, torch.nan, torch.inf, 0
-    out = linear(x, packed, OWN_ACTIVATIONS[name])
+    out = linear(x, packed, OWN[name])
     assert error(out[:32], alone) < 1e-6
     assert not out[41:43].isfinite().any() and not out[43].any()
 
@@ -89,6 +91,8 @@ def test_a_token_does_not_depend_on_its_batch_and_nan_stays_visible(name):
         ("W4A16_AWQ", "weight_only", None),
         ("W4A8_AWQ", "int8", "W4A8_AWQ runs with int8 activations here: CPUs have no fp8 matmul"),
         ("W8A8_SQ_PER_CHANNEL", "int8", None),
+        ("W4A4_SVD", "int8", "W4A4_SVD runs with int8 activations here: CPUs have no int4 matmul"),
+        ("W4A4_SVD_NVFP4", "int8", "W4A4_SVD_NVFP4 runs with int8 activations here: CPUs have no nvfp4 matmul"),
     ],
 )
 def test_what_a_cpu_runs_and_reports(name, kernel, reason):
@@ -107,7 +111,7 @@ def test_slices_and_joins_are_exact(name, options):
         assert error(torch.cat([part.decode() for part in parts]), whole) < 1e-7
         joined = PackedWeight.join(parts)
         assert error(joined.decode(), whole) < 1e-7
-        assert error(*(linear(x, side, OWN_ACTIVATIONS[name]) for side in (joined, packed))) < 1e-6
+        assert error(*(linear(x, side, OWN[name]) for side in (joined, packed))) < 1e-6
         assert len(joined.segments) == 1 or (name == "FP8_BLOCK_SCALES" and len(edges) == 4)
     left, right = packed.columns(0, 128), packed.columns(128, 384)
     assert error(torch.cat([left.decode(), right.decode()], 1), whole) < 1e-7
@@ -160,7 +164,7 @@ def test_zeros_and_damaged_weights(name):
         packed_as(name, weight)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if needs_calibration(name)])
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if needs_calibration(name)])
 def test_smoothing_does_not_overflow_float16(name):
     weight, x = trained_like(16, 128) / 8, uneven(64, 128)
     x *= 6e4 / x.abs().max()
@@ -189,6 +193,9 @@ def test_convolutions(name, groups):
         ("FP8_BLOCK_SCALES", (8, 200), "linear", "float8_e4m3fn", "multiple of 16"),
         ("FP8_BLOCK_SCALES", (8, 128, 3), "conv", "float8_e4m3fn", "convolutions"),
         ("W4A8_AWQ", (128, 8, 2), "conv_transpose", "uint4", "transposed"),
+        ("W4A4_SVD", (8, 96), "linear", "w4a8", "multiple of 64"),
+        ("W4A4_SVD", (8, 200), "linear", "uint4", "multiple of 64 input channels, so it is plain uint4"),
+        ("W4A4_SVD", (8, 128, 3), "conv", "int8", "convolutions"),
     ],
 )
 def test_a_layer_that_an_algorithm_cannot_hold_gets_a_plain_type(name, shape, kind, dtype, reason):
@@ -215,7 +222,7 @@ def test_smoothing_that_is_given():
         fit(weight, specs, smooth=smooth - 1)
 
 
-@every
+@pytest.mark.parametrize("name", NAMES)
 def test_quantize_and_compile_blocks(name):
     network, x = Network(), torch.randn(40, 16)
     network.stages = network.stages[:2]

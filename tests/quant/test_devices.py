@@ -15,17 +15,17 @@ from comfyui_quench.quant.options import QuantOptions
 from comfyui_quench.quant.recipe import Recipe, Weights
 from comfyui_quench.quant.selection import LayerInfo
 from support import error
-from support.algorithms import NAMES, stats_of, trained_like, uneven
+from support.algorithms import FOUR_BITS, NAMES, stats_of, trained_like, uneven
 from support.meta import Answering, Peak
 
 
 @pytest.mark.parametrize("effort", ["fast", pytest.param("auto", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *FOUR_BITS])
 def test_an_algorithm_follows_the_weight_to_another_device(name, effort):
     """The meta device simulates a GPU."""
-    stats, weight = stats_of(uneven(16, 32)), torch.empty(8, 32, device="meta")
+    stats, weight = stats_of(uneven(16, 64)), torch.empty(8, 64, device="meta")
     with Answering():
-        result = fit(weight, [algorithm_spec(name, (8, 32), "linear")[0]], effort=effort, stats=stats)
+        result = fit(weight, [algorithm_spec(name, (8, 64), "linear")[0]], effort=effort, stats=stats)
         assert all(plane.is_meta for plane in result.planes + refit(weight, result, None).planes)
 
 

@@ -8,7 +8,8 @@ from comfyui_quench.quant.algorithms import ALGORITHMS, algorithm_spec
 from comfyui_quench.quant.calibration import gather
 from comfyui_quench.quant.fit import fit
 
-NAMES = ALGORITHMS[1:]
+NAMES = ALGORITHMS[1:7]  # those that file format 2 has
+FOUR_BITS = {"W4A4_SVD": "int4", "W4A4_SVD_NVFP4": "nvfp4"}
 OWN_ACTIVATIONS = dict(zip(NAMES, ("fp8", "fp8_block", "nvfp4", "float", "fp8", "int8"), strict=True))
 
 

@@ -1,4 +1,4 @@
-"""Time a step of one Flux through the stock sampler: in float, in ComfyUI's int8, and after Quench Optimize."""
+"""Time a step of one Flux through the stock sampler: in float, in ComfyUI's int8, and with Quench's nodes."""
 
 from __future__ import annotations
 
@@ -22,12 +22,15 @@ from comfyui_version import __version__ as host_version
 from ....errors import QuenchError
 from ....kernels.attention.library import installed
 from ....kernels.gpu.probe import brief, lost_context
+from ....quant.options import QuantOptions
+from ..calibrate import calibrate
 from ..contract import require
 from ..optimize import optimize_model, report_choices
+from ..quantize import quantize_model
 from ..report import build_report
 from . import flux
 
-FLOAT, HOST_INT8, QUENCH = "stock float", "ComfyUI int8", "Quench Optimize"
+FLOAT, HOST_INT8, QUENCH, W4A4 = "stock float", "ComfyUI int8", "Quench Optimize", "Quench W4A4_SVD"
 _SECONDS = 90  # for the rounds after the first
 
 
@@ -42,10 +45,10 @@ class Entry:
     failure: str = ""
 
 
-def report(device: str, rounds: int, quick: bool) -> dict[str, object]:
+def report(device: str, rounds: int, quick: bool, w4a4: bool = False) -> dict[str, object]:
     """Plain data. `skipped` alone says why nothing could be measured."""
     try:
-        require("bench", "optimize")
+        require("bench", "optimize", "sampling")
     except QuenchError as error:
         return {"skipped": str(error).removesuffix(".")}
     if (asked := torch.device(device)).type == "cuda":
@@ -59,7 +62,7 @@ def report(device: str, rounds: int, quick: bool) -> dict[str, object]:
     else:
         size, note = flux.fitting(management.get_free_memory(found), management.get_free_memory(torch.device("cpu")))
     with torch.inference_mode():
-        results = measure(size, found, rounds)
+        results = measure(size, found, rounds, w4a4)
     return {
         "title": f"A step of Flux, {size}",
         "size": size._asdict(),
@@ -70,7 +73,7 @@ def report(device: str, rounds: int, quick: bool) -> dict[str, object]:
     }
 
 
-def measure(size: flux.Size, device: torch.device, rounds: int) -> list[dict[str, object]]:
+def measure(size: flux.Size, device: torch.device, rounds: int, w4a4: bool = False) -> list[dict[str, object]]:
     """They take turns, so that a change in the card's clock touches all alike. One is on the device at a time."""
     tensors, load = flux.checkpoint(size, device), comfy.sd.load_diffusion_model_state_dict
     source = load(dict(tensors))
@@ -78,6 +81,7 @@ def measure(size: flux.Size, device: torch.device, rounds: int) -> list[dict[str
         Entry(FLOAT, lambda: source),
         Entry(HOST_INT8, lambda: load(flux.as_host_int8(tensors, device))),
         Entry(QUENCH, lambda: optimize_model(source, "balanced")),
+        *[Entry(W4A4, lambda: _in_four_bits(source, size))] * w4a4,
     ]
     deadline = math.inf
     for _ in range(rounds):
@@ -95,6 +99,22 @@ def measure(size: flux.Size, device: torch.device, rounds: int) -> list[dict[str
     rows = [_row(entry, *entries[:2]) for entry in entries]
     _unload()
     return rows
+
+
+def _inputs(size: flux.Size, seed: int) -> tuple[torch.Tensor, list[object]]:
+    """Noise and a prompt."""
+    generator, side = torch.Generator().manual_seed(seed), size.side // 8
+    shapes = (flux.CHANNELS, side, side), (size.text_tokens, flux.TEXT_WIDTH), (flux.POOLED_WIDTH,)
+    noise, text, pooled = (torch.randn(1, *shape, generator=generator) for shape in shapes)
+    return noise, [[text, {"pooled_output": pooled}]]
+
+
+def _in_four_bits(source: ModelPatcher, size: flux.Size) -> ModelPatcher:
+    noise, prompt = _inputs(size, 1)
+    calibration, _ = calibrate(source, conditioning=prompt, latent={"samples": torch.zeros_like(noise)}, steps=2)
+    _unload()
+    options = QuantOptions.parse(algorithm="W4A4_SVD", calibration=calibration)
+    return optimize_model(quantize_model(source, options), "balanced")
 
 
 def _steps(device: torch.device) -> tuple[int, int]:
@@ -125,16 +145,7 @@ def _take_turn(entry: Entry, size: flux.Size, device: torch.device) -> None:
             driver, allocated = _used(device)[0] - before[0], torch.cuda.max_memory_allocated(device) - before[1]
             entry.peak_bytes = max(driver, allocated + paged)
 
-    generator = torch.Generator().manual_seed(0)
-    noise, text, pooled = (
-        torch.randn(1, *shape, generator=generator)
-        for shape in (
-            (flux.CHANNELS, size.side // 8, size.side // 8),
-            (size.text_tokens, flux.TEXT_WIDTH),
-            (flux.POOLED_WIDTH,),
-        )
-    )
-    prompt = [[text, {"pooled_output": pooled}]]
+    noise, prompt = _inputs(size, 0)
     out = comfy.sample.sample(
         *(model, noise, start + timed, 1.0, "euler", "simple", prompt, prompt, torch.zeros_like(noise)),
         callback=after_step,
@@ -184,6 +195,6 @@ def _row(entry: Entry, in_float: Entry, host_int8: Entry) -> dict[str, object]:
         "note": failure,
         "failed": bool(failure),
     }
-    if entry.name == QUENCH and entry.model is not None:
+    if entry.name in (QUENCH, W4A4) and entry.model is not None:
         row |= {"kernels": sorted(build_report(entry.model)["kernels"]), "choices": report_choices(entry.model)}
     return row

@@ -24,7 +24,7 @@ from ....quant.options import QuantOptions, one_of
 from ....quant.packed import PackedWeight
 from ....quant.recipe import Recipe, Weights
 from ....quant.safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS, conv_hazard
-from ....quant.selection import LayerInfo
+from ....quant.selection import LayerInfo, check_matmul
 from ....quant.sensitivity import column_sizes
 from ....quant.tree import frozen
 from ..fork import seal
@@ -182,7 +182,10 @@ def _weights(
             total += each[name] - _float_bytes(at.slot)
         return total, each
 
-    return Weights(layers, lambda name: decoded(read(name)).reshape(layers[name].shape), sizes)
+    def dense(name: str) -> torch.Tensor:
+        return decoded(read(name)).reshape(layers[name].shape)
+
+    return Weights(layers, dense, sizes, device=patcher.load_device)
 
 
 def _float_bytes(slot: Slot) -> int:
@@ -211,6 +214,7 @@ def _prepare(patcher: Any, placed: Mapping[str, Placement], recipe: Recipe | Non
     stored = [spec for at in placed.values() for entry in at.source.entries(at.name) for spec in entry.specs]
     if matmul in ("int8", "fp8") and not (stored or specs):
         raise QuenchError(f"matmul={matmul} needs quantized weights, and these are float. Choose a weights_dtype too.")
+    check_matmul(matmul, (*stored, *specs.values()))
     for weights_dtype in {spec.dtype for spec in (*stored, *specs.values())}:
         choose_activations(patcher.load_device, matmul, weights_dtype)
     if recipe and specs and not management.is_device_cpu(patcher.load_device):

@@ -25,8 +25,10 @@ import comfy.sd  # noqa: E402
 import comfy.supported_models  # noqa: E402
 import comfy_aimdo.model_vbar  # noqa: E402
 
-from comfyui_quench.nodes import QuenchOptimize, QuenchReport  # noqa: E402
+from comfyui_quench.nodes import QuenchOptimize, QuenchQuantize, QuenchReport  # noqa: E402
 from comfyui_quench.nodes.host.latents import joined  # noqa: E402
+from comfyui_quench.quant.calibration import Calibration, Collector  # noqa: E402
+from comfyui_quench.quant.statistics import LayerStats  # noqa: E402
 
 
 class Family(NamedTuple):
@@ -117,6 +119,18 @@ def load(name, depth=None, host_int8=False):
 
 def optimized(model, goal="balanced"):
     return QuenchOptimize.execute(model, goal=goal).result[0]
+
+
+def calibration(model):
+    """Made up, as nothing on this card has values. Every layer that sees many rows counts as having seen as many."""
+    shapes = Collector(model.get_model_object("diffusion_model")).shapes
+    inputs = {name: torch.ones(shape[1]) for name, shape in shapes.items() if len(shape) == 2}
+    return Calibration({name: LayerStats(1, x, x, x, x, None, x[None]) for name, x in inputs.items()}, shapes)
+
+
+def in_four_bits(model, **options):
+    options = {"algorithm": "W4A4_SVD", "calibration": calibration(model)} | options
+    return QuenchQuantize.execute(model, **options).result[0]
 
 
 def lora_shapes(name, depth=None, rank=32):

@@ -7,6 +7,7 @@ import torch
 
 from comfyui_quench.kernels.attention import trials as attention_trials
 from comfyui_quench.kernels.gpu import backend, probe, tuning
+from comfyui_quench.quant.mixed_precision import Risk
 from comfyui_quench.quant.packed import PackedWeight
 from comfyui_quench.quant.recipe import Recipe
 
@@ -31,6 +32,8 @@ def patch_kernels():
     _replace(attention_trials.error, lambda out, inputs: 0.0)
     _replace(attention_trials.written, lambda used, fresh: False)
     Recipe.fit = _fit
+    Recipe._risk = _risk
+    Recipe._guard = lambda self, name, spec: None
     Recipe.searches = lambda self, name: False
     Recipe._examine_convolutions = lambda self: None
 
@@ -60,6 +63,11 @@ def _best_times(_, calls):
         place = next((place for place, pattern in enumerate(_preferred) if log.count(pattern)), len(_preferred))
         seconds.append(1e-3 * (1 + index + 2 * place * len(calls)))
     return seconds
+
+
+def _risk(recipe, name, influence):
+    shape = recipe.specs[name].shape
+    return Risk(shape, 0.1, influence, shape[0] * shape[1])
 
 
 def _fit(recipe, name, weight, label):
