@@ -1,10 +1,12 @@
 """The error of whole trained transformers in Quench's types, beside ComfyUI's formats in comfy-kitchen."""
 
 import argparse
+import contextlib
 import copy
 import fnmatch
 import inspect
 import time
+from unittest import mock
 
 import comfy_kitchen
 import peers
@@ -16,12 +18,16 @@ from trained import TRANSFORMERS
 
 from comfyui_quench import gather, quantize
 from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.kernels.formats import FORMATS
+from comfyui_quench.quant import recipe, selection
+from comfyui_quench.quant.algorithms import algorithm_spec
 from comfyui_quench.quant.api import size_of
 
 PEERS = {  # the layout, and what it is told beside the rotation
     "rotated int8": ("TensorWiseINT8Layout", {"per_channel": True, "convrot": True}),
     "W4A8": ("AsymW4A8Int8Layout", {}),
     "W6A8": ("AsymW4A8Int8Layout", {"bits": 6}),
+    "W4A4": ("TensorCoreConvRotW4A4Layout", {}),
 }
 SETTINGS = {  # the peer, and our options
     "int8": ("rotated int8", {}),
@@ -32,6 +38,18 @@ SETTINGS = {  # the peer, and our options
     "uint4": ("W4A8", {"weights_dtype": "uint4"}),
     "w4a8": ("W4A8", {"weights_dtype": "w4a8"}),
     "w4a8, calibrated": ("W4A8", {"weights_dtype": "w4a8", "calibration": True}),
+    "int4, matmul int4": ("W4A4", {"weights_dtype": "int4", "matmul": "int4"}),
+    "int4, matmul int4, calibrated": ("W4A4", {"weights_dtype": "int4", "matmul": "int4", "calibration": True}),
+    "W4A4_SVD": ("W4A4", {"algorithm": "W4A4_SVD", "matmul": "int4", "calibration": True}),
+    "W4A4_SVD, every layer": ("W4A4", {"algorithm": "W4A4_SVD", "matmul": "int4", "calibration": True}),
+    "W4A4_SVD on NVFP4": ("W4A4", {"algorithm": "W4A4_SVD", "matmul": "int4", "calibration": True}),
+    "W4A4_SVD, matmul int8": ("W4A4", {"algorithm": "W4A4_SVD", "calibration": True}),
+}
+CHANGED = {  # what no option asks for
+    "W4A4_SVD, every layer": mock.patch.object(recipe, "sensitive_layers", lambda risks: ()),
+    "W4A4_SVD on NVFP4": mock.patch.object(
+        selection, "algorithm_spec", lambda name, *rest, **named: algorithm_spec(FORMATS[name].twin, *rest, **named)
+    ),
 }
 
 
@@ -71,17 +89,18 @@ class Judge:
             seconds = time.perf_counter() - start
             return self.error(model), seconds
 
-    def ours(self, calibration=False, **options):
-        """The same, and the bits for each weight."""
+    def ours(self, calibration=False, matmul="int8", **options):
+        """The same, the bits for each weight, and the share of the multiply-adds that have 4-bit activations."""
         if calibration and self.calibration is None:
             with gather(self.trained.network) as self.calibration:
                 self.trained.run(False)
         start, given = time.perf_counter(), self.calibration if calibration else None
-        model = quantize(self.trained.network, matmul="int8", calibration=given, **options)
+        model = quantize(self.trained.network, matmul=matmul, calibration=given, **options)
         seconds = time.perf_counter() - start
-        packed = {name for name, layer in model.named_modules() if hasattr(layer, "quench_specs")}
-        assert packed == self.trained.layers.keys()
-        return self.error(model), seconds, (size_of(model) - self.rest) * 8 / self.weights
+        packed = {name: layer for name, layer in model.named_modules() if hasattr(layer, "quench_specs")}
+        assert packed.keys() == self.trained.layers.keys()
+        narrow = sum(layer.weight.numel() for layer in packed.values() if layer.quench_kernel.activations == "int4")
+        return self.error(model), seconds, (size_of(model) - self.rest) * 8 / self.weights, narrow / self.weights
 
 
 def rows(judge, settings):
@@ -89,8 +108,9 @@ def rows(judge, settings):
     for name, (peer, options) in settings.items():
         if peer not in theirs:
             theirs[peer] = judge.theirs(peer)
-        (error, seconds, bits), (other, other_seconds) = judge.ours(**options), theirs[peer]
-        cells = f"{bits:.2f}", f"{error:.2%}", peer, f"{other:.2%}", f"{error / other:.3f}"
+        with CHANGED.get(name, contextlib.nullcontext()):
+            (error, seconds, bits, share), (other, other_seconds) = judge.ours(**options), theirs[peer]
+        cells = f"{bits:.2f}", f"{share:.0%}", f"{error:.2%}", peer, f"{other:.2%}", f"{error / other:.3f}"
         yield [name, *cells, f"{seconds:.1f} / {other_seconds:.1f}"]
 
 
@@ -107,7 +127,16 @@ def main():
         print("\nThis comfy-kitchen has no W6A8, so those rows are left out. 0.2.44 has it.")
         settings = {name: one for name, one in settings.items() if one[0] != "W6A8"}
     for name in args.models:
-        heads = [name, "Bits", "Error", "ComfyUI's format", "Its error", "Ratio", "Seconds to fit, ours / its"]
+        heads = [
+            name,
+            "Bits",
+            "In 4 bits",
+            "Error",
+            "ComfyUI's format",
+            "Its error",
+            "Ratio",
+            "Seconds to fit, ours / its",
+        ]
         print(f"\n{table(heads, list(rows(Judge(TRANSFORMERS[name](device)), settings)))}", flush=True)
 
 

@@ -31,7 +31,7 @@ NO_GRAPHS = "optimize_no_graphs"  # Optimize captures none while the card is bus
 MATMULS = "matmul|weight_only|cublas|cutlass|int8_linear|flash|sdpa|attention_kernel"
 
 
-def step_times(name, depth, rounds, without_graphs):
+def step_times(name, depth, rounds, without_graphs, w4a4):
     """Median milliseconds a step, for each variant."""
     from support.null_card import models
 
@@ -39,6 +39,9 @@ def step_times(name, depth, rounds, without_graphs):
     variants = {"float": source, "host_int8": models.load(name, depth, host_int8=True)}
     variants["optimize"] = models.optimized(source)
     variants["optimize_lora"] = models.with_lora(variants["optimize"])
+    if w4a4:
+        variants["w4a4_eager"] = models.in_four_bits(source)
+        variants["w4a4_optimize"] = models.optimized(variants["w4a4_eager"])
     if without_graphs:
         variants[NO_GRAPHS] = variants["optimize"]
     seconds = {variant: [] for variant in variants}
@@ -133,6 +136,7 @@ def main():
     parser.add_argument("--rounds", type=positive, default=3, help="turns that each variant takes")
     parser.add_argument("--depth", type=positive, help="shorten each list of blocks to this")
     parser.add_argument("--without-graphs", action="store_true", help="also time Optimize without CUDA graphs")
+    parser.add_argument("--w4a4", action="store_true", help="also time W4A4_SVD, alone and with Optimize after it")
     parser.add_argument("--steps-only", action="store_true", help="leave out the layer call and the Flux block")
     args = parser.parse_args()
     if unknown := set(args.models) - set(MODELS):
@@ -141,7 +145,8 @@ def main():
         sys.exit(f"Cannot measure: {reason}.")
 
     card = Card(gb=96)  # all variants fit at once, so none streams its weights
-    steps = {name: card.run(step_times, name, args.depth, args.rounds, args.without_graphs) for name in args.models}
+    settings = args.depth, args.rounds, args.without_graphs, args.w4a4
+    steps = {name: card.run(step_times, name, *settings) for name in args.models}
     if steps:
         rows = [[name, *(f"{ms:.1f}" for ms in times.values())] for name, times in steps.items()]
         print(table(["Host ms a step", *steps[args.models[0]]], rows), end="\n\n", flush=True)

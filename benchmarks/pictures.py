@@ -1,4 +1,4 @@
-"""How close sampled pictures stay to float32's, beside sdnq, and how much of the work really ran in int8."""
+"""How close sampled pictures stay to float32's, beside sdnq and ComfyUI, and how much of the work ran in integers."""
 
 import argparse
 import collections
@@ -7,14 +7,17 @@ import copy
 import fnmatch
 import functools
 import os
+from pathlib import Path
 
 import peers
 import torch
 from torch import nn
+from trained import layers_under
 
 from comfyui_quench import gather, quantize
 from comfyui_quench.cli.bench import positive
 from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.demo import save_sheet
 from comfyui_quench.cli.demo_models import MODEL, ddim, load_ddpm, psnr
 from comfyui_quench.kernels.trace import recording
 from comfyui_quench.quant.api import size_of
@@ -29,21 +32,21 @@ def noise(images, seed, device):
 
 @contextlib.contextmanager
 def counting(network):
-    """Multiply-adds of every call, by whether the kernel that ran was an int8 one. Attention's own are float."""
+    """Multiply-adds of every call, by the first four letters of the kernel that ran. Attention's own are float."""
     counts, trace = collections.Counter(), {}
 
     def layer_ran(layer, inputs, out):
-        int8 = any(kernel.startswith("int8") for kernel, _ in trace.values())
-        counts[int8] += out.numel() * layer.weight.shape[1:].numel()
+        kernel = next((kernel for kernel, _ in trace.values()), "int4" if hasattr(layer, "packed") else "")
+        counts[kernel[:4]] += out.numel() * layer.weight.shape[1:].numel()
         trace.clear()
 
     def attention_ran(layer, inputs, out):
-        counts[False] += 2 * out.numel() * out.shape[2:].numel()
+        counts[""] += 2 * out.numel() * out.shape[2:].numel()
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(recording(trace))
         for module in network.modules():
-            if isinstance(module, (nn.Linear, nn.Conv2d)):
+            if isinstance(module, (nn.Linear, nn.Conv2d)) or hasattr(module, "packed"):
                 stack.enter_context(module.register_forward_hook(layer_ran))
             elif type(module).__name__ == "Attention":
                 stack.enter_context(module.register_forward_hook(attention_ran))
@@ -70,6 +73,28 @@ def contenders(network, device, hadamard):
     for dtype in ("uint4", "int8"):
         yield f"Quench {dtype}, calibrated", functools.partial(ours, dtype, True)
 
+    def comfy_w4a4(modulation):
+        from comfy_formats import KitchenLinear
+
+        model = copy.deepcopy(network)
+        for name, layer in layers_under(model, ("down_blocks.", "mid_block.", "up_blocks.")).items():
+            if isinstance(layer, nn.Linear) and (modulation or "time_emb_proj" not in name):
+                model.set_submodule(name, KitchenLinear(layer, "W4A4"))
+        return model
+
+    def linear_layers(**options):
+        return quantize(network, **{"quant_conv": False, "calibration": calibration()} | options)
+
+    # ComfyUI's formats hold no convolution, so these compare on the linear layers alone.
+    yield "ComfyUI W4A4", functools.partial(comfy_w4a4, True)
+    yield "ComfyUI W4A4, attention only", functools.partial(comfy_w4a4, False)
+    yield "Quench w4a8", functools.partial(linear_layers, weights_dtype="w4a8", matmul="int8")
+    yield "Quench W4A4_SVD", functools.partial(linear_layers, algorithm="W4A4_SVD", matmul="int4")
+    yield (
+        "Quench W4A4_SVD, int8 convs",
+        functools.partial(linear_layers, algorithm="W4A4_SVD", matmul="int4", quant_conv=True),
+    )
+
 
 def safeguards(network):
     found = collections.defaultdict(list)
@@ -86,6 +111,7 @@ def main():
     parser.add_argument("--images", type=positive, default=4)
     parser.add_argument("--only", nargs="+", metavar="GLOB", default=["*"], help="contenders, such as '*uint4*'")
     parser.add_argument("--no-hadamard", dest="hadamard", action="store_false", help="as sdnq, rotate nothing")
+    parser.add_argument("--output", type=Path, metavar="PNG", help="write the pictures here")
     args = parser.parse_args()
     os.environ.setdefault("SDNQ_USE_TORCH_COMPILE", "0")  # nothing is timed
     device, _ = peers.start(args)
@@ -94,7 +120,7 @@ def main():
     def sample(model):
         return torch.cat([ddim(model, batch, STEPS) for batch in batches])
 
-    expected, rows = sample(network), []
+    expected, rows, sheet = sample(network), [], {}
     for name, make in contenders(network, device, args.hadamard):
         if not any(fnmatch.fnmatch(name, glob) for glob in args.only):
             continue
@@ -103,11 +129,15 @@ def main():
             images = sample(model)
         each = sorted(map(psnr, images, expected))
         figures = (psnr(images, expected), each[len(each) // 2], each[0])
-        share = f"{counts[True] / counts.total():.1%}"
-        rows.append([name, f"{size_of(model) / 1e6:.1f}", *(f"{figure:.1f}" for figure in figures), share])
+        shares = (f"{counts[kind] / counts.total():.1%}" for kind in ("int8", "int4"))
+        sheet[f"{name}: {figures[0]:.1f} dB"] = images.cpu()
+        size = "" if name.startswith("ComfyUI") else f"{size_of(model) / 1e6:.1f}"  # its layers keep their floats here
+        rows.append([name, size, *(f"{figure:.1f}" for figure in figures), *shares])
         print(f"\n{' | '.join(rows[-1])}{safeguards(model)}", flush=True)
     print(f"\n{MODEL}, {args.images} images, {STEPS} DDIM steps; float32 takes {size_of(network) / 1e6:.1f} MB\n")
-    print(table(["", "MB", "PSNR, dB", "median image", "worst image", "multiply-adds in int8"], rows))
+    print(table(["", "MB", "PSNR, dB", "median image", "worst image", "multiply-adds in int8", "in int4"], rows))
+    if args.output:
+        save_sheet({"float32": expected.cpu()} | sheet, MODEL, args.output)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Format 3: coded scales and grids."""
+"""Format 3: coded scales, grids, and weights for 4-bit activations."""
 
 import hashlib
 import json
@@ -7,8 +7,12 @@ import pytest
 import torch
 
 from comfyui_quench.errors import QuenchError
+from comfyui_quench.quant.algorithms import algorithm_spec, for_int8_activations
 from comfyui_quench.quant.checkpoint import open_checkpoint, save_checkpoint
+from comfyui_quench.quant.fit import fit
+from comfyui_quench.quant.formats import make_spec, rotated
 from support import ROOT, error
+from support.algorithms import FOUR_BITS, stats_of, trained_like, uneven
 from support.checkpoints import join_file, split_file
 from support.format1 import decode_file
 from support.formats import CODED, random_weight
@@ -26,9 +30,9 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
-def check_against_numpy(path):
+def check_against_numpy(path, count=13):
     checkpoint, expected = open_checkpoint(path), decode_file(path)
-    assert checkpoint.version == 3 and checkpoint.entries.keys() == expected.keys() and len(expected) >= 13
+    assert checkpoint.version == 3 and checkpoint.entries.keys() == expected.keys() and len(expected) >= count
     for key, array in expected.items():
         assert error(checkpoint.read_dense(key), torch.from_numpy(array)) < 1e-6, key
 
@@ -39,6 +43,20 @@ def test_a_new_file_decodes_as_the_docs_say_and_loses_nothing(path):
     for key, weight in weights.items():
         loaded = open_checkpoint(path).read(key)
         assert loaded.specs == weight.specs and all(map(torch.equal, loaded.planes, weight.planes))
+
+
+def for_four_bits():
+    specs = [rotated(algorithm_spec(name, (3, 128), "linear", svd_rank=2)[0]) for name in FOUR_BITS]
+    specs += [for_int8_activations(specs[0], True), rotated(make_spec((3, 128), "linear", "w4a4", -1))]
+    stats = stats_of(uneven(64, 128))
+    return {f"{at}.weight": fit(trained_like(3, 128), [spec], stats=stats) for at, spec in enumerate(specs)}
+
+
+def test_weights_for_four_bits_decode_as_the_docs_say(path):
+    save_checkpoint(path, weights := for_four_bits())
+    for file in (path, FIXTURE.with_name("format3_w4a4.safetensors")):  # never write the fixture again
+        check_against_numpy(file, 4)
+        assert [entry.specs for entry in open_checkpoint(file).entries.values()] == [w.specs for w in weights.values()]
 
 
 def test_the_lasting_fixture_still_loads():

@@ -62,8 +62,9 @@ def _segment(record, codes, scale, zero, up, down, outer, smooth, outer_zero, le
         weight = matrix.reshape(-1, columns).T
     else:
         weight = matrix.reshape(shape[0], -1, shape[1]).swapaxes(1, 2).reshape(shape[0], -1)
-    if record["rank"]:
-        weight = weight + up.astype(np.float64) @ down.astype(np.float64)
+    low_rank = up.astype(np.float64) @ down.astype(np.float64) if record["rank"] else 0.0
+    last = record.get("algorithm", "").startswith("W4A4_SVD")
+    weight = weight if last else weight + low_rank
     if size := abs(record["hadamard"]):
         by_fours = record["hadamard"] in [4**n for n in range(1, 8)]
         seed = np.ones((4, 4)) - 2 * np.fliplr(np.eye(4)) if by_fours else np.array([[1, 1], [1, -1]])
@@ -73,7 +74,7 @@ def _segment(record, codes, scale, zero, up, down, outer, smooth, outer_zero, le
         weight = weight.reshape(-1, size) @ rotation / np.sqrt(size)
     if smooth is not None:
         weight = weight.reshape(*shape[:2], -1) * smooth[:, None]
-    return weight.reshape(shape)
+    return weight.reshape(shape) + (low_rank if last else 0.0)
 
 
 def _scales(name, packed, groups, outer):
@@ -87,6 +88,8 @@ def _values(name, bits, codes):
         return np.where(codes > 0, 2.0 ** (codes - 127), 0)
     if name.startswith("uint"):
         return codes
+    if name == "w4a4":
+        return np.where(codes > 7, codes - 16, codes)
     if name.startswith("int"):
         return np.where(codes > 127, codes - 256, codes) if bits == 8 else codes - 2 ** (bits - 1)
     exponent, mantissa = map(int, re.search(r"e(\d+)m(\d+)", name).groups())
