@@ -47,10 +47,11 @@ def test_a_quick_run_checks_times_and_reports(tmp_path, capsys):
 @pytest.mark.slow
 def test_a_whole_step_runs_in_the_real_host(tmp_path, capsys):
     path = tmp_path / "bench.json"
-    assert bench(path, "--comfyui", str(require_host()), "--rounds", "2") == 0
+    assert bench(path, "--comfyui", str(require_host()), "--rounds", "2", "--w4a4") == 0
     step, printed = json.loads(path.read_text())["step"], capsys.readouterr().out
-    stock, theirs, ours = step["results"]
-    assert [row["name"] for row in step["results"]] == ["stock float", "ComfyUI int8", "Quench Optimize"]
+    stock, theirs, ours, narrow = step["results"]
+    assert [row["name"] for row in step["results"][:3]] == ["stock float", "ComfyUI int8", "Quench Optimize"]
+    assert "W4A4" in narrow["name"] and narrow["weight_bytes"] < ours["weight_bytes"] and narrow["error"] < 0.15
     assert step["title"] in printed and "against ComfyUI int8" in printed and "Goal balanced" in printed
     assert ours["speedup_over_host_int8"] == pytest.approx(theirs["ms"] / ours["ms"]) and ours["kernels"]
     assert stock["error"] == 0 and all(row["rounds"] == 2 for row in step["results"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from comfyui_quench import QuenchError
+from comfyui_quench import QuenchError, gather
 from comfyui_quench.stepcache.schedule import Schedule
 from support import error, models
 from support.parallel import build, parallel, sample, weights
@@ -37,6 +37,17 @@ def test_nvtx_marks_on_blocks_that_are_not_compiled_are_not_taken_for_a_patch():
     source = build("flux")
     model = models.compiled(parallel(source, ulysses_size=2), backend="eager", keys="double_blocks", nvtx=True)
     assert error(sample(model), sample(source)) < 1e-4
+
+
+@pytest.mark.parametrize("mode", ["tp_size", "ulysses_size"])
+def test_four_bit_activations(mode):
+    """A code that rounds the other way moves the result, so the workers are compared with the float model."""
+    source = build("flux")
+    with gather(source.model.diffusion_model, memory_gb=0.05) as calibration:
+        exact = sample(source)
+    packed = models.quantize(source, algorithm="W4A4_SVD", matmul="int4", calibration=calibration)
+    assert error(sample(model := parallel(packed, **{mode: 2})), exact) < 1.2 * error(sample(packed), exact)
+    assert models.report(model)["kernels"]["int4_torch"]
 
 
 def test_inductor_at_int8():
