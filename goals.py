@@ -38,6 +38,7 @@ class Machine:
     no_fp8: str | None = "it has no fp8 matmul"
     no_compiler: str | None = None
     link: Link | None = None  # None where transfers cannot overlap the compute
+    no_four_bits: str | None = "it has no 4-bit matmul"
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Model:
     operations: float = 0  # of one pass over a picture, at the least
     largest_block: float = 0  # as a share of the weights
     adopted: bool = False  # those codes are in one of ComfyUI's formats, or from GGUF
+    known_blocks: bool = False  # all have a record, and so no side effects that a CUDA graph would lose
 
 
 class Choice(NamedTuple):
@@ -77,7 +79,7 @@ def decide(goal: str, machine: Machine, model: Model) -> Decision:
         _matmul(goal, machine, model, weights.value),
         _compile(goal, machine, model),
         _attention(goal),
-        _offload(machine, model, model.sizes.get(weights.value, model.size)),
+        offload_for(machine, model, model.sizes.get(weights.value, model.size)),
     )
     return decision._replace(**dict.fromkeys(model.settled, _EARLIER))
 
@@ -147,7 +149,7 @@ def _attention(goal: str) -> Choice:
     return Choice(KEPT, "only the goal fastest rounds it")
 
 
-def _offload(machine: Machine, model: Model, size: int) -> Choice:
+def offload_for(machine: Machine, model: Model, size: int) -> Choice:
     if machine.room is None:
         return Choice(OFF, "this device has no memory of its own")
     if _fits(machine, size):

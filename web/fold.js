@@ -1,5 +1,5 @@
-// Folds a node's advanced inputs on the classic canvas, which draws them all. Nodes 2.0 folds them by itself, and
-// both keep the state in `node.showAdvanced`.
+// Folds a node's advanced inputs on the classic canvas, which has no button for it. Nodes 2.0 folds them by
+// itself, and both keep the state in `node.showAdvanced`.
 import { app } from "../../scripts/app.js";
 import { amend } from "./undo.js";
 import { asNoInput } from "./widgets.js";
@@ -44,8 +44,13 @@ export function addFold(node) {
   };
   const fit = () => node.setSize([node.size[0], node.computeSize()[1]]);
 
-  const { arrange, findInputByType, getLayoutWidgets, isWidgetVisible, onConfigure } = node;
-  node.isWidgetVisible = (widget) => isWidgetVisible.call(node, widget) && !isFolded(widget);
+  const { arrange, findInputByType, getLayoutWidgets, onConfigure } = node;
+  // Newer frontends would hide a changed input too, so they are asked as if the node were unfolded.
+  const unfolded = new Proxy(node, { get: (_, key) => key === "showAdvanced" || node[key] });
+  for (const name of ["isWidgetVisible", "isWidgetRowVisible"].filter((each) => node[each])) {
+    const theirs = node[name];
+    node[name] = (widget) => theirs.call(defaults.has(widget) ? unfolded : node, widget) && !isFolded(widget);
+  }
   node.getLayoutWidgets = () => getLayoutWidgets.call(node).filter((widget) => !isFolded(widget));
   node.arrange = () => {
     follow();

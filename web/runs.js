@@ -41,7 +41,8 @@ on("execution_cached", (known, { nodes }, prompt) => {
 on("executed", (known, { node: id, output }, prompt) => {
   if (!output?.text) return;
   known.delete(id);
-  known.set(id, { text: [output.text].flat().join("\n\n"), type: prompt[id]?.class_type, inputs: upstream(prompt, id) });
+  const shown = { text: [output.text].flat().join("\n\n"), chart: output.quench_chart?.[0] };
+  known.set(id, { ...shown, type: prompt[id]?.class_type, inputs: upstream(prompt, id) });
 });
 for (const end of ["execution_success", "execution_error", "execution_interrupted"])
   on(end, (_, { prompt_id }) => jobs.delete(prompt_id));
@@ -52,5 +53,5 @@ export function showResults() {
     const node = id.split(":").reduce((outer, part) => outer?.subgraph?.getNodeById(part), { subgraph: app.rootGraph });
     if (node?.showQuenchText && node.type === (result.type ?? node.type)) newest.set(node, result);
   }
-  newest.forEach(({ text, old }, node) => node.showQuenchText(text, old));
+  newest.forEach(({ text, old, chart }, node) => node.showQuenchText(text, old, chart));
 }

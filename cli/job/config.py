@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import QuenchError
+from ...goals import GOALS
 from .reading import flattened, read_config
 from .values import Reader, choice, flag, nearest, number, place, several, text, word
 
@@ -102,6 +103,9 @@ class Config:
     calibration_prompt: str | None = _field(None, text)
     sampler_name: str | None = _field(None, word)
     scheduler: str | None = _field(None, word)
+    optimize: str | None = _field(None, choice(GOALS))
+    max_error: float = _field(0.0, number(0, 1))
+    remeasure: int = _field(0, number(0, 10**6, whole=True))
     max_num_frames: int = _field(1024, FRAMES)
 
     given: frozenset[str] = frozenset()  # the fields that the user wrote
@@ -151,6 +155,8 @@ class Config:
             (self.disable_torch_compile, "disable_torch_compile is true", ("torch_compile_mode", "enable_fullgraph")),
             (not self.enable_teacache, "enable_teacache is false", ("teacache_thresh", "teacache_use_ret_steps")),
             (not self.takes_calibration, uncalibrated, ("calibration_name", "calibration_prompt")),
+            (bool(self.optimize), "measuring warms the model up", ("warmup_steps",)),
+            (not self.optimize, "optimize is not set", ("max_error", "remeasure")),
             (self.skips("vae"), "skip_components has vae", ("vae_path",)),
             (self.skips("text_encoder"), "skip_components has text_encoder", ("text_encoder_path",)),
         ):

@@ -17,6 +17,10 @@ PREFIX = "quench-run"
 LOW_NOISE = "_low_noise"  # ends the keys of the second model's nodes
 
 _CALIBRATION_STEPS = 8
+_COMPILING = (
+    *("disable_torch_compile", "torch_compile_mode", "enable_fullgraph"),
+    *("fuse_qkv", "enable_cuda_graph", "enable_layerwise_nvtx_marker"),
+)
 _STOCK_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
@@ -76,7 +80,11 @@ def build(
     for graph.suffix, own in (("", parts), (LOW_NOISE, parts.low_noise)):
         if own is not None:
             model = _speed(graph, config, _model(graph, config, own, trial))
-            if config.warmup_steps:
+            if config.optimize:
+                asked = {"goal": config.optimize, "max_error": config.max_error, "remeasure": config.remeasure}
+                given = {"model": model, "conditioning": sampling["positive"], "latent": latent}
+                model = graph.add("optimize", "Measuring", "QuenchOptimize", **given, **asked)
+            elif config.warmup_steps:
                 model = graph.add(
                     "warmup", "Warming up", "QuenchWarmup", model=model, steps=config.warmup_steps, **warmup
                 )
@@ -220,6 +228,11 @@ def _model(graph: Graph, config: Config, parts: Parts, trial: dict[str, Any]) ->
 
 
 def _speed(graph: Graph, config: Config, model: Link) -> Link:
+    """With `optimize`, what the config does not name is left to that node."""
+
+    def named(*fields: str) -> bool:
+        return not config.optimize or not config.given.isdisjoint(fields)
+
     compiles = not config.disable_torch_compile
     extras = {
         "cuda_graphs": config.enable_cuda_graph and not compiles,
@@ -227,8 +240,9 @@ def _speed(graph: Graph, config: Config, model: Link) -> Link:
         "nvtx": config.enable_layerwise_nvtx_marker,
     }
     backend = "sdpa" if config.attn_backend == "VANILLA" else config.attn_backend
-    model = graph.add("attention", "Choosing attention", "QuenchAttention", model=model, backend=backend)
-    if compiles or any(extras.values()):
+    if named("attn_backend"):
+        model = graph.add("attention", "Choosing attention", "QuenchAttention", model=model, backend=backend)
+    if named(*_COMPILING) and (compiles or any(extras.values()) or config.optimize):
         compiler = {"backend": "inductor", "mode": config.torch_compile_mode, "fullgraph": config.enable_fullgraph}
         settings = (compiler if compiles else {"backend": "none"}) | extras
         model = graph.add("compile", "Preparing to compile", "QuenchCompile", model=model, **settings)

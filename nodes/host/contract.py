@@ -62,6 +62,17 @@ NEEDS = {
         "comfy.model_management": "extra_reserved_memory get_total_memory minimum_inference_memory module_size",
         _PATCHER: "memory_required model_options offload_device patches_uuid set_attachments",
     },
+    "measuring": {
+        "comfy.model_management": """
+            soft_empty_cache synchronize throw_exception_if_processing_interrupted unload_all_models
+        """,
+        _PATCHER: "backup detach load",
+        "comfy.nested_tensor": "NestedTensor",
+        "comfy.patcher_extension.WrappersMP": "CALC_COND_BATCH DIFFUSION_MODEL",
+        "comfy.sample": "sample_custom",
+        "comfy.samplers": "KSAMPLER calculate_sigmas",
+        "comfy.utils": "ProgressBar",
+    },
     "attention": {
         "comfy.ldm.modules.attention": """
             FORCE_UPCAST_ATTENTION_DTYPE args attention_pytorch get_attn_precision optimized_attention
@@ -186,6 +197,7 @@ _ALSO = {
     "offload": ("paging",),
     "files": ("quantize",),
     "optimize": ("quantize", "compile", "attention", "offload"),
+    "measuring": ("optimize", "sampling"),
 }
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import re
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,12 @@ from ...compile.blocks import find_blocks
 from ...compile.options import CompileOptions
 from ...compile.toolchain import missing_toolchain
 from ...errors import QuenchError
+from ...families import block_record
 from ...goals import GOALS, KEPT, OFF, TYPES, Choice, Decision, Machine, Model, decide
-from ...kernels.dispatch import backend_for
+from ...kernels.dispatch import backend_for, format_for
+from ...kernels.formats import FORMATS
+from ...kernels.layer import Layer
+from ...kernels.spec import Spec
 from ...kernels.trace import CountingTrace
 from ...quant.budget import held_bytes
 from ...quant.keeping import keeps_codes
@@ -49,16 +54,17 @@ class Applied:
     decision: Decision
     before: Record | None
     after: dict[str, Any]  # what carried each setting; where that has changed, a later node replaced it
+    measured: Mapping[str, Any] | None = None  # what the report says of trials or a pin
 
 
 def optimize_model(source: Any, goal: str) -> Any:
     try:
         return _optimize(source, one_of("goal", goal, GOALS))
     except QuenchError as error:
-        raise QuenchError(_naming_this_node(error)) from error
+        raise QuenchError(naming_this_node(error)) from error
 
 
-def _naming_this_node(error: QuenchError) -> str:
+def naming_this_node(error: QuenchError) -> str:
     """A remedy must name the node that the user has."""
     return re.sub("Quench (Quantize|Offload)", "Quench Optimize", str(error))
 
@@ -66,11 +72,9 @@ def _naming_this_node(error: QuenchError) -> str:
 def _optimize(source: Any, goal: str) -> Any:
     machine, (model, before, superseded) = machine_of(source), _start(source)
     decision = decide(goal, machine, model)
-    kept = {"skip": before.options.skip, "lora": before.options.lora} if before else {}
+    kept = layer_options(before)
     if decision.weights.value != KEPT:
-        options = QuantOptions.parse(weights_dtype=decision.weights.value, matmul=decision.matmul.value, **kept)
-        out = quantize_model(source, options, (lambda layer: bool(stored_specs(layer))) if model.adopted else None)
-        record_of(out).explicit = False
+        out = with_weights(source, model, weights_dtype=decision.weights.value, matmul=decision.matmul.value, **kept)
     else:
         starts_over = before is None or ("weights" in superseded and before.source and before.source())
         if model.adopted and starts_over:
@@ -78,14 +82,8 @@ def _optimize(source: Any, goal: str) -> Any:
                 source = adopt_codes(source, **kept)
                 before = record_of(source)
             except QuenchError as error:  # the model still runs, on the host's kernels
-                decision = decision._replace(matmul=Choice(KEPT, _naming_this_node(error)))
-        out, record = source.clone(), before
-        if decision.matmul.value != KEPT:
-            options = dataclasses.replace(before.options, matmul=decision.matmul.value)
-            record = dataclasses.replace(before, options=options, trace=CountingTrace())
-        if record is not None:
-            out.set_attachments(KEY, record)
-            change_plan(out)
+                decision = decision._replace(matmul=Choice(KEPT, naming_this_node(error)))
+        out = with_matmul(source, before, decision.matmul.value)
     _remove(out, superseded)
     if decision.compile.value not in (KEPT, OFF):
         out = compile_model(out, CompileOptions.parse(scope=decision.compile.value), optional=True)
@@ -93,8 +91,53 @@ def _optimize(source: Any, goal: str) -> Any:
         out = set_attention(out, decision.attention.value)
     if decision.offload.value not in (KEPT, OFF):
         out = offload_within(out, Limits(room=machine.room or 0))
-    out.set_attachments(_ATTACHMENT, Applied(goal, machine, model, decision, before, _carriers(out)))
+    return noting(out, goal, machine, model, decision, before)
+
+
+def layer_options(record: Record | None) -> dict[str, Any]:
+    """What a loader was told, and holds for new weights too."""
+    return {"skip": record.options.skip, "lora": record.options.lora} if record else {}
+
+
+def with_weights(source: Any, model: Model, **options: Any) -> Any:
+    """Layers that a quantized file has in float stay so."""
+    rounds = (lambda layer: bool(stored_specs(layer))) if model.adopted else None
+    out = quantize_model(source, QuantOptions.parse(**options), rounds)
+    record_of(out).explicit = False
     return out
+
+
+def with_matmul(source: Any, record: Record | None, matmul: str) -> Any:
+    out = source.clone()
+    if record is not None:
+        if matmul != KEPT:
+            options = dataclasses.replace(record.options, matmul=matmul)
+            record = dataclasses.replace(record, options=options, trace=CountingTrace())
+        out.set_attachments(KEY, record)
+        change_plan(out)
+    return out
+
+
+def noting(
+    out: Any,
+    goal: str,
+    machine: Machine,
+    model: Model,
+    decision: Decision,
+    before: Record | None,
+    measured: Mapping[str, Any] | None = None,
+) -> Any:
+    """`out`, which now knows what was chosen for it."""
+    out.set_attachments(_ATTACHMENT, Applied(goal, machine, model, decision, before, carriers_of(out), measured))
+    return out
+
+
+def settled_by_others(source: Any) -> frozenset[str]:
+    """The settings that any node has made, an earlier Quench Optimize too."""
+    record, earlier = record_of(source), source.get_attachment(_ATTACHMENT)
+    found = {name for name, carrier in carriers_of(source).items() if carrier and name not in ("weights", "matmul")}
+    chosen = earlier and "weights" in _holding(source, earlier) and earlier.decision.weights.value != KEPT
+    return frozenset(found | ({"weights"} if record and (record.explicit or chosen) else set()))
 
 
 def report_choices(patcher: Any) -> dict[str, Any]:
@@ -103,12 +146,17 @@ def report_choices(patcher: Any) -> dict[str, Any]:
         return {}
     holding, choices = _holding(patcher, applied), applied.decision._asdict()
     lines = [f"Goal {applied.goal}, on {applied.machine.name}"]
+    measured = dict(applied.measured or {})
     for name, (value, reason) in choices.items():
-        lines.append(f"  {name}: " + (f"{value} ({reason})" if name in holding else "a later node set it"))
+        if name not in holding or reason:
+            lines.append(f"  {name}: " + (f"{value} ({reason})" if name in holding else "a later node set it"))
+    lines += [measured.pop("text")] if measured else []
     return {
         "goal": applied.goal,
         "room_bytes": applied.machine.room,
         "choices": {name: choice._asdict() | {"replaced": name not in holding} for name, choice in choices.items()},
+        "trials": [],
+        **measured,
         "summary": "\n".join(lines),
     }
 
@@ -126,7 +174,9 @@ def machine_of(patcher: Any) -> Machine:
     no_int8, no_fp8 = (backend.refusal(kind) or backend.why_not_auto(kind) for kind in ("int8", "fp8"))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     facts = room_for(patcher), no_int8, no_fp8, missing_toolchain(device), link_of(device)
-    return Machine(name, device.type, *facts)
+    typical = Spec.of(FORMATS[format_for(device, "W4A4_SVD")], (3072, 3072))
+    no_four_bits = backend.why_no_kernel(Layer.stored_as(typical, typical.four_bits, torch.bfloat16, False))
+    return Machine(name, device.type, *facts, no_four_bits)
 
 
 def room_for(patcher: Any) -> int | None:
@@ -144,7 +194,7 @@ def room_for(patcher: Any) -> int | None:
 
 def _start(source: Any) -> tuple[Model, Any, set[str]]:
     """The facts and the Record without what an earlier Quench Optimize set, and the names of those settings."""
-    earlier, record, carriers = source.get_attachment(_ATTACHMENT), record_of(source), _carriers(source)
+    earlier, record, carriers = source.get_attachment(_ATTACHMENT), record_of(source), carriers_of(source)
     holding = _holding(source, earlier) if earlier else []
     superseded = {name for name in holding if getattr(earlier.decision, name).value != KEPT}
     settled = {name for name in ("compile", "attention", "offload") if carriers[name] is not None} - superseded
@@ -153,9 +203,9 @@ def _start(source: Any) -> tuple[Model, Any, set[str]]:
         model = earlier.model if earlier.model.adopted else dataclasses.replace(earlier.model, bits=16, packed=False)
     elif "weights" in superseded:  # only its codes are left
         options = dataclasses.replace(record.options, matmul="auto")
-        model, record = _describe(source), dataclasses.replace(record, options=options, trace=CountingTrace())
+        model, record = describe(source), dataclasses.replace(record, options=options, trace=CountingTrace())
     else:
-        model, record = _describe(source), earlier.before if "matmul" in superseded else record
+        model, record = describe(source), earlier.before if "matmul" in superseded else record
         if record is not None and record.explicit:
             settled.add("weights")
     return dataclasses.replace(model, settled=frozenset(settled)), record, superseded
@@ -171,7 +221,7 @@ def _remove(patcher: Any, settings: set[str]) -> None:
             patcher.patches_uuid = uuid.uuid4()  # so that the host loads the blocks that were left out
 
 
-def _describe(patcher: Any) -> Model:
+def describe(patcher: Any) -> Model:
     network, size = patcher.get_model_object("diffusion_model"), weight_bytes(patcher)
     modules = {name: module for name, module in network.named_modules() if host_layer_kind(module)}
     weights = {name: weight for name, module in modules.items() if (weight := _plain_weight(module)) is not None}
@@ -179,6 +229,7 @@ def _describe(patcher: Any) -> Model:
     blocks, latent = find_blocks(network).values(), patcher.get_model_object("latent_format")
     facts: dict[str, Any] = {
         "blocks": bool(blocks),
+        "known_blocks": all(map(block_record, blocks)),
         "foreign": len(weights) < len(modules),
         "operations": operations(network, layers, _SIDE // latent.spacial_downscale_ratio),
         "largest_block": max(map(management.module_size, blocks), default=0) / max(size, 1),
@@ -212,7 +263,7 @@ def _plain_weight(layer: Any) -> Any:
     return weight if is_readable(weight) and getattr(layer, "scale_weight", None) is None else None
 
 
-def _carriers(patcher: Any) -> dict[str, Any]:
+def carriers_of(patcher: Any) -> dict[str, Any]:
     plan, record = plan_of(patcher), record_of(patcher)
     stock = next(iter(patcher.get_wrappers(WrappersMP.APPLY_MODEL, COMPILE_KEY)), None)
     theirs = patcher.model_options.get("transformer_options", {}).get(OVERRIDE)
@@ -226,4 +277,4 @@ def _carriers(patcher: Any) -> dict[str, Any]:
 
 
 def _holding(patcher: Any, applied: Applied) -> list[str]:
-    return [name for name, carrier in _carriers(patcher).items() if carrier is applied.after[name]]
+    return [name for name, carrier in carriers_of(patcher).items() if carrier is applied.after[name]]

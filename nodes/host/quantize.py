@@ -76,8 +76,7 @@ def quantize_patcher(
         )
     if options.calibration is not None:
         options.calibration.check(out.model.get_submodule(root))
-    origin = vars(base.model).get("quench_origin")
-    owner = (origin and origin()) or base.model
+    owner = owner_of_fits(base)
     recipe = _recipe(out, root, layers, owner, options, rounds)
     if earlier and base is source:
         _inherit(record, earlier, recipe.specs)
@@ -118,6 +117,12 @@ def quantize_patcher(
         logging.warning("Quench: %s", note)
     adopt(out, record)
     return out
+
+
+def owner_of_fits(patcher: Any) -> Any:
+    """The tree for whose life the fits of a MODEL's weights are remembered."""
+    origin = vars(patcher.model).get("quench_origin")
+    return (origin and origin()) or patcher.model
 
 
 def _recipe(

@@ -53,6 +53,10 @@ def forget(owner: object, name: str) -> None:
     _KEPT.get(owner, {}).pop(name, None)
 
 
+def forget_all(owner: object) -> None:
+    _KEPT.pop(owner, None)
+
+
 def _fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     """The exact sums of each row's and each column's bits, were it a matrix of `_WIDTH` columns."""
     flat = tensor.detach().flatten()

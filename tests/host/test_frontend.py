@@ -41,7 +41,13 @@ def test_add_wire_run_save_and_reload(ui):
     ui.wire(ids["m0"], 0, added, "model")
     ui.wire(added, 0, ids["sampler"], "model")
     ui.wire(added, 0, ids["report"], "model")
-    assert ui.prompt()[str(added)]["inputs"] == {"goal": "balanced", "model": [str(ids["m0"]), 0]}
+    assert ui.prompt()[str(added)]["inputs"] == {
+        "goal": "balanced",
+        "max_error": 0,
+        "remeasure": 0,
+        "pin": "",
+        "model": [str(ids["m0"]), 0],
+    }
 
     outputs = ui.run()
     chose, ran = (outputs[str(each)]["text"][0] for each in (added, ids["report"]))
@@ -53,7 +59,7 @@ def test_add_wire_run_save_and_reload(ui):
 
     ui.save("mine")
     saved = json.loads((ui.server.base / "user" / "default" / "workflows" / "mine.json").read_text())
-    assert [each["widgets_values"] for each in saved["nodes"] if each["type"] == "QuenchOptimize"] == [["balanced"]]
+    assert [each["widgets_values"] for each in saved["nodes"] if each["type"] == "QuenchOptimize"] == [["balanced", 0, 0, ""]]
     before = ui.prompt()
     ui.reload()
     ui.wait("id => app.graph.getNodeById(id)?.type == 'QuenchOptimize'", added)
@@ -106,7 +112,7 @@ def test_names_and_errors_stay_text(ui):
 def test_the_help_page_opens(ui):
     ids = start(ui, node("QuenchOptimize"), places={"m1": (100, 100)})
     ui.page.mouse.click(*ui.point(ids["m1"], "[node.pos[0] + 200, node.pos[1] - 15]"))
-    ui.page.get_by_test_id("info-button").click()
+    ui.page.get_by_role("button", name="Node Info").click()
     ui.page.get_by_role("cell", name="smallest", exact=True).wait_for()
     ui.page.get_by_role("button", name="Toggle properties panel").click()
 

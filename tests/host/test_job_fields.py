@@ -124,3 +124,22 @@ def test_the_public_url_is_given_only_for_the_place_that_it_serves(job, saved, t
     assert "Unused" in job.notes[-1] and "media_output_http_url" in job.notes[-1]
     result = job(fields | {"media_output_fs_url": (tmp_path / "out").as_uri() + "/"})
     assert result.url == f"https://cdn.example/m/latents/{result.id}.latent"
+
+
+def test_optimize_is_left_what_the_config_does_not_name():
+    def kinds(**fields):
+        config = {"model_path": "wan.safetensors", "model_family": "wan", "optimize": "fastest"} | fields
+        config |= {"text_encoder_path": "t5.safetensors", "vae_path": "vae.safetensors"}
+        return {each["class_type"]: each["inputs"] for each in job_workflow(config, "a fox").values()}
+
+    assert not {"QuenchCompile", "QuenchAttention", "QuenchWarmup"} & kinds().keys()
+    found = kinds(disable_torch_compile=True, attn_backend="sdpa", max_error=0.02)
+    assert found["QuenchCompile"]["backend"] == "none" and found["QuenchAttention"]["backend"] == "sdpa"
+    assert (found["QuenchOptimize"]["goal"], found["QuenchOptimize"]["max_error"]) == ("fastest", 0.02)
+
+
+@pytest.mark.slow
+def test_optimize_measures_once_and_the_summary_has_its_table(job, saved):
+    first, second = (job(saved | {"optimize": "balanced"}, seed=seed) for seed in (1, 2))
+    assert len(trials := first.report["optimize"]["trials"]) > 1 and trials == second.report["optimize"]["trials"]
+    assert all(row["name"] in first.summary for row in trials) and "ms a step" in first.summary

@@ -209,7 +209,9 @@ class Frontend:
         self.draw()
 
     def visible(self, node):
-        return self.on(node, "node.widgets.filter(widget => node.isWidgetVisible(widget)).map(widget => widget.name)")
+        """Newer frontends draw only the row of an input that is connected."""
+        shown = "node.isWidgetVisible(widget) || node.isWidgetRowVisible?.(widget)"
+        return self.on(node, f"node.widgets.filter(widget => {shown}).map(widget => widget.name)")
 
     def text(self, node):
         lines = "node.widgets.find(widget => widget.name == 'quench_text').element.children"

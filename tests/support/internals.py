@@ -14,6 +14,7 @@ _PARTS = {  # by the starts of their files' names
     "plan": "plan|features|nans|faults|record|report|contract|schema|routes|files/paths|__init__",
     "compile": "compile|blocks|residency|overrides",
     "optimize": "optimize",
+    "measuring": "measuring",
     "attention": "attention",
     "step cache": "stepcache",
     "offload": "offload",

@@ -121,7 +121,7 @@ FAMILIES = {
 # fmt: on
 
 
-def _skeleton(family):
+def skeleton(family):
     _, kind, given, *_ = FAMILIES[family]
     config = getattr(comfy.supported_models, kind)(dict(given))
     config.unet_config |= given  # some classes put their own sizes first
@@ -139,7 +139,7 @@ def _skeleton(family):
 @functools.lru_cache(maxsize=2)
 def weights(family):
     with torch.inference_mode(False):
-        slots = _skeleton(family).diffusion_model
+        slots = skeleton(family).diffusion_model
         found = models.random_weights(slots, torch.float32)
         kept = {n: w for n, w in slots.state_dict().items() if not w.is_floating_point() or n.endswith("kernel")}
         if family == "krea2":  # its norms add the 1 themselves
@@ -156,7 +156,7 @@ def lora(family):
 
 
 def build(family):
-    model = _skeleton(family).requires_grad_(False)
+    model = skeleton(family).requires_grad_(False)
     model.diffusion_model.load_state_dict(weights(family))
     model.zoo_family = family
     return comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))

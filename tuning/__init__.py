@@ -1,0 +1,1 @@
+"""How Quench Optimize chooses by measuring. Nothing here runs a model."""
