@@ -6,6 +6,7 @@ timed again in turns with the others, and the ratios come from those times.
 
 import argparse
 import itertools
+import logging
 import statistics
 import sys
 import time
@@ -36,7 +37,7 @@ from comfyui_quench.tuning.search import STEPS
 from comfyui_quench.tuning.settings import INPUT, Setting
 from comfyui_quench.tuning.trials import prediction_error
 
-SIDES = {"flux": 48, "wan": 32, "zimage": 48, "qwen": 48, "ltx2": 16}  # of the latents
+SIDES = {"flux": 48, "wan": 32, "zimage": 48, "qwen_edit": 48, "ltx2": 16}  # of the latents
 GENERATION = 20  # steps
 
 
@@ -108,6 +109,7 @@ def main():
     parser.add_argument("--goal", choices=GOALS, default="balanced")
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--no-compile", dest="compile", action="store_false", help="as on a machine with no compiler")
+    logging.disable(logging.WARNING)
     args, rows = parser.parse_args(), []
     with mock.patch.dict("os.environ", {} if args.compile else {"CXX": "no-such-compiler"}):
         for family, (kind, make) in itertools.product(

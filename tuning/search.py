@@ -15,7 +15,7 @@ STEPS = len(LEVELS)  # of a trial
 BUDGET = 3 * SCHEDULE  # in steps of the input MODEL
 TURN = 3  # timed steps of a later turn
 _RESERVE = 2 * (TURN + 1)  # steps for a turn each of the input and the leader
-_MOST_ROUNDS = 3
+_MOST_ROUNDS = 4
 _CLOSE = 1.15  # times the leader's time, up to which a candidate takes more turns
 _LOSING = 1.3  # likewise, beyond which it is not varied
 _HOPELESS = 1.5  # likewise, beyond which its trial is broken off
@@ -92,7 +92,7 @@ class Search:
     def _is_open(self, setting: Setting) -> bool:
         return setting not in self.trials and self._is_exact_enough(setting)
 
-    def _affords(self, steps: int, setting: Setting = INPUT) -> bool:
+    def _affords(self, steps: float, setting: Setting = INPUT) -> bool:
         """Other weights are taken to cost what the dearest did, and that again for going back to the leader's."""
         runner, step = self._runner, self.trials[INPUT].time
         dearest = max(trial.quantize_seconds for trial in self.trials.values() if trial.setting.weights != W4A4)
@@ -109,10 +109,11 @@ class Search:
                 return
             best, reference = others[0], self.trials[INPUT]
             rivals = [each for each in others[1:2] if each.time <= _CLOSE * best.time]
-            if best.time > _CLOSE * reference.time or (number and not rivals and self._beats_input(best)):
+            decided = number and self._beats_input(best)
+            if best.time > _CLOSE * reference.time or (decided and not rivals):
                 return
-            turns = [reference, best, *rivals]
-            while turns[1:] and not self._affords(len(turns) * (TURN + 1)):
+            turns = [best, *rivals] if decided else [reference, best, *rivals]
+            while turns[1:] and not self._affords((TURN + 1) * sum(each.time for each in turns) / reference.time):
                 turns.pop()
             for trial in turns if turns[1:] else ():
                 self._runner.turn(trial)
