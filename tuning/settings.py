@@ -33,7 +33,7 @@ class Setting(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Setting:
         """The inverse of `str`, as users paste it: with its label, quotes, commas or another case."""
-        found, text = {}, re.sub(r"^\W*pin\s*:", "", text, flags=re.IGNORECASE)
+        found, text = {}, re.sub(r"^\W*pin(ned)?\s*:", "", text, flags=re.IGNORECASE)
         for word in re.findall(r"[\w+=]+", re.sub(r"\s*[=:]\s*", "=", text)):
             name, _, given = word.lower().partition("=")
             if name == "input" and not given:

@@ -43,6 +43,8 @@ from .quantize import adopt_codes, is_readable, quantize_model
 from .record import KEY, Record, record_of
 
 _ATTACHMENT = "quench_optimize"
+# With a prompt connected, the node runs again for each one. The input MODEL keeps its result under this name.
+LAST_RESULT = "quench_optimized"
 _SIDE = 1024  # pixels of the image that the weights leave room for
 
 
@@ -58,6 +60,7 @@ class Applied:
 
 
 def optimize_model(source: Any, goal: str) -> Any:
+    vars(source).pop(LAST_RESULT, None)
     try:
         return _optimize(source, one_of("goal", goal, GOALS))
     except QuenchError as error:

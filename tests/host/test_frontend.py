@@ -59,7 +59,9 @@ def test_add_wire_run_save_and_reload(ui):
 
     ui.save("mine")
     saved = json.loads((ui.server.base / "user" / "default" / "workflows" / "mine.json").read_text())
-    assert [each["widgets_values"] for each in saved["nodes"] if each["type"] == "QuenchOptimize"] == [["balanced", 0, 0, ""]]
+    assert [each["widgets_values"] for each in saved["nodes"] if each["type"] == "QuenchOptimize"] == [
+        ["balanced", 0, 0, ""]
+    ]
     before = ui.prompt()
     ui.reload()
     ui.wait("id => app.graph.getNodeById(id)?.type == 'QuenchOptimize'", added)

@@ -141,6 +141,17 @@ def test_it_is_measured_once(clock):
         assert facts(measured(model, **options)[0])["pin"] == "input"
 
 
+def test_the_kept_result_is_freed_once_the_inputs_are_disconnected():
+    source = zoo.build("flux")
+    tree = weakref.ref(measured(source)[0].model)
+    gc.collect()
+    assert tree() is not None
+    QuenchOptimize.execute(source)
+    management.unload_all_models()
+    gc.collect()
+    assert tree() is None
+
+
 def test_a_pin_needs_no_inputs_and_measures_nothing(clock):
     source, clock.factors["attention"] = zoo.build("flux"), 0.8
     model, text = measured(source)

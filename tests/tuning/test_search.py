@@ -137,6 +137,7 @@ def test_a_pin_is_read_as_users_paste_it():
     expected = Setting(W4A4, "auto", "blocks+graphs")
     for text in (
         "Pin: weights=W4A4_SVD compile=blocks+graphs",
+        "Pinned: weights=W4A4_SVD compile=blocks+graphs",
         '\ufeff"WEIGHTS = w4a4_svd,\r\ncompile: blocks+graphs"',
     ):
         assert Setting.parse(text) == expected

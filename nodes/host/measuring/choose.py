@@ -18,15 +18,13 @@ from ....tuning.search import STEPS, Search
 from ....tuning.settings import INPUT, W4A4, Setting, space_for
 from ....tuning.trials import MAX_ERRORS, table
 from ..calibrate import calibrate
-from ..optimize import naming_this_node, noting
+from ..optimize import LAST_RESULT, naming_this_node, noting
 from ..record import record_of
 from .candidates import Candidates
 from .identity import key_for
 from .runner import HostRunner
 from .trajectory import Trajectory
 
-# The node runs again for each prompt. The input MODEL keeps the last result, so that nothing is quantized again.
-_LAST = "quench_optimized"
 _calibrations: weakref.WeakKeyDictionary[Any, tuple[Path, Calibration]] = weakref.WeakKeyDictionary()  # by tree
 
 
@@ -100,21 +98,19 @@ class _Chooser:
         state, key = vars(self._source), (setting, setting.weights == W4A4 and self._key)
         if setting.storage == INPUT.storage:
             self._candidates.drop()
-        if state.get(_LAST, (None,))[0] != key:
-            state.pop(_LAST, None)
+        if state.get(LAST_RESULT, (None,))[0] != key:
+            state.pop(LAST_RESULT, None)
             model = self._candidates.make(setting)
             if setting == INPUT:
                 return model
-            state[_LAST] = key, model
-        return state[_LAST][1]
+            state[LAST_RESULT] = key, model
+        return state[LAST_RESULT][1]
 
     def _measure(self) -> dict[str, Any]:
         candidates = self._candidates
-        vars(self._source).pop(_LAST, None)
-        runner, space = (
-            HostRunner(candidates, self._trajectory),
-            space_for(self._goal, candidates.machine, candidates.model),
-        )
+        vars(self._source).pop(LAST_RESULT, None)
+        runner = HostRunner(candidates, self._trajectory)
+        space = space_for(self._goal, candidates.machine, candidates.model)
         search = Search(space, runner, self._max_error, self._goal == "smallest")
         chosen, self._measured_now = search.run(), True
         candidates.make(chosen.setting)  # inside, so that a cancel meanwhile stores nothing

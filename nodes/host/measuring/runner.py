@@ -107,7 +107,7 @@ class HostRunner:
         try:
             yield
         except Exception as error:
-            if RefusesALostCard.remedy:
+            if RefusesALostCard.remedy or (trial.setting == INPUT and isinstance(error, QuenchError)):
                 raise
             if trial.setting == INPUT:
                 raise _unsuitable(error) from error
