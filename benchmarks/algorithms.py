@@ -51,7 +51,10 @@ def main():
     with gather(model.network) as held_out:
         model.run(True)
     count, rows = sum(layer.weight.numel() for layer in model.layers.values()), []
-    cases = [(name, "fast") for name in (*TABLE, *PLAIN)] + [("W4A8_AWQ", "auto"), ("W8A8_SQ_PER_CHANNEL", "auto")]
+    cases = [(name, "fast") for name in (*TABLE, *PLAIN) if name != "W4A4_SVD"] + [
+        ("W4A8_AWQ", "auto"),
+        ("W8A8_SQ_PER_CHANNEL", "auto"),
+    ]
     for name, effort in cases:
         sizes, found = zip(
             *(

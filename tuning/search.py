@@ -122,13 +122,14 @@ class Search:
         return trial.beats(self.trials[INPUT], noise_of(self.trials.values()))
 
     def _chosen(self) -> Trial:
-        """Among those that are as fast as the fastest, the closest to the input, or the smallest."""
+        """Among those that are as fast as the fastest, the smallest if that counts, the closest, and then the first."""
         if not (winners := list(filter(self._beats_input, self._running()))):
             return self.trials[INPUT]
         equal = [trial for trial in winners if trial.time <= 1.02 * winners[0].time]
-        return min(
-            equal, key=lambda each: ((self._prefers_small and each.weight_bytes) or 0, round(each.error or 0, 3))
-        )
+        if self._prefers_small:
+            equal = [trial for trial in equal if trial.weight_bytes == min(each.weight_bytes or 0 for each in equal)]
+        least = min(trial.error or 0 for trial in equal)
+        return next(trial for trial in self.trials.values() if trial in equal and (trial.error or 0) <= 1.1 * least)
 
 
 def _varied(settings: list[Setting], changes: tuple[tuple[str, str], ...]) -> Iterator[Setting]:

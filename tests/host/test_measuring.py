@@ -135,7 +135,7 @@ def test_it_is_measured_once(clock):
     other = zoo.build("flux")
     other.model.diffusion_model.img_in.bias.add_(1)
     for model, options in (
-        *((source, options) for options in ({"remeasure": 1}, {"side": 32}, {"goal": "closest"}, {"max_error": 0.03})),
+        *((source, options) for options in ({"remeasure": 1}, {"side": 32}, {"goal": "closest"}, {"max_error": 0.02})),
         (other, {}),
     ):
         assert facts(measured(model, **options)[0])["pin"] == "input"

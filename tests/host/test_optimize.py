@@ -57,7 +57,7 @@ def test_it_is_the_nodes_that_it_names_and_foresees_their_size():
     source, lora = build(), make_lora()
     model, expected = optimize(source, "smallest"), quantize(source, "w4a8")
     assert torch.equal(sample(with_lora(model, lora)), sample(with_lora(expected, lora)))
-    assert host._describe(source).sizes["w4a8"] == pytest.approx(model.model_size(), rel=0.001)
+    assert host.describe(source).sizes["w4a8"] == pytest.approx(model.model_size(), rel=0.001)
 
 
 def test_the_node_and_the_report_say_what_was_chosen_and_why(no_compiler):
@@ -181,7 +181,7 @@ def on_a_card(monkeypatch, source, room):
 
 
 def test_a_model_too_large_for_the_card(monkeypatch):
-    sizes = host._describe(build()).sizes
+    sizes = host.describe(build()).sizes
     source = on_a_card(monkeypatch, build(), sizes["w6a8"])
     assert chosen(optimize(source)) == "w6a8 auto off kept off"
     source = on_a_card(monkeypatch, source, sizes["uint5"] - 1)
@@ -194,7 +194,7 @@ def test_a_model_too_large_for_the_card(monkeypatch):
 
 
 def test_only_an_offload_that_it_chose_gives_way(monkeypatch):
-    source = on_a_card(monkeypatch, build(), host._describe(build()).sizes["uint5"] - 1)
+    source = on_a_card(monkeypatch, build(), host.describe(build()).sizes["uint5"] - 1)
     streamed = optimize(source)
     sample(streamed)
     dropped, asked = streamed.clone(), QuenchOffload.execute(streamed)[0]
