@@ -68,7 +68,7 @@ def __getattr__(name: str) -> Any:
 
 def comfy_entrypoint() -> Any:
     """ComfyUI calls this to get the nodes."""
-    importlib.import_module(f"{_NAME}.nodes.host.web").serve_from(os.path.dirname(__file__))
+    importlib.import_module(f"{_NAME}.nodes.host.server.web").serve_from(os.path.dirname(__file__))
     return importlib.import_module(f"{_NAME}.nodes").extension()
 
 

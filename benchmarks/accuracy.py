@@ -6,8 +6,8 @@ import os
 import peers
 import torch
 
-from comfyui_quench.cli.bench_timing import relative_error, table
-from comfyui_quench.cli.bench_work import conv_work, linear_work, quantized
+from comfyui_quench.cli.bench.timing import relative_error, table
+from comfyui_quench.cli.bench.work import conv_work, linear_work, quantized
 
 TYPES = ("int8", "uint8", "int7", "int6", "uint5", "int4", "uint4", "uint3", "uint2", "float8_e4m3fn")
 EXTRAS = (  # a title, our options and sdnq's

@@ -10,7 +10,7 @@ import peers
 import torch
 from trained import MODELS
 
-from comfyui_quench.cli.bench_timing import relative_error, table
+from comfyui_quench.cli.bench.timing import relative_error, table
 from comfyui_quench.kernels import ops
 from comfyui_quench.kernels.algorithms import TABLE
 from comfyui_quench.kernels.spec import dump_specs

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from comfyui_quench.cli.bench import positive
-from comfyui_quench.cli.bench_attention import measure, shapes
-from comfyui_quench.cli.bench_timing import Contender, Limits, race, race_table, summarize, table
-from comfyui_quench.cli.bench_work import block_work, quantized
+from comfyui_quench.cli.bench.attention import measure, shapes
+from comfyui_quench.cli.bench.timing import Contender, TimingLimits, race, race_table, summarize, table
+from comfyui_quench.cli.bench.work import block_work, quantized
 from comfyui_quench.kernels.attention import trials
 from comfyui_quench.kernels.attention.choice import KERNELS, probe
 from comfyui_quench.kernels.attention.kernel import Inputs
@@ -33,7 +33,7 @@ class OnQuench(torch.nn.Module):
 
 
 def speed(args, device, dtype):
-    limits, gpu = Limits(args.rounds, min(args.seconds, 10), clock=args.clock), device.type != "cpu"
+    limits, gpu = TimingLimits(args.rounds, min(args.seconds, 10), clock=args.clock), device.type != "cpu"
     for shape in [*shapes(device, False), (10, 4096, 77, 64) if not gpu else (12, 32760, 32760, 128)]:
         found = measure(shape, device, dtype, limits)
         print(f"\n{found['title']}\n\n{race_table(found['results'])}", flush=True)
@@ -67,9 +67,12 @@ def errors(device):
     kernels = {"sdpa, bf16": (sdpa, torch.bfloat16)}
     kernels |= {kernel.name: (kernel, wide) for backend in KERNELS if (kernel := probe(device, backend).kernel)}
     if os.environ.get("TRITON_INTERPRET") == "1":
-        from comfyui_quench.kernels.attention.flash import Tile, attend
+        from comfyui_quench.kernels.attention.flash import AttentionTile, attend
 
-        kernels["int8_triton"] = functools.partial(attend, tile=Tile(256, 128, 8, 1), half_sums=True), torch.float16
+        kernels["int8_triton"] = (
+            functools.partial(attend, tile=AttentionTile(256, 128, 8, 1), half_sums=True),
+            torch.float16,
+        )
     normal = trials.made_up(torch.device("cpu"), torch.float32, 2, 2, 512, 512, 128)
     sets = {"ViT, worst of 12 layers": vit_inputs()}
     sets |= {f"normal, scores spread {n}": [normal._replace(q=normal.q * n)] for n in (1, 3, 8)}

@@ -1,26 +1,12 @@
 """One double and one single block of ComfyUI's Flux: float, Quench and the peers in one run."""
 
-import os
-import sys
-from pathlib import Path
-
 import peers
 import torch
+from common import import_host
 from torch import nn
 
 from comfyui_quench.cli.bench import positive
-from comfyui_quench.cli.bench_work import HEAD, block_work
-
-
-def import_host(device):
-    path = Path(os.environ.get("COMFYUI_PATH") or Path.home() / "comfy" / "ComfyUI")
-    if not (path / "comfy" / "ldm" / "flux").is_dir():
-        sys.exit(f"ComfyUI is not at {path}. Set COMFYUI_PATH, or run `quench bench`, which needs none.")
-    sys.path.insert(0, str(path))
-    import comfy.cli_args
-
-    comfy.cli_args.args.cpu = device.type == "cpu"
-    comfy.cli_args.args.use_pytorch_cross_attention = True
+from comfyui_quench.cli.bench.work import HEAD, block_work
 
 
 class FluxBlocks(nn.Module):

@@ -17,7 +17,7 @@ from torch import nn
 from trained import TRANSFORMERS
 
 from comfyui_quench import gather, quantize
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 from comfyui_quench.kernels.formats import FORMATS
 from comfyui_quench.quant import recipe, selection
 from comfyui_quench.quant.algorithms import algorithm_spec

@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 
 import torch
-from block import import_host
+from common import import_host
 
-from comfyui_quench.cli.bench_timing import relative_error, table
+from comfyui_quench.cli.bench.timing import relative_error, table
 
 # name: how it is compiled, the Inductor cache that it starts with, and whether a C++ compiler is at hand
 ROWS = {

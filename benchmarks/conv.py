@@ -3,7 +3,7 @@
 import peers
 
 from comfyui_quench.cli.bench import positive
-from comfyui_quench.cli.bench_work import conv_work
+from comfyui_quench.cli.bench.work import conv_work
 
 
 def main():

@@ -9,7 +9,6 @@ import concurrent.futures
 import json
 import multiprocessing
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -18,12 +17,13 @@ import time
 from pathlib import Path
 
 import torch
+from common import reset_peak, resident
 
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 from comfyui_quench.quant.checkpoint import open_checkpoint
 from comfyui_quench.quant.checkpoint.convert import convert_to_file, convert_to_folder
-from comfyui_quench.quant.checkpoint.tensorfile import total_bytes, write_tensors
 from comfyui_quench.quant.options import QuantOptions
+from comfyui_quench.quant.storage.tensorfile import total_bytes, write_tensors
 
 GROUPS = {"int8": -1, "int6": -1, "uint4": 64}
 
@@ -50,13 +50,9 @@ def generate(folder, size):
     return total_bytes(shapes)
 
 
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def measure(work):
     """Seconds, CPU seconds, and the rise of private and of all resident memory. Only the last has a kernel's peak."""
-    Path("/proc/self/clear_refs").write_text("5")
+    reset_peak()
     private, everything, done = [resident("RssAnon")], resident("VmRSS"), threading.Event()
 
     def watch():

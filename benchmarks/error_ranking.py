@@ -11,7 +11,7 @@ from pictures import JUDGED_SEED, STEPS, noise
 
 from comfyui_quench import quantize
 from comfyui_quench.cli.bench import positive
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 from comfyui_quench.cli.demo import save_sheet
 from comfyui_quench.cli.demo_models import MODEL, ddim, load_ddpm, psnr
 from comfyui_quench.tuning import search

@@ -6,18 +6,17 @@ It needs ComfyUI (COMFYUI_PATH, or ~/comfy/ComfyUI), and runs on the CPU.
 import argparse
 import copy
 import fnmatch
-import os
-import sys
 import tempfile
 from pathlib import Path
 
 import torch
 from comfy_formats import Judge
+from common import import_host
 from safetensors.torch import load_file
 from trained import TRANSFORMERS
 
 from comfyui_quench import gather, quantize
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 from comfyui_quench.quant.checkpoint import Entry
 from comfyui_quench.quant.checkpoint.export import Export
 from comfyui_quench.quant.packed import PackedWeight
@@ -76,10 +75,7 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="GLOB", default=["*"], help="rows such as 'w4a8*'")
     parser.add_argument("--inputs", type=int, default=6, help="how many of the held-out inputs are judged")
     args = parser.parse_args()
-    sys.path.append(str(os.environ.get("COMFYUI_PATH") or Path.home() / "comfy" / "ComfyUI"))
-    import comfy.cli_args
-
-    comfy.cli_args.args.cpu = True
+    import_host(torch.device("cpu"))
     titles = [title for title in SETTINGS if any(fnmatch.fnmatch(title, glob) for glob in args.only)]
     for name in args.models:
         judge = Judge(TRANSFORMERS[name](torch.device("cpu")))

@@ -17,7 +17,7 @@ from trained import MODELS
 
 from comfyui_quench import gather
 from comfyui_quench.cli.bench import positive
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 from comfyui_quench.quant.fit import fit
 from comfyui_quench.quant.formats import make_spec
 from comfyui_quench.quant.layers import layer_kind

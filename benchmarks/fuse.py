@@ -1,13 +1,13 @@
 """A Wan block with and without `fuse_qkv`."""
 
 import torch
-from block import import_host
+from common import import_host
 from peers import parser, start
 from torch import nn
 
 from comfyui_quench import compile_blocks, quantize
-from comfyui_quench.cli.bench_timing import Contender, Limits, race, race_table, summarize
-from comfyui_quench.cli.bench_work import Work, randomized
+from comfyui_quench.cli.bench.timing import Contender, TimingLimits, race, race_table, summarize
+from comfyui_quench.cli.bench.work import Work, randomized
 
 WIDTH, HEADS = 1536, 12  # of Wan 2.1 1.3B
 
@@ -43,7 +43,7 @@ def main():
         Contender(name, lambda on=on: compile_blocks(packed, fuse_qkv=on), dtype, compiled=True)
         for name, on in (("separate", False), ("fused", True))
     ]
-    entries = race(contenders, work.inputs, work.expected(), Limits(args.rounds, args.seconds, clock=args.clock))
+    entries = race(contenders, work.inputs, work.expected(), TimingLimits(args.rounds, args.seconds, clock=args.clock))
     print(race_table(summarize(entries)))
 
 

@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import support.checkout  # noqa: F401
 from comfyui_quench.cli.bench import positive
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 from comfyui_quench.kernels import ops
 from comfyui_quench.kernels.joined import load_group
 from comfyui_quench.kernels.layer import FEW_ROWS
@@ -118,10 +118,10 @@ def _bytes_outside_matmuls(node):
         )
         return read + rows * prologue.columns * (1 + sum(getattr(torch, dtype).itemsize for _, dtype in prologue.kept))
     if op.startswith("quench.linear"):
-        x, rounded = node.node.fx_node.args[:2]
+        x, prequantized = node.node.fx_node.args[:2]
         *rows, columns = (V.graph.sizevars.optimization_hint(size) for size in node.node.inputs[0].get_size())
-        rounds_inside = not rounded and (count := torch.Size(rows).numel()) >= FEW_ROWS
-        return count * columns * (x.meta["val"].itemsize + 1) if rounds_inside else 0
+        quantizes_inside = not prequantized and (count := torch.Size(rows).numel()) >= FEW_ROWS
+        return count * columns * (x.meta["val"].itemsize + 1) if quantizes_inside else 0
     if op:
         return 0 if "mm" in op or "attention" in op else node.get_read_write_buffers_sizes()
     # Inductor's own estimate counts a whole buffer where a kernel reads a slice of it, as of q, k and v.

@@ -10,18 +10,16 @@ it copies them to the device. So it is timed with one such copy, to RAM; its tim
 import argparse
 import json
 import math
-import os
-import re
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
+from common import import_host, in_a_new_process, reset_peak, resident
 
-from comfyui_quench.cli.bench_timing import table
-from comfyui_quench.quant.checkpoint.tensorfile import write_tensors
+from comfyui_quench.cli.bench.timing import table
+from comfyui_quench.quant.storage.tensorfile import write_tensors
 
 BOUND, TIME_BOUND = 1.1, 1.5
 CASES = {
@@ -115,17 +113,10 @@ def write_comfy_flux(path, gigabytes, grid):
         write_tensors(file, shapes, {}, tensors)
 
 
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 @torch.inference_mode()
-def measure(host, folder, case):
-    sys.path.insert(0, str(host))
-    import comfy.cli_args
-
-    comfy.cli_args.args.cpu = not torch.cuda.is_available()
-    comfy.cli_args.args.bf16_unet = True  # as on a GPU; a CPU would widen the float layers
+def measure(folder, case):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    import_host(device, bf16_unet=True)  # as on a GPU; a CPU would widen the float layers
     import comfy.sd
     import folder_paths
 
@@ -134,7 +125,7 @@ def measure(host, folder, case):
 
     folder_paths.add_model_folder_path("diffusion_models", str(folder), is_default=True)
     folder_paths.set_output_directory(str(folder))
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    reset_peak()
     before, start, mapped = resident("VmRSS"), time.process_time(), None
     if case in PEERS:
         model = comfy.sd.load_diffusion_model(str(folder / CASES[PEERS[case]][0]))
@@ -154,13 +145,6 @@ def measure(host, folder, case):
         (folder / "saved_00001_.safetensors").rename(folder / "saved.safetensors")
 
 
-def in_a_new_process(case, folder):
-    run = subprocess.run([sys.executable, __file__, "--case", case, "--folder", folder], capture_output=True)
-    if run.returncode:
-        sys.exit(f"{case} failed with code {run.returncode}:\n{run.stderr.decode(errors='replace')}")
-    return json.loads(run.stdout.splitlines()[-1])
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size-gb", type=float, default=4.0, help="the least size of the packed file")
@@ -170,13 +154,12 @@ def main():
     parser.add_argument("--repeats", type=int, default=3, help="loads of each ComfyUI file; the fastest counts")
     parser.add_argument("--case", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    host = Path(os.environ.get("COMFYUI_PATH") or Path.home() / "comfy" / "ComfyUI")
-    if sys.platform != "linux" or not (host / "comfy" / "sd.py").is_file():
-        sys.exit("This needs Linux and ComfyUI: set COMFYUI_PATH, or install it at ~/comfy/ComfyUI.")
+    if sys.platform != "linux":
+        sys.exit("This needs Linux.")
     if not args.size_gb > 0 or args.repeats < 1:
         parser.error("--size-gb and --repeats must be above 0")
     if args.case:
-        return measure(host, Path(args.folder), args.case)
+        return measure(Path(args.folder), args.case)
     results = {}
     with tempfile.TemporaryDirectory(prefix="quench-load-", dir=args.folder) as folder:
         for name in ("sdnq", "float") if not args.comfy_only else ():
@@ -187,7 +170,7 @@ def main():
             [] if args.comfy_only else [*(case for case in CASES if case not in PEERS.values()), *[STOCK] * args.stock]
         )
         for case in others + [case for peer, ours in PEERS.items() for case in (ours, peer) * args.repeats]:
-            run = in_a_new_process(case, folder)
+            run = in_a_new_process(case, __file__, "--case", case, "--folder", folder)
             results[case] = min(run, results.get(case, run), key=lambda each: each[2])
     rows = [
         [case, f"{size / 1e9:.2f}", f"{peak / size:.2f}x", f"{seconds:.2f}", f"{mapped:.2f}" if mapped else ""]

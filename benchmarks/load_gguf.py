@@ -7,8 +7,6 @@ ComfyUI (COMFYUI_PATH, or ~/comfy/ComfyUI). The file is in the page cache, and i
 import argparse
 import json
 import math
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,9 +15,10 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
-from load import flux_layers, resident
+from common import import_host, in_a_new_process, reset_peak, resident
+from load import flux_layers
 
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 
 TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
 WIDTH = 1024
@@ -45,19 +44,16 @@ def write_flux(path, kind, gigabytes):
 
 
 @torch.inference_mode()
-def measure(host, path):
-    sys.path.insert(0, str(host))
-    import comfy.cli_args
-
-    comfy.cli_args.args.cpu = not torch.cuda.is_available()
-    comfy.cli_args.args.bf16_unet = True  # as on a GPU; a CPU would widen the float layers
+def measure(path):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    import_host(device, bf16_unet=True)  # as on a GPU; a CPU would widen the float layers
     import folder_paths
 
     import comfyui_quench.nodes.host.files.load  # noqa: F401
     from comfyui_quench.nodes import QuenchLoadModel
 
     folder_paths.add_model_folder_path("diffusion_models", str(path.parent), is_default=True)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    reset_peak()
     before, start = resident("VmRSS"), time.process_time()
     size = QuenchLoadModel.execute(path.name).result[0].model_size()
     peak, loaded = resident("VmHWM") - before, time.process_time()
@@ -72,21 +68,17 @@ def main():
     parser.add_argument("--size-gb", type=float, default=0.5, help="the least size of each file")
     parser.add_argument("--file", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    host = Path(os.environ.get("COMFYUI_PATH") or Path.home() / "comfy" / "ComfyUI")
-    if sys.platform != "linux" or not (host / "comfy" / "sd.py").is_file():
-        sys.exit("This needs Linux and ComfyUI: set COMFYUI_PATH, or install it at ~/comfy/ComfyUI.")
+    if sys.platform != "linux":
+        sys.exit("This needs Linux.")
     if not args.size_gb > 0 or set(args.types) - set(TYPES):
         parser.error(f"--size-gb must be above 0, and the types among {', '.join(TYPES)}")
     if args.file:
-        return measure(host, args.file)
+        return measure(args.file)
     rows = []
     for name in args.types:
         with tempfile.TemporaryDirectory(prefix="quench-gguf-") as folder:
             write_flux(path := Path(folder, "flux.gguf"), gguf.GGMLQuantizationType[name], args.size_gb)
-            run = subprocess.run([sys.executable, __file__, "--file", path], capture_output=True)
-            if run.returncode:
-                sys.exit(f"{name} failed with code {run.returncode}:\n{run.stderr.decode(errors='replace')}")
-            size, peak, *seconds = json.loads(run.stdout.splitlines()[-1])
+            size, peak, *seconds = in_a_new_process(name, __file__, "--file", path)
             sizes = [f"{value / 1e6:.0f}" for value in (path.stat().st_size, size)]
             rows.append([name, *sizes, f"{peak / size:.2f}x", *(f"{value:.1f}" for value in seconds)])
     print(table(["Type", "File MB", "Model MB", "Peak / model", "Load, CPU s", "gguf decoding, CPU s"], rows))

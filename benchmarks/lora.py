@@ -5,10 +5,10 @@ import statistics
 import time
 
 import torch
-from block import import_host
+from common import import_host
 from compile_time import flux
 
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 
 
 @torch.inference_mode()

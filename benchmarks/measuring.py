@@ -28,11 +28,11 @@ import comfy.ops
 import comfy.sample
 
 from comfyui_quench.cli.bench import positive
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 from comfyui_quench.goals import GOALS
 from comfyui_quench.nodes import QuenchOptimize
-from comfyui_quench.nodes.host.measuring.candidates import Candidates
-from comfyui_quench.nodes.host.measuring.trajectory import Trajectory
+from comfyui_quench.nodes.host.measuring.tuning.candidates import Candidates
+from comfyui_quench.nodes.host.measuring.tuning.trajectory import Trajectory
 from comfyui_quench.tuning.search import STEPS
 from comfyui_quench.tuning.settings import INPUT, Setting
 from comfyui_quench.tuning.trials import prediction_error
@@ -87,7 +87,7 @@ def measure(source, family, args):
         seconds[setting] += steps(trajectory, model, 3)[0][1:]
     times = {setting: statistics.median(each) for setting, each in seconds.items()}
     with mock.patch(
-        "comfyui_quench.nodes.host.measuring.trajectory.noise_for",
+        "comfyui_quench.nodes.host.measuring.tuning.trajectory.noise_for",
         lambda start, _: comfy.sample.prepare_noise(start, 7),
     ):
         other = Trajectory(source, zoo.prompt(source, 5, SIDES[family], 40), given["latent"])

@@ -5,23 +5,18 @@ On a CPU it is resident memory, so that the C kernels' own buffers count. That n
 
 import argparse
 import ctypes
-import re
 import sys
-from pathlib import Path
 
 import peers
 import torch
+from common import reset_peak, resident
 
 from comfyui_quench.cli.bench import positive
-from comfyui_quench.cli.bench_timing import table
-from comfyui_quench.cli.bench_work import block_work, conv_work, linear_work, quantized
+from comfyui_quench.cli.bench.timing import table
+from comfyui_quench.cli.bench.work import block_work, conv_work, linear_work, quantized
 from comfyui_quench.kernels.dispatch import backend_for
 
 _MMAP_THRESHOLD = -3  # of glibc's mallopt
-
-
-def _resident(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def extra_bytes(module, inputs):
@@ -33,11 +28,11 @@ def extra_bytes(module, inputs):
         module(*inputs)
         return torch.cuda.max_memory_allocated(device) - before, torch.cuda.memory_allocated(device) - before
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _resident("VmRSS")
+    reset_peak()
+    before = resident("VmRSS")
     module(*inputs)
     ctypes.CDLL(None).malloc_trim(0)
-    return _resident("VmHWM") - before, _resident("VmRSS") - before
+    return resident("VmHWM") - before, resident("VmRSS") - before
 
 
 @torch.no_grad()

@@ -7,10 +7,10 @@ import sys
 import time
 
 import torch
-from block import import_host
+from common import import_host
 from compile_time import flux
 
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 
 
 @torch.inference_mode()

@@ -12,10 +12,10 @@ import time
 from typing import NamedTuple
 
 import torch
-from block import import_host
+from common import import_host
 from compile_time import flux
 
-from comfyui_quench.cli.bench_timing import relative_error, table
+from comfyui_quench.cli.bench.timing import relative_error, table
 
 MODES = ("cfg", "dp", "ulysses", "ring", "tp", "fsdp")
 ONE, APART = "one process", "two, unconnected"
@@ -95,7 +95,7 @@ def measure(args):
     from comfy.patcher_extension import WrappersMP
 
     from comfyui_quench.nodes import QuenchParallel, QuenchQuantize
-    from comfyui_quench.nodes.host.report import build_report
+    from comfyui_quench.nodes.host.measuring.report import build_report
 
     source = flux(3072, 1, 1)
     if args.weights_dtype != "float32":

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from comfyui_quench.cli.bench import positive
-from comfyui_quench.cli.bench_device import ceilings, find_device, half_dtype, hardware, version
-from comfyui_quench.cli.bench_timing import Contender, Limits, race, race_table, summarize, table
-from comfyui_quench.cli.bench_work import NAMES, lineup
+from comfyui_quench.cli.bench.device import ceilings, find_device, half_dtype, hardware, version
+from comfyui_quench.cli.bench.timing import Contender, TimingLimits, race, race_table, summarize, table
+from comfyui_quench.cli.bench.work import NAMES, lineup
 
 PACKAGES = ("sdnq", "openvino", "torchao", "comfy-kitchen")
 
@@ -152,7 +152,7 @@ def compare(work, args, compiled=False, linear=True):
     chosen = [one for one in rest if any(fnmatch.fnmatch(one.name, glob) for glob in args.only or ["*"])]
     if not chosen:
         sys.exit(f"--only matches none of: {'; '.join(one.name for one in rest)}")
-    limits = Limits(args.rounds, args.seconds, clock=args.clock)
+    limits = TimingLimits(args.rounds, args.seconds, clock=args.clock)
     # Baselines share one function among many layers and settings, and past its limit torch would run them eagerly.
     with torch._dynamo.config.patch(recompile_limit=256):
         entries = race([base, *chosen], work.inputs, work.expected(), limits)

@@ -16,7 +16,7 @@ from trained import layers_under
 
 from comfyui_quench import gather, quantize
 from comfyui_quench.cli.bench import positive
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 from comfyui_quench.cli.demo import save_sheet
 from comfyui_quench.cli.demo_models import MODEL, ddim, load_ddpm, psnr
 from comfyui_quench.kernels.trace import recording

@@ -8,7 +8,7 @@ import torch
 from trained import MODELS
 
 from comfyui_quench import gather, quantize
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 from comfyui_quench.quant.api import size_of
 from comfyui_quench.quant.budget import GB, TYPES
 from comfyui_quench.quant.formats import GRID_TYPES

@@ -6,7 +6,7 @@ import math
 import time
 
 import torch
-from block import import_host
+from common import import_host
 from safetensors.torch import load_file, save_file
 
 from comfyui_quench.kernels.store import cache_dir

@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from common import host_folder
+
 BOUND = 0.3
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -39,7 +41,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3, help="starts after the first")
     parser.add_argument("--models", type=int, default=200, help="files in each model folder, which the loaders list")
     args = parser.parse_args()
-    host = os.environ.get("COMFYUI_PATH") or Path.home() / "comfy" / "ComfyUI"
+    host = host_folder()
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     with tempfile.TemporaryDirectory() as base:
         pack = Path(base, "custom_nodes", "quench")

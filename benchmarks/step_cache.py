@@ -10,7 +10,7 @@ import shapes
 import torch
 
 from comfyui_quench.cli.bench import positive
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 
 FIRST_SEED = 1000  # the node's defaults were chosen on seeds below 10
 

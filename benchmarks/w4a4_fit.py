@@ -6,14 +6,14 @@ The weights are random, and the statistics have the room that the whole model's 
 import argparse
 import math
 import time
-from pathlib import Path
 
 import peers
 import torch
+from common import reset_peak, resident
 from torch import nn
 
 from comfyui_quench import gather
-from comfyui_quench.cli.bench_timing import table
+from comfyui_quench.cli.bench.timing import table
 from comfyui_quench.quant.api import work_device
 from comfyui_quench.quant.calibration import MEMORY_GB
 from comfyui_quench.quant.options import QuantOptions
@@ -61,8 +61,8 @@ def peak_bytes(device, reset=False):
             torch.cuda.reset_peak_memory_stats(device)
         return torch.cuda.max_memory_allocated(device)
     if reset:
-        Path("/proc/self/clear_refs").write_text("5")
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+        reset_peak()
+    return resident("VmHWM")
 
 
 def measure(kind, device, settings):

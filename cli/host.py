@@ -13,16 +13,21 @@ from typing import Any
 from ..errors import QuenchError
 
 _ROOT = Path(__file__).parents[1]
-_SCRIPT = _ROOT / "nodes" / "host" / "bench" / "start.py"
+_SCRIPT = _ROOT / "nodes" / "host" / "measuring" / "bench" / "start.py"
+
+
+def host_places(named: Path | None = None) -> list[Path]:
+    """The folder that was named, else COMFYUI_PATH, else the ComfyUI around the pack and comfy-cli's."""
+    chosen = named or os.environ.get("COMFYUI_PATH")
+    places: list[Path | str] = [chosen] if chosen else [_ROOT.parent.parent, "~/comfy/ComfyUI"]
+    return [Path(os.path.expanduser(place)) for place in places]
 
 
 def find_host(named: Path | None) -> Path | None:
-    """The folder that was named, else COMFYUI_PATH, else the ComfyUI around the pack, else comfy-cli's."""
-    chosen = str(named or os.environ.get("COMFYUI_PATH", ""))
-    for place in [chosen] if chosen else [str(_ROOT.parent.parent), "~/comfy/ComfyUI"]:
-        if ((folder := Path(os.path.expanduser(place))) / "comfy" / "model_patcher.py").is_file():
+    for folder in host_places(named):
+        if (folder / "comfy" / "model_patcher.py").is_file():
             return folder.resolve()
-    if chosen:
+    if chosen := named or os.environ.get("COMFYUI_PATH"):
         option = "--comfyui" if named else "COMFYUI_PATH"
         raise QuenchError(f"{option}: there is no ComfyUI in {chosen}. Name the folder that holds its main.py.")
     return None

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from ..quant.checkpoint import Checkpoint, Entry
-from ..quant.checkpoint.gguf_file import is_gguf
-from ..quant.checkpoint.tensorfile import dtype_name
+from ..quant.checkpoint.gguf.file import is_gguf
+from ..quant.storage.tensorfile import dtype_name
 from .checkpoints import add_source, open_source, size_text
 
 

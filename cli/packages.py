@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 import time
 from pathlib import Path
 
-from ..compile.packages.store import Refused, Store, default_folder, last_used, read_manifest, size_cap, size_of
+from ..compile.host import default_package_folder
+from ..compile.packages.store import Refused, Store, last_used, read_manifest, size_cap, size_of
 from ..errors import QuenchError
+from .host import host_places
 
 _IN_USER_FOLDER = Path("__quench", "packages")
 
@@ -56,11 +57,5 @@ def _stores(given: Path | None) -> list[Path]:
         if not given.is_dir():
             raise QuenchError(f"--store: {given} is not a folder. Name ComfyUI's folder, its user folder or a store.")
         return [next((p for p in (given / "user" / _IN_USER_FOLDER, given / _IN_USER_FOLDER) if p.is_dir()), given)]
-    chosen = os.environ.get("COMFYUI_PATH")
-    hosts = (
-        [Path(chosen)]
-        if chosen
-        else [Path(__file__).resolve().parent.parent.parent.parent, Path.home() / "comfy" / "ComfyUI"]
-    )
-    found = [store for host in hosts if (store := host / "user" / _IN_USER_FOLDER).is_dir()]
-    return [default_folder(), *found[:1]]
+    found = [store for host in host_places() if (store := host / "user" / _IN_USER_FOLDER).is_dir()]
+    return [default_package_folder(), *found[:1]]

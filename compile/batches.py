@@ -55,7 +55,7 @@ class Batch(NamedTuple):
     def form(self) -> Hashable:
         return self.repeats, tuple(tensor.ndim for tensor in self.tensors)
 
-    def in_turns(self, run: Run) -> Any:
+    def per_sample(self, run: Run) -> Any:
         results: list[list[torch.Tensor]] = [[] for _ in range(self.size)]
         for at, tensors in enumerate(results):
             own = [t[at :: self.size] if n else t for t, n in zip(self.tensors, self.repeats, strict=True)]
@@ -65,11 +65,11 @@ class Batch(NamedTuple):
     def comes_apart(self, run: Run) -> bool:
         """Whether the samples in turn give what the whole batch gives. It runs on copies, as blocks write into them."""
         whole: list[torch.Tensor] = []
-        turns: list[torch.Tensor] = []
+        samplewise: list[torch.Tensor] = []
         try:
             shape = flatten(self._call(run, [tensor.clone() for tensor in self.tensors]), whole)
             copy = self._replace(tensors=[tensor.clone() for tensor in self.tensors])
-            return shape == flatten(copy.in_turns(run), turns) and all(map(_same, whole, turns))
+            return shape == flatten(copy.per_sample(run), samplewise) and all(map(_same, whole, samplewise))
         except (Unsupported, RuntimeError, ValueError, IndexError, AssertionError):  # an argument was cut wrongly
             return False
 
@@ -78,8 +78,8 @@ class Batch(NamedTuple):
         return run(kwargs.pop("args"), kwargs)
 
 
-def _same(whole: torch.Tensor, turns: torch.Tensor) -> bool:
-    if whole.shape != turns.shape or not whole.is_floating_point():
-        return torch.equal(whole, turns)
-    error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (whole - turns, whole))
+def _same(whole: torch.Tensor, samplewise: torch.Tensor) -> bool:
+    if whole.shape != samplewise.shape or not whole.is_floating_point():
+        return torch.equal(whole, samplewise)
+    error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (whole - samplewise, whole))
     return bool(error <= _SAME * size)

@@ -21,7 +21,7 @@ _one_at_a_time = threading.RLock()  # torch's allocator and generator know of on
 _spare_streams: dict[torch.device, list[torch.cuda.Stream]] = collections.defaultdict(list)  # each has a workspace
 
 
-class Recorder:
+class GraphCapturer:
     """Captures graphs that share their scratch memory, and end together.
 
     None may end alone: torch then frees the cuBLAS workspace of its stream, which the others hold by address.
@@ -33,9 +33,9 @@ class Recorder:
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self.close = weakref.finalize(self, _end, self._graphs, self._stream)
         self.close.atexit = False
-        self.rehearse(self._make_workspaces)
+        self.warm_up(self._make_workspaces)
 
-    def rehearse(self, run: Callable[[], None]) -> bool:
+    def warm_up(self, run: Callable[[], None]) -> bool:
         """Run it on the stream of the captures. False if it waits for the card, which no graph can do."""
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)

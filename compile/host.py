@@ -12,10 +12,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .packages.store import default_folder
+from ..kernels.store import cache_dir
 
 Memo = dict[Any, Any]  # what has been worked out about a block; the host drops it when the block changes in any way
 T = TypeVar("T")
+
+
+def default_package_folder() -> Path:
+    return cache_dir() / "packages"
 
 
 def recall(memo: Memo | None, key: Hashable, work_out: Callable[[], T]) -> T:
@@ -59,7 +63,7 @@ class Host:
         return next((t.device for t in itertools.chain(block.parameters(), block.buffers())), torch.device("cpu"))
 
     def package_folder(self) -> Path:
-        return default_folder()
+        return default_package_folder()
 
     @staticmethod
     def moves_weights(module_name: str) -> bool:

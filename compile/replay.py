@@ -13,7 +13,7 @@ from torch import nn
 
 from ..kernels.gpu.probe import brief, lost_context
 from ..quant.layers import Storage
-from .capture import Pace, Recorder
+from .capture import GraphCapturer, Pace
 from .flatten import Shape, Unsupported, flatten, modes, unflatten, weights_of
 from .history import History
 from .host import Memo, recall
@@ -46,7 +46,7 @@ class _Stage:
 
 
 @dataclass
-class _Entry:
+class _BlockGraph:
     """For one block and one form of call."""
 
     places: Any  # equal for as long as the weights are where they were
@@ -96,9 +96,9 @@ class _Card:
         self.lock = threading.RLock()
         self._device, self._history = device, history
         self._pace = Pace(device) if optional else None
-        self._recorder: Recorder | None = None
+        self._recorder: GraphCapturer | None = None
         self._stages: dict[tuple[Any, ...], _Stage] = {}
-        self._entries: dict[tuple[Any, ...], _Entry] = {}
+        self._entries: dict[tuple[Any, ...], _BlockGraph] = {}
         self._failed: dict[tuple[Any, ...], str] = {}
         self._calls = self._stale = 0
 
@@ -131,10 +131,10 @@ class _Card:
                 return out, "the card, not Python, sets the pace"
         return out, "too few blocks have run to tell" if stays else "its weights must stay in one place for two calls"
 
-    def _remember(self, name: str, form: Any, places: Any, earlier: _Entry | None, out: Any) -> None:
+    def _remember(self, name: str, form: Any, places: Any, earlier: _BlockGraph | None, out: Any) -> None:
         outputs: list[torch.Tensor] = []
         try:
-            entry = self._entries[name, form] = _Entry(places, (flatten(out, outputs), _forms(outputs)))
+            entry = self._entries[name, form] = _BlockGraph(places, (flatten(out, outputs), _forms(outputs)))
         except Unsupported as reason:
             self._failed[form] = str(reason)
             return
@@ -144,7 +144,7 @@ class _Card:
                 self._stale += 1
                 entry.strikes = earlier.strikes + 1 if earlier.replays < _PAYS else 0
 
-    def _replay(self, entry: _Entry, inputs: list[torch.Tensor]) -> Any:
+    def _replay(self, entry: _BlockGraph, inputs: list[torch.Tensor]) -> Any:
         assert entry.graph is not None
         stage, replay = entry.graph
         stage.used, entry.replays = self._calls, entry.replays + 1
@@ -152,29 +152,29 @@ class _Card:
         replay()
         return stage.give()
 
-    def _capture(self, entry: _Entry, form: Any, call: Call, inputs: list[torch.Tensor]) -> tuple[Any, str | None]:
+    def _capture(self, entry: _BlockGraph, form: Any, call: Call, inputs: list[torch.Tensor]) -> tuple[Any, str | None]:
         """The block reads only copies of its arguments here, so after a failure it can run again."""
-        is_new, rehearsed = (form, entry.result) not in self._stages, []
+        is_new, warmed = (form, entry.result) not in self._stages, []
         try:
             stage = self._stage(form, entry.result, inputs)
             run = functools.partial(_run_on, stage, call, form)
-            recorder = self._recorder = self._recorder or Recorder(self._device)
+            recorder = self._recorder = self._recorder or GraphCapturer(self._device)
             if is_new or self._pace is None:  # else its code is known, and another block has shown that it can be done
                 stage.take(inputs)
-                never_waits = recorder.rehearse(run)
-                rehearsed.append(stage.give())
+                never_waits = recorder.warm_up(run)
+                warmed.append(stage.give())
                 if not never_waits:
                     raise RuntimeError("it waits for the card")
             entry.graph = stage, recorder.capture(run)
             self._history.captures += 1
-            return rehearsed[0] if rehearsed else self._replay(entry, inputs), None
+            return warmed[0] if warmed else self._replay(entry, inputs), None
         except (RuntimeError, ValueError) as error:
             if lost_context(error):
                 raise
             entry.graph, self._failed[form] = None, f"it could not be captured ({brief(error)})"
         self._history.note(f"{form[0].__name__} has no CUDA graph, as {self._failed[form]}.")
         self.clear()  # memory may be what it lacked
-        return rehearsed[0] if rehearsed else _call_with(call, form, inputs), self._failed[form]
+        return warmed[0] if warmed else _call_with(call, form, inputs), self._failed[form]
 
     def _stage(self, form: Any, result: tuple[Shape, Forms], inputs: list[torch.Tensor]) -> _Stage:
         if (stage := self._stages.get((form, result))) is None:

@@ -29,7 +29,7 @@ from .history import History, Process
 from .host import Host, Memo, recall
 from .options import CompileOptions
 from .packages.identity import Code
-from .packages.library import Library
+from .packages.library import PackageLibrary
 from .replay import Replayer
 from .rules import tolerating_errors, tracing_rules
 from .toolchain import missing_toolchain
@@ -52,7 +52,10 @@ class Compiler:
         self.unbuildable: dict[type, str] = {}
         self.apart: dict[tuple[type, Hashable], bool] = {}  # whether a kind of call may run one sample at a time
         self.history = History(graphs_asked_for=settings.cuda_graphs)
-        self.library, self.replayer = Library(settings, self.history), Replayer(self.history, not settings.cuda_graphs)
+        self.library, self.replayer = (
+            PackageLibrary(settings, self.history),
+            Replayer(self.history, not settings.cuda_graphs),
+        )
         self._functions: dict[tuple[Callable[..., Any], bool], Callable[..., Any]] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiler:
@@ -149,7 +152,7 @@ class Runner:
             if (self.compiler.optional or not settings.fullgraph) and has_closure(args, kwargs):
                 return self._in_pieces(held, args, kwargs, "it is given a function to call")
             if batch := self._batch(held, args, kwargs):
-                return batch.in_turns(functools.partial(self._run, held))
+                return batch.per_sample(functools.partial(self._run, held))
             return self._run(held, args, kwargs)
 
     def _in_pieces(self, held: _Held, args: Any, kwargs: Any, why: str) -> Any:
@@ -159,7 +162,7 @@ class Runner:
             return self._launch(held, args, kwargs, whole=False)
 
     def _batch(self, held: _Held, args: Any, kwargs: Any) -> Batch | None:
-        """If the samples should take turns. For a block without a record, its first batch shows whether they can."""
+        """Whether to run one sample at a time. For a block without a record, its first batch shows if that works."""
         settings, apart = self.compiler.settings, self.compiler.apart
         if not (held.varies and held.unpatched) or settings.dynamic != "auto" or settings.backend == "none":
             return None

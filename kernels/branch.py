@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 import torch
 import torch.nn.functional as F
 
-from .stack import Stack, Term
+from .stack import AdapterStack, Term
 
 _SPARE = 2
 _ALIGNMENT = 8  # elements: matmul libraries are slower on other addresses
@@ -32,11 +32,11 @@ def placed(factors: Factors, dim: int, start: int, shape: Sequence[int]) -> Fact
     return up, F.pad(down, (start, shape[1] - start - down.shape[1]))
 
 
-def with_branch(weight: torch.Tensor, factors: Factors | Stack | None) -> torch.Tensor:
+def with_branch(weight: torch.Tensor, factors: Factors | AdapterStack | None) -> torch.Tensor:
     """A float weight of any shape plus its side branch, added in fp32."""
     if factors is None:
         return weight
-    if isinstance(factors, Stack):
+    if isinstance(factors, AdapterStack):
         factors.add_to_weight(matrix := weight.flatten(1).to(torch.float32, copy=True))
         return matrix.view(weight.shape)
     return torch.addmm(weight.flatten(1).float(), factors[0].float(), factors[1].float()).view(weight.shape)
@@ -93,14 +93,14 @@ def is_empty(branch: torch.Tensor | None) -> bool:
     return branch is None or branch.numel() <= _SPARE
 
 
-def unpack_branch(branch: torch.Tensor | None, shape: Sequence[int]) -> Factors | Stack | None:
+def unpack_branch(branch: torch.Tensor | None, shape: Sequence[int]) -> Factors | AdapterStack | None:
     if branch is None or (length := branch.numel()) <= _SPARE:
         return None
     rows, columns = shape[0], math.prod(shape[1:])
     rank, start = (length - _SPARE) // (rows + columns), branch.storage_offset()
     if rank * (rows + columns) != length - _SPARE:
         if terms := _stacks.get((rows, columns, length)):
-            return Stack(terms, _views(branch, terms))
+            return AdapterStack(terms, _views(branch, terms))
         raise RuntimeError(f"A side branch of {length} values does not fit a weight of shape {tuple(shape)}.")
     return branch.as_strided((rows, rank), (rank, 1), start + rank * columns), branch.as_strided(
         (rank, columns), (columns, 1)

@@ -11,13 +11,13 @@ from .branch import Factors, with_branch
 from .hadamard import rotate
 from .reference import Backend
 from .spec import Segment, logical_shape
-from .stack import Stack
+from .stack import AdapterStack
 
 Tensor = torch.Tensor
 
 
 def dense(
-    backend: Backend, segments: Sequence[Segment], dtype: torch.dtype, branch: Factors | Stack | None = None
+    backend: Backend, segments: Sequence[Segment], dtype: torch.dtype, branch: Factors | AdapterStack | None = None
 ) -> torch.Tensor:
     """The float weight in its own shape, with the low-rank term, the rotation, the smoothing and the side branch."""
     parts = []

@@ -22,7 +22,7 @@ class Encoding:
 
     kind:
         int: `code - 2**(bits-1)`. Those that matmuls read in place are in two's complement instead: int8, and w4a4,
-            which is int4 for a layer whose activations are rounded to 4 bits too.
+            which is int4 for a layer whose activations are quantized to 4 bits too.
         uint: the code itself.
         fp8: the bit pattern of the torch dtype of the same name.
         minifloat: sign, exponent and mantissa, with no infinity or NaN.

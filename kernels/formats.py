@@ -14,7 +14,7 @@ from .floats import E2M1, E4M3, E5M2, E8M0
 
 ROW = -1  # as a number of columns: all of them
 FOUR_BITS = {W4A4: "int4", E2M1: "nvfp4"}  # the 4-bit activations that a weight of each encoding can meet
-BY_BLOCKS = ("fp8_block", *FOUR_BITS.values())  # activations that are rounded in the weight's own groups
+BY_BLOCKS = ("fp8_block", *FOUR_BITS.values())  # activations that are quantized in the weight's own groups
 
 
 class Outer(NamedTuple):

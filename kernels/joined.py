@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .branch import is_empty
-from .plans import LinearPlan, Rounded, linear_plan
+from .plans import LinearPlan, QuantizedInputs, linear_plan
 from .prologue import Prologue
 from .reference import Backend, Made
 from .spec import Matrix, load_specs, logical_shape
@@ -64,13 +64,13 @@ class GroupPlan:
             at = stop + member.bias + member.branch
         if any(plan.shape[1] != self.columns for plan in self.plans):
             raise RuntimeError(f"Layers of shapes {[plan.shape for plan in self.plans]} cannot read one input.")
-        self._rounding = rounding = next((plan.rounding for plan in self.plans if plan.rounding), None)
-        self._reads_floats = any(plan.reads_floats or plan.rounding != rounding for plan in self.plans)
+        self._input_format = input_format = next((plan.input_format for plan in self.plans if plan.input_format), None)
+        self._reads_floats = any(plan.reads_floats or plan.input_format != input_format for plan in self.plans)
         totals = any(plan.totals for plan in self.plans)
         if self.prologue:
-            self._make = backend.prologue(self.prologue, dtypes, rounding, totals)
-        elif rounding:
-            quantize = backend.quantizer(self.columns, dtype, *rounding, False, totals)
+            self._make = backend.prologue(self.prologue, dtypes, input_format, totals)
+        elif input_format:
+            quantize = backend.quantizer(self.columns, dtype, *input_format, False, totals)
             self._make = lambda inputs, floats: Made(inputs[0], quantize(inputs[0], None), [])
         else:
             self._make = lambda inputs, floats: Made(inputs[0], None, [])
@@ -93,9 +93,9 @@ class GroupPlan:
             outputs, kernel, why = self._together(rows, *self._weights(every))
             kernels = [(kernel, self.plans[0].parts[0].reason or why)] * len(every)
         else:
-            rounded: Rounded = {self._rounding: rows} if self._rounding and rows else {}
+            prequantized: QuantizedInputs = {self._input_format: rows} if self._input_format and rows else {}
             given = inputs[0] if x is None else x  # without floats, no plan reads it
-            rans = [plan(given, *operands, rounded) for plan, operands in zip(self.plans, every, strict=True)]
+            rans = [plan(given, *operands, prequantized) for plan, operands in zip(self.plans, every, strict=True)]
             outputs, kernels = [ran.out for ran in rans], [(ran.kernel, ran.reason) for ran in rans]
         if reason:
             kernels = [(kernel, why or f"its input is made in separate steps: {reason}") for kernel, why in kernels]

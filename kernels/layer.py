@@ -10,7 +10,7 @@ from .encodings import Encoding, encoding
 from .formats import BY_BLOCKS
 from .spec import Matrix, Spec
 
-# Below this, time goes into reading the weights: rounding activations would add error and save nothing.
+# Below this, time goes into reading the weights: quantizing activations would add error and save nothing.
 FEW_ROWS = 32
 
 
@@ -33,7 +33,7 @@ class Layer(NamedTuple):
     float            a float [M, K]
     int8, fp8        `Rows`, quantized by a step of their own
     int8_whole       a float [M, K], which the kernel rotates by `hadamard` and quantizes itself
-    fp8_block, nvfp4 an input's `Segment`, rounded by a step of its own, and the weight's in place of its matrix
+    fp8_block, nvfp4 an input's `Segment`, quantized by a step of its own, and the weight's in place of its matrix
     int4             a float [M, K] and the weight's `Segment`. The kernel smooths, rotates and quantizes itself
     int8_conv        a float [B, I, ...]
     int8_joined, fp8_joined   `Rows`, and a list of `parts` matrices and one of their biases. It gives a list
@@ -77,7 +77,7 @@ class Layer(NamedTuple):
         return layer._replace(spec=spec) if activations in BY_BLOCKS else layer
 
     def direct(self, codes: torch.dtype) -> bool:
-        """Whether the codes enter a matmul of this type with no second rounding."""
+        """Whether the codes enter a matmul of this type with no second quantization."""
         return self.encoding.fits(codes) and self.groups == 1
 
     def in_place(self, codes: torch.dtype) -> bool:

@@ -48,16 +48,16 @@ def _quantize_rows(x: Tensor, specs: str, activations: str) -> list[Tensor]:
     """Round `x` once for several layers that are stored alike. Where they would not read it, it is left unwritten."""
     backend, columns = backend_for(x.device), x.shape[-1]
     few = x.numel() < FEW_ROWS * columns
-    rounding = x.dtype in _FLOATS and linear_plan(backend, specs, activations, x.dtype, False, few).rounding
-    if not rounding:
+    input_format = x.dtype in _FLOATS and linear_plan(backend, specs, activations, x.dtype, False, few).input_format
+    if not input_format:
         return _fake_quantize_rows(x, specs, activations)
-    rows = backend.quantizer(columns, x.dtype, *rounding, False, True)(x, None)
+    rows = backend.quantizer(columns, x.dtype, *input_format, False, True)(x, None)
     return [rows.codes.view(torch.uint8), rows.scale, rows.total]  # as bytes: Inductor refuses fp8 on older cards
 
 
 def _linear(
     x: Tensor,
-    rounded: Sequence[Tensor],
+    prequantized: Sequence[Tensor],
     planes: Sequence[Tensor],
     bias: Tensor | None,
     branch: Tensor | None,
@@ -65,16 +65,26 @@ def _linear(
     activations: str,
     label: str,
 ) -> Tensor:
-    """`rounded` is empty, or what `quantize_rows` gave for `x`."""
-    rounded = rounded or ()  # a saved package passes None for an empty list
-    backend, tensors = backend_for(device := x.device), [x, *rounded, *planes]
+    """`prequantized` is empty, or what `quantize_rows` gave for `x`."""
+    prequantized = prequantized or ()  # a saved package passes None for an empty list
+    backend, tensors = backend_for(device := x.device), [x, *prequantized, *planes]
     shift, side = None, branch is not None and branch.numel()
     if bias is not None:
         shift = bias.dtype, bias.device, bias.stride()
         tensors.append(bias)
-    layout = specs, activations, x.shape, x.stride(), x.dtype, len(rounded), planes[0].device == device, shift, side
+    layout = (
+        specs,
+        activations,
+        x.shape,
+        x.stride(),
+        x.dtype,
+        len(prequantized),
+        planes[0].device == device,
+        shift,
+        side,
+    )
     (out,), (kernel,) = backend.run(
-        layout, tensors, _run_linear, x, rounded, planes, bias, branch, specs, activations, label
+        layout, tensors, _run_linear, x, prequantized, planes, bias, branch, specs, activations, label
     )
     if kernel is not _NOTHING:
         record(label, *kernel, x.numel() // x.shape[-1])
@@ -83,7 +93,7 @@ def _linear(
 
 def _run_linear(
     x: Tensor,
-    rounded: Sequence[Tensor],
+    prequantized: Sequence[Tensor],
     planes: Sequence[Tensor],
     bias: Tensor | None,
     branch: Tensor | None,
@@ -99,7 +109,9 @@ def _run_linear(
     if not size:
         return Outcome([x.new_empty((*lead, plan.shape[0]))], [_NOTHING])
     shared = (
-        {plan.rounding: Rows(rounded[0].view(plan.rounding[0]), *rounded[1:])} if rounded and plan.rounding else None
+        {plan.input_format: Rows(prequantized[0].view(plan.input_format[0]), *prequantized[1:])}
+        if prequantized and plan.input_format
+        else None
     )
     out, kernel, reason = plan(x, planes, bias, branch, shared)
     return Outcome([out if len(lead) == 1 else out.view(*lead, plan.shape[0])], [(kernel, reason)])
@@ -185,7 +197,7 @@ def _fake_quantize_rows(x: Tensor, specs: str, activations: str) -> list[Tensor]
 
 
 def _fake_linear(
-    x: Tensor, rounded: object, planes: object, bias: object, branch: object, specs: str, *_: str
+    x: Tensor, prequantized: object, planes: object, bias: object, branch: object, specs: str, *_: str
 ) -> Tensor:
     return x.new_empty((*x.shape[:-1], logical_shape(load_specs(specs))[0]))
 
@@ -251,7 +263,7 @@ quantize_rows = _define(
     "quantize_rows(Tensor x, str specs, str activations) -> Tensor[]", _quantize_rows, _fake_quantize_rows
 )
 linear = _define(
-    f"linear(Tensor x, Tensor[] rounded, {_WEIGHT}, str activations, str label) -> Tensor", _linear, _fake_linear
+    f"linear(Tensor x, Tensor[] prequantized, {_WEIGHT}, str activations, str label) -> Tensor", _linear, _fake_linear
 )
 joined_linear = _define(
     "joined_linear(Tensor[] inputs, Tensor[] weights, str group, str label) -> Tensor[]",

@@ -13,13 +13,13 @@ from .decoding import dense, low_rank_factors
 from .dispatch import activations_of, conv_activations
 from .formats import BY_BLOCKS, CODED_SCALES
 from .layer import FEW_ROWS, Geometry, Layer
-from .reference import Backend, LowRank, Matmul, Ran, Rounding, Rows, flat
+from .reference import Backend, InputFormat, LowRank, Matmul, Ran, Rows, flat
 from .spec import Matrix, Segment, Spec, load_specs, logical_shape, segments_of
-from .stack import Stack
+from .stack import AdapterStack
 
 Tensor = torch.Tensor
 Verdict = tuple[str, str | None]  # the activations that a device gives a segment, and the reason for a fallback
-Rounded = dict[Rounding, Rows]  # what layers with one input share
+QuantizedInputs = dict[InputFormat, Rows]  # what layers with one input share
 
 FEW_ROWS_REASON = f"fewer than {FEW_ROWS} rows run faster with float activations"
 
@@ -41,7 +41,7 @@ class _Part:
             functools.partial(Backend.block_matmul, backend, dtype=dtype) if emulated else backend.prepare(layer)
         )
         self.quantized, self.totals = self.activations in ("int8", "fp8"), layer.has_zero(self.codes)
-        self.rounding = (self.codes, spec.hadamard) if self.quantized and not spec.smooth else None
+        self.input_format = (self.codes, spec.hadamard) if self.quantized and not spec.smooth else None
         self._plain = spec.block == 1 and spec.scale_dtype not in CODED_SCALES and not spec.outer_group
         self._zero = "zero" in spec.planes
         if self.quantized:
@@ -51,7 +51,7 @@ class _Part:
             self._whole: Matmul = self._steps
         elif spec.hadamard and self.activations == "float":
             self._rotate = backend.rotator(layer.columns, dtype, spec.hadamard, spec.smooth)
-        if self.rounding and self.activations == "int8":
+        if self.input_format and self.activations == "int8":
             whole = layer._replace(activations="int8_whole", hadamard=spec.hadamard)
             self._whole = backend.prepare_whole(whole, self._steps)
 
@@ -76,14 +76,19 @@ class _Part:
         return LowRank(F.linear(flat(x).to(self.wide), side[1].to(self.wide)).to(self.dtype), side[0].contiguous())
 
     def __call__(
-        self, x: Tensor, planes: Sequence[Tensor], bias: Tensor | None, side: Factors | None, rounded: Rounded | None
+        self,
+        x: Tensor,
+        planes: Sequence[Tensor],
+        bias: Tensor | None,
+        side: Factors | None,
+        prequantized: QuantizedInputs | None,
     ) -> Ran:
         spec = self.spec
         low_rank = self._low_rank(x, planes, side) if side or spec.rank else None
         if self.activations in BY_BLOCKS:
             return self.matmul(flat(x), self._segment(planes), bias, low_rank)
         matrix = self.matrix(planes)
-        if self.rounding is None:
+        if self.input_format is None:
             if self.quantized:
                 return self.matmul(self._quantize(x, planes[-1]), matrix, bias, low_rank)
             x = flat(x)
@@ -92,11 +97,11 @@ class _Part:
             elif spec.smooth:
                 x = self._segment(planes).smoothed(x)
             return self.matmul(x, matrix, bias, low_rank)
-        if rounded is None:  # a whole-layer kernel would add the low-rank term in a pass of its own
+        if prequantized is None:  # a whole-layer kernel would add the low-rank term in a pass of its own
             return (self._whole if low_rank is None else self._steps)(x, matrix, bias, low_rank)
-        if self.rounding not in rounded:
-            rounded[self.rounding] = self.backend.quantize_rows(flat(x), *self.rounding)
-        return self.matmul(rounded[self.rounding], matrix, bias, low_rank)
+        if self.input_format not in prequantized:
+            prequantized[self.input_format] = self.backend.quantize_rows(flat(x), *self.input_format)
+        return self.matmul(prequantized[self.input_format], matrix, bias, low_rank)
 
 
 class LinearPlan:
@@ -107,11 +112,11 @@ class LinearPlan:
         for spec, verdict in zip(load_specs(specs), verdicts, strict=True):
             start = sum(part.layer.outputs for part in self.parts)
             self.parts.append(_Part(backend, spec, start, verdict, dtype, bias, few))
-        self.rounding = self.parts[0].rounding
+        self.input_format = self.parts[0].input_format
         self.totals = any(part.totals for part in self.parts)
-        # Whether, without a side branch, it needs more of its input than the first part's `rounding`.
+        # Whether, without a side branch, it needs more of its input than the first part's `input_format`.
         self.reads_floats = any(
-            part.rounding != self.rounding or not part.rounding or part.spec.rank for part in self.parts
+            part.input_format != self.input_format or not part.input_format or part.spec.rank for part in self.parts
         )
 
     def bias(self, bias: Tensor | None) -> Tensor | None:
@@ -120,22 +125,27 @@ class LinearPlan:
         return bias if bias is None or fit else bias.to(self.dtype).contiguous()
 
     def __call__(
-        self, x: Tensor, planes: Sequence[Tensor], bias: Tensor | None, branch: Tensor | None, rounded: Rounded | None
+        self,
+        x: Tensor,
+        planes: Sequence[Tensor],
+        bias: Tensor | None,
+        branch: Tensor | None,
+        prequantized: QuantizedInputs | None,
     ) -> Ran:
-        """The result is [M, N]. With `rounded`, the input is quantized only if that lacks it, and is then added."""
+        """The result is [M, N]. With `prequantized`, the input is quantized and added only if that lacks it."""
         side, first, bias = unpack_branch(branch, self.shape), self.parts[0], self.bias(bias)
-        if isinstance(side, Stack):
+        if isinstance(side, AdapterStack):
             inputs = side.inputs(x := flat(x))
-            ran = self(inputs[0], planes, None, None, rounded if inputs[0] is x else None)
+            ran = self(inputs[0], planes, None, None, prequantized if inputs[0] is x else None)
             side.add_to_output(ran.out, inputs)
             return ran if bias is None else ran._replace(out=ran.out.add_(bias))
         if len(self.parts) == 1:
-            ran = first(x, planes, bias, side, rounded)
+            ran = first(x, planes, bias, side, prequantized)
             return ran if first.reason is None else Ran(ran.out, ran.kernel, first.reason)
-        outputs, at, rounded = [], 0, {} if rounded is None else rounded
+        outputs, at, prequantized = [], 0, {} if prequantized is None else prequantized
         for part in self.parts:
             shift = None if bias is None else bias[part.start : part.start + part.layer.outputs]
-            ran = part(x, planes[at : (at := at + len(part.spec.planes))], shift, side, rounded)
+            ran = part(x, planes[at : (at := at + len(part.spec.planes))], shift, side, prequantized)
             outputs.append(ran.out)
         return Ran(torch.cat(outputs, 1), ran.kernel, first.reason or ran.reason)
 
@@ -156,7 +166,12 @@ class ConvPlan:
         backend, geometry = self.backend, self.geometry
         segments, side = segments_of(self.specs, planes), unpack_branch(branch, self.shape)
         bias = None if bias is None else bias.to(x.dtype).contiguous()
-        if self.int8 is None or isinstance(side, Stack) or not x.numel() or min(geometry.output_size(x.shape[2:])) < 1:
+        if (
+            self.int8 is None
+            or isinstance(side, AdapterStack)
+            or not x.numel()
+            or min(geometry.output_size(x.shape[2:])) < 1
+        ):
             weight = dense(backend, segments, backend.float_dtype(x.dtype), side)
             out = backend.float_conv(x, weight, bias, geometry)
             return Ran(out, f"weight_only_{backend.name}", self.reason or backend.reason)

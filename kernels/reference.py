@@ -25,11 +25,11 @@ TILE = 1 << 22  # weights that are decoded at a time, so that no float copy of a
 
 
 class Rows(NamedTuple):
-    """Activations rounded per token: row m is `codes[m] * scale[m]`."""
+    """Activations quantized per token: row m is `codes[m] * scale[m]`."""
 
     codes: torch.Tensor  # int8 or fp8 [M, K], contiguous
     scale: torch.Tensor  # fp32 [M]; not finite for a row that is not finite, so that a NaN stays visible
-    total: torch.Tensor  # fp32 [M], the sum of the rounded row, which multiplies a weight's zero point
+    total: torch.Tensor  # fp32 [M], the sum of the quantized row, which multiplies a weight's zero point
 
 
 class RowScaled(NamedTuple):
@@ -61,7 +61,7 @@ class Ran(NamedTuple):
 Matmul = Callable[[Any, Any, torch.Tensor | None, LowRank | None], Ran]  # input and weight as `Layer` says, and bias
 Quantizer = Callable[[torch.Tensor, torch.Tensor | None], Rows]  # a float [..., K], and its smoothing
 Rotator = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]  # the same for a `flat` input, kept in float
-Rounding = tuple[torch.dtype, int]  # the type of an input's codes, and the rotation before them
+InputFormat = tuple[torch.dtype, int]  # the type of an input's codes, and the rotation before them
 Joined = Callable[[Rows, list[Matrix], list[torch.Tensor | None]], tuple[list[torch.Tensor], str, str | None]]
 
 
@@ -101,7 +101,7 @@ def round_to(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def is_direct(matrix: Matrix, dtype: torch.dtype) -> bool:
-    """Whether the codes enter a matmul of this type with no second rounding."""
+    """Whether the codes enter a matmul of this type with no second quantization."""
     return matrix.encoding.fits(dtype) and matrix.groups == 1
 
 
@@ -209,13 +209,13 @@ class Backend:
         return None
 
     def prologue(
-        self, prologue: Prologue, dtypes: tuple[torch.dtype, ...], rounding: Rounding | None, totals: bool
+        self, prologue: Prologue, dtypes: tuple[torch.dtype, ...], input_format: InputFormat | None, totals: bool
     ) -> Maker:
         """For inputs of these dtypes. `totals` is as for `quantizer`."""
 
         def make(inputs: Sequence[torch.Tensor], floats: bool) -> Made:
             x, *kept = prologue.evaluate(inputs)
-            rows = self.quantize_rows(flat(x), *rounding) if rounding else None
+            rows = self.quantize_rows(flat(x), *input_format) if input_format else None
             why = self.reason or f"Quench has no fused kernel for {self.device.type} devices"
             return Made(x.to(getattr(torch, prologue.dtype)) if floats else None, rows, kept, why)
 
@@ -258,7 +258,7 @@ class Backend:
         return self.decode(matrix, dtype).view(matrix.rows, taps, -1).transpose(1, 2).contiguous().flatten(1)
 
     def row_scaled(self, matrix: Matrix, dtype: torch.dtype) -> RowScaled:
-        """Direct codes keep their values. Any others are rounded again, to one scale for each row."""
+        """Direct codes keep their values. Any others are quantized again, to one scale for each row."""
         kind = matrix.encoding
         if not is_direct(matrix, dtype):
             weight = self.decode(matrix, torch.float32)
@@ -284,7 +284,7 @@ class Backend:
     def matmul(
         self, rows: Rows, matrix: Matrix, bias: torch.Tensor | None, low_rank: LowRank | None, dtype: torch.dtype
     ) -> Ran:
-        """Rounded activations times the `row_scaled` weight, as [M, N] of `dtype`. Bias is [N] of `dtype`."""
+        """Quantized activations times the `row_scaled` weight, as [M, N] of `dtype`. Bias is [N] of `dtype`."""
         out = torch.empty(len(rows.codes), matrix.rows, dtype=dtype, device=rows.codes.device)
         left = rows.codes.float()
         for span, part in tiles(matrix):
@@ -297,7 +297,7 @@ class Backend:
             out[:, span] = tile if bias is None else tile.add_(bias[span])
         return Ran(out, "int8_torch" if rows.codes.dtype == torch.int8 else "fp8_torch", self.reason)
 
-    def round_blocks(self, x: torch.Tensor, spec: Spec) -> Segment:
+    def quantize_blocks(self, x: torch.Tensor, spec: Spec) -> Segment:
         """Round a float [M, K] in the groups of a weight's `spec`. No token's result depends on another token."""
         spec = like_rows(spec, len(x))
         if spec.dtype == W4A4:  # -8 is left out, as in comfy-kitchen
@@ -320,10 +320,10 @@ class Backend:
     def block_matmul(
         self, x: torch.Tensor, weight: Segment, bias: torch.Tensor | None, low_rank: LowRank | None, dtype: torch.dtype
     ) -> Ran:
-        """`x` smoothed, rotated and rounded by `round_blocks`, times the weight as it is stored."""
-        rounded = self.decode(self.round_blocks(weight.transformed(x), weight.spec).matrix, torch.float32)
+        """`x` smoothed, rotated and quantized by `quantize_blocks`, times the weight as it is stored."""
+        decoded = self.decode(self.quantize_blocks(weight.transformed(x), weight.spec).matrix, torch.float32)
         wide = None if low_rank is None else LowRank(low_rank.left.float(), low_rank.up.float())
-        out = self.float_matmul(rounded, weight.matrix, None if bias is None else bias.float(), wide).out
+        out = self.float_matmul(decoded, weight.matrix, None if bias is None else bias.float(), wide).out
         return Ran(out.to(dtype), f"{weight.spec.block_activations}_torch", self.reason)
 
     def float_matmul(self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, low_rank: LowRank | None) -> Ran:
@@ -354,18 +354,18 @@ class Backend:
         return self.float_conv(x, weight, bias, geometry)
 
     def int8_conv(self, x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, geometry: Geometry) -> Ran:
-        """An ungrouped convolution of [B, I, ...] with each input pixel rounded to int8 across its channels.
+        """An ungrouped convolution of [B, I, ...] with each input pixel quantized to int8 across its channels.
 
         Each kernel tap of each output channel is a row of its own to `row_scaled`, so each tap's integer sum is
         scaled by its pixel and its weights before the taps are added. `by_tap` gives those rows.
         """
         pixels = x.movedim(1, -1)
         rows = self.quantize_rows(pixels.reshape(-1, x.shape[1]), torch.int8, 0)
-        rounded = (rows.codes * rows.scale[:, None]).view(pixels.shape).movedim(-1, 1)
+        decoded = (rows.codes * rows.scale[:, None]).view(pixels.shape).movedim(-1, 1)
         taps = self.row_scaled(by_tap(matrix, math.prod(geometry.kernel)), torch.int8)
         weight = taps.codes * taps.scale[:, None] + (0.0 if taps.zero is None else taps.zero[:, None])
         weight = weight.view(matrix.rows, *geometry.kernel, -1).movedim(-1, 1)
-        return Ran(self.float_conv(rounded, weight, bias, geometry).to(x.dtype), "int8_conv_torch", self.reason)
+        return Ran(self.float_conv(decoded, weight, bias, geometry).to(x.dtype), "int8_conv_torch", self.reason)
 
 
 def by_tap(matrix: Matrix, taps: int) -> Matrix:

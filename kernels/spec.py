@@ -47,7 +47,7 @@ class Spec:
     factor_dtype: str = "bfloat16"
     smooth: bool = False  # never on a transposed convolution
     block: int = 1  # rows that share their scales
-    algorithm: str = ""  # a key of FORMATS. It decides how the weight is rounded and what `auto` runs
+    algorithm: str = ""  # a key of FORMATS. It decides how the weight is quantized and what `auto` runs
 
     @classmethod
     def of(cls, form: Format, shape: tuple[int, ...], **changes: Any) -> Spec:
@@ -58,7 +58,7 @@ class Spec:
 
     @property
     def block_activations(self) -> str:
-        """For a format whose activations are rounded in its own blocks: their name."""
+        """For a format whose activations are quantized in its own blocks: their name."""
         return self.four_bits or (FORMATS[self.algorithm].activations or ("",))[0]
 
     @property

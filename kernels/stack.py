@@ -30,7 +30,7 @@ class Term(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
 
 
-class Stack:
+class AdapterStack:
     def __init__(self, terms: Sequence[Term], tensors: Sequence[Sequence[Tensor]]) -> None:
         self._terms = list(zip(terms, tensors, strict=True))
 

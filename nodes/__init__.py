@@ -49,7 +49,7 @@ NODES: list[type[io.ComfyNode]] = [
 
 class Quench(ComfyExtension):
     async def on_load(self) -> None:
-        from .host.routes import add_routes
+        from .host.server.routes import add_routes
 
         add_routes()
 

@@ -33,6 +33,6 @@ class QuenchAttention(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, backend: str = "auto") -> io.NodeOutput:
         require("attention")
-        from .host.attention import set_attention
+        from .host.features.attention import set_attention
 
         return io.NodeOutput(set_attention(model, backend))

@@ -87,7 +87,7 @@ class QuenchCalibrate(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
         require("sampling")
-        from .host.calibrate import calibrate
+        from .host.measuring.calibrate import calibrate
 
         calibration, text = calibrate(model, **options)
         return io.NodeOutput(calibration, text, ui=ui.PreviewText(text))
@@ -119,7 +119,7 @@ class QuenchSaveCalibration(io.ComfyNode):
     @classmethod
     def execute(cls, calibration: Any, filename_prefix: str = PREFIX) -> io.NodeOutput:
         require("sampling")
-        from .host.calibrate import save_calibration
+        from .host.measuring.calibrate import save_calibration
 
         text = f"Saved {save_calibration(calibration, filename_prefix)}"
         return io.NodeOutput(calibration, text, ui=ui.PreviewText(text))
@@ -155,7 +155,7 @@ class QuenchLoadCalibration(io.ComfyNode):
     def execute(cls, calibration_name: str) -> io.NodeOutput:
         require("sampling")
         from ..quant.calibration import Calibration
-        from .host.calibrate import describe
+        from .host.measuring.calibrate import describe
 
         calibration = Calibration.load(CALIBRATIONS.find(calibration_name))
         return io.NodeOutput(calibration, describe(calibration))

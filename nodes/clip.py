@@ -48,7 +48,7 @@ class QuenchQuantizeCLIP(io.ComfyNode):
     @classmethod
     def execute(cls, clip: Any, matmul: str = "off", quant_embedding: bool = True, **options: Any) -> io.NodeOutput:
         require("quantize")
-        from .host.parts import quantize_clip
+        from .host.features.clip_vae import quantize_clip
 
         settings = QuantOptions.parse(matmul=matmul, **options)
         return io.NodeOutput(quantize_clip(clip, settings, flag("quant_embedding", quant_embedding)))

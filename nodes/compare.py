@@ -44,8 +44,8 @@ class QuenchCompare(io.ComfyNode):
     @classmethod
     def execute(cls, model_a: Any, model_b: Any, *args: Any, **options: Any) -> io.NodeOutput:
         require("sampling")
-        from .host.compare.measure import compare
-        from .host.compare.picture import as_picture, as_text
+        from .host.measuring.compare.measure import compare
+        from .host.measuring.compare.picture import as_picture, as_text
 
         found = compare(model_a, model_b, *args, **options)
         picture, text = as_picture(found), as_text(found)

@@ -5,8 +5,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..compile.options import BACKENDS, DYNAMIC, MODES, SCOPES, CompileOptions
+from .host.call.faults import RefusesALostCard
 from .host.contract import require
-from .host.faults import RefusesALostCard
 from .schema import choice, option, schema
 
 
@@ -83,6 +83,6 @@ class QuenchCompile(RefusesALostCard, io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
         require("compile")
-        from .host.compile import compile_model
+        from .host.features.compile import compile_model
 
         return io.NodeOutput(compile_model(model, CompileOptions.parse(**options)))

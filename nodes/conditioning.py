@@ -8,7 +8,7 @@ from comfy_api.latest import io, ui
 
 from ..errors import QuenchError
 from .host.contract import require
-from .host.files.paths import _inside
+from .host.files.paths import parts_inside
 from .schema import option, schema
 
 FOLDER = "conditioning"
@@ -20,7 +20,7 @@ def _roots() -> tuple[Path, Path]:
 
 
 def _find(name: str) -> Path:
-    parts = _inside(name, "the input or output folder")
+    parts = parts_inside(name, "the input or output folder")
     for root in _roots():
         if (path := root.joinpath(*parts)).is_file():
             return path

@@ -44,6 +44,6 @@ class QuenchOffload(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
         require("offload")
-        from .host.offload.feature import offload_model
+        from .host.features.offload.feature import offload_model
 
         return io.NodeOutput(offload_model(model, **options))

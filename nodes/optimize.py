@@ -5,8 +5,8 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from ..goals import GOALS
+from .host.call.faults import RefusesALostCard
 from .host.contract import require
-from .host.faults import RefusesALostCard
 from .schema import choice, option, schema
 
 
@@ -74,13 +74,13 @@ class QuenchOptimize(RefusesALostCard, io.ComfyNode):
         pin: str = "",
     ) -> io.NodeOutput:
         require("optimize")
-        from .host.optimize import optimize_model, report_choices
+        from .host.features.optimize import optimize_model, report_choices
 
         if conditioning is None and latent is None and not pin.strip():
             out = optimize_model(model, goal)
         else:
             require("measuring")
-            from .host.measuring.choose import choose
+            from .host.measuring.tuning.choose import choose
 
             out = choose(model, goal, conditioning, latent, max_error, remeasure, pin)
         report = report_choices(out)

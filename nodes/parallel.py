@@ -39,6 +39,6 @@ class QuenchParallel(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, **sizes: Any) -> io.NodeOutput:
         require("parallel")
-        from .host.parallel.feature import set_parallel
+        from .host.features.parallel.feature import set_parallel
 
         return io.NodeOutput(set_parallel(model, Sizes.parse(**sizes)))

@@ -7,7 +7,7 @@ from comfy_api.latest import io
 from ..errors import QuenchError
 from ..kernels.dispatch import MATMULS
 from ..quant.algorithms import ALGORITHMS
-from ..quant.fitting.rounding import EFFORTS
+from ..quant.fitting.segment import EFFORTS
 from ..quant.formats import TYPE_CHOICES, weight_type
 from ..quant.options import LORA_MODES, QuantOptions
 from .host.contract import require
@@ -129,6 +129,6 @@ class QuenchQuantize(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
         require("quantize")
-        from .host.quantize import quantize_model
+        from .host.features.quantize import quantize_model
 
         return io.NodeOutput(quantize_model(model, QuantOptions.parse(**options)))

@@ -36,8 +36,8 @@ class QuenchReport(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, after: Any = None) -> io.NodeOutput:
         require()
-        from .host.optimize import report_choices
-        from .host.report import build_report, readable
+        from .host.features.optimize import report_choices
+        from .host.measuring.report import build_report, readable
 
         report = build_report(model)
         text = readable(report)

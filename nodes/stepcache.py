@@ -63,6 +63,6 @@ class QuenchStepCache(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
         require("step cache")
-        from .host.stepcache.feature import cache_steps
+        from .host.features.stepcache.feature import cache_steps
 
         return io.NodeOutput(cache_steps(model, StepCacheOptions.parse(**options)))

@@ -36,7 +36,7 @@ class QuenchQuantizeVAE(io.ComfyNode):
     @classmethod
     def execute(cls, vae: Any, **options: Any) -> io.NodeOutput:
         require("quantize")
-        from .host.parts import quantize_vae
+        from .host.features.clip_vae import quantize_vae
 
         return io.NodeOutput(quantize_vae(vae, QuantOptions.parse(**options)))
 
@@ -67,7 +67,7 @@ class QuenchCompileVAE(io.ComfyNode):
     @classmethod
     def execute(cls, vae: Any, **options: Any) -> io.NodeOutput:
         require("compile", "quantize")
-        from .host.parts import compile_vae
+        from .host.features.clip_vae import compile_vae
 
         return io.NodeOutput(compile_vae(vae, CompileOptions.parse(**options)))
 

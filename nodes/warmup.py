@@ -52,7 +52,7 @@ class QuenchWarmup(io.ComfyNode):
     @classmethod
     def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
         require("sampling")
-        from .host.warmup import warm_up
+        from .host.measuring.warmup import warm_up
 
         warm_up(model, **options)
         return io.NodeOutput(model)

@@ -31,7 +31,7 @@ def float_linear(
 float_linear.register_fake(lambda x, weight, *_: x.new_empty((*x.shape[:-1], weight.shape[0])))
 
 
-class Part(nn.Linear):
+class ParallelLinear(nn.Linear):
     """A linear layer, or one rank's part of it. It travels without its weight, which `bind` gives it."""
 
     comfy_force_forward = True  # or the host may read the weight, which it lacks, in place of calling it
@@ -56,7 +56,7 @@ class Part(nn.Linear):
 
     def bind(self, buffer: torch.Tensor, places: list[Place]) -> None:
         if self.specs:
-            self.__class__ = quantized_class(Part, _Bound, "linear")
+            self.__class__ = quantized_class(ParallelLinear, _Bound, "linear")
             planes = [buffer[start:stop].view(dtype).view(shape) for start, stop, shape, dtype in places]
         else:
             self.__class__ = _FloatPart
@@ -90,7 +90,7 @@ class _Float(nn.Linear):
         return float_linear(input, planes[0], self.stored, bias, branch)
 
 
-class _FloatPart(Part, _Float):
+class _FloatPart(ParallelLinear, _Float):
     pass
 
 

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
-
 _FACTS = frozenset({"shape", "dtype", "device", "ndim", "requires_grad", "size", "dim", "numel", "is_floating_point"})
 _ALL = slice(None)
+
+
+class Tape(Hashable, Protocol):
+    """Where what is done to a pending result is recorded."""
+
+    def add(self, whole: Pending, span: range, addend: torch.Tensor) -> None: ...
+    def join(self, streams: Sequence[Pending]) -> Pending: ...
+    def pointwise(self, function: str, x: Pending, args: tuple[float, ...], kwargs: dict[str, float]) -> Pending: ...
+    def flush(self) -> None: ...
 
 
 class Pending(torch.Tensor):
@@ -22,7 +28,7 @@ class Pending(torch.Tensor):
     What models do between blocks is recorded too: adding to a range of tokens, joining streams, scaling and clamping.
     """
 
-    recorder: Recorder
+    recorder: Tape
     number: int
     runs: tuple[int, ...]
     value: torch.Tensor | None = None

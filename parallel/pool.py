@@ -88,7 +88,7 @@ class Pool:
         self._flying: dict[Any, Job] = {}
 
     def ready(self, count: int, what: str, device: str, factory: Callable[[], Any], poll: Poll) -> None:
-        """Have `count` ranks in one process group. `factory` runs once on each, and gives its `Guest`."""
+        """Have `count` ranks in one process group. `factory` runs once on each, and gives its `WorkerHooks`."""
         # One may have died while idle. One may be stuck in a step that was cancelled, so a second cancel ends them.
         busy = self._unfinished(list(self._flying), 0)
         with contextlib.suppress(QuenchError), self._all_or_none() if busy else contextlib.nullcontext():

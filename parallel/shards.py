@@ -18,7 +18,7 @@ from ..kernels.branch import Factors, pack_branch
 from ..kernels.spec import Spec, load_specs
 from ..quant.layers import Kernel
 from ..quant.packed import PackedWeight
-from .layers import Part, Place, WideNorm
+from .layers import ParallelLinear, Place, WideNorm
 from .program import Parcel
 
 Weight = PackedWeight | torch.Tensor
@@ -37,7 +37,7 @@ class Slice(NamedTuple):
         return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
 
 
-class Weights(NamedTuple):
+class ShardWeights(NamedTuple):
     buffer: Parcel
     places: dict[str, list[Place]]  # by layer
 
@@ -90,7 +90,7 @@ def cut_weight(weight: Weight, cut: Slice) -> Weight:
     return PackedWeight(tuple(segments))
 
 
-def in_one_buffer(weights: Mapping[str, Weight]) -> Weights:
+def in_one_buffer(weights: Mapping[str, Weight]) -> ShardWeights:
     planes = {name: [w] if isinstance(w, torch.Tensor) else w.planes for name, w in weights.items()}
     places: dict[str, list[Place]] = {name: [] for name in planes}
     end = 0
@@ -102,7 +102,7 @@ def in_one_buffer(weights: Mapping[str, Weight]) -> Weights:
     for name, each in planes.items():
         for plane, (start, stop, shape, dtype) in zip(each, places[name], strict=True):
             buffer[start:stop].view(dtype).view(shape).copy_(plane)
-    return Weights(Parcel.of(buffer), places)
+    return ShardWeights(Parcel.of(buffer), places)
 
 
 def part_of(
@@ -113,13 +113,13 @@ def part_of(
     cut: Slice,
     place: tuple[int, int],
     dtype: torch.dtype,
-) -> Part:
+) -> ParallelLinear:
     """`place` is the rank and the size of tp."""
     if bias is not None:  # where outputs are summed, one rank adds it
         bias = cut.of(bias).clone() if not cut.dim else bias if place[0] == 0 else torch.zeros_like(bias)
     held = covering(cut, load_specs(specs) if specs else ())
     factors = [(up, held.of(down)) if cut.dim else (cut.of(up), down) for up, down in loras]
-    part = Part(specs, bias, pack_branch(factors, dtype, torch.device("cpu")), kernel, cut.combine, place[1])
+    part = ParallelLinear(specs, bias, pack_branch(factors, dtype, torch.device("cpu")), kernel, cut.combine, place[1])
     if held != cut:
         pairs = zip(cut.ranges, held.ranges, strict=True)
         part.padding = tuple((own.start - wide.start, len(own), wide.stop - own.stop) for own, wide in pairs)

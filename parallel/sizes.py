@@ -39,7 +39,7 @@ class Sizes:
     def __str__(self) -> str:
         return " x ".join(f"{name} {size}" for name, size in dataclasses.asdict(self).items() if size > 1)
 
-    def grid(self, heads: int) -> Grid:
+    def grid(self, heads: int) -> Mesh:
         """Ranks that share weights under fsdp share the tokens too, or they would all do the same work."""
         if heads % (self.ulysses_size * self.tp_size):
             names = dataclasses.replace(Sizes(), ulysses_size=self.ulysses_size, tp_size=self.tp_size)
@@ -49,10 +49,10 @@ class Sizes:
             )
         ulysses = self.ulysses_size * math.gcd(self.fsdp_size, heads // (self.ulysses_size * self.tp_size))
         ring = self.ring_size * self.fsdp_size * self.ulysses_size // ulysses
-        return Grid(self.cfg_size * self.dp_size, ring, ulysses, self.tp_size, self.fsdp_size)
+        return Mesh(self.cfg_size * self.dp_size, ring, ulysses, self.tp_size, self.fsdp_size)
 
 
-class Grid(NamedTuple):
+class Mesh(NamedTuple):
     """Ranks count through replicas, then ring, ulysses and tp: the modes that talk most have neighbouring devices."""
 
     replicas: int  # each runs its own samples, and talks to no other

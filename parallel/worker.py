@@ -28,17 +28,17 @@ from ..families.record import Anatomy
 from ..kernels.trace import Trace, recording
 from .cluster import is_loopback
 from .collectives import Attend, Context
-from .layers import Part, Place
+from .layers import ParallelLinear, Place
 from .program import Answer, Parcel, Program, RunBlock
-from .shards import Weights
-from .sizes import Grid
+from .shards import ShardWeights
+from .sizes import Mesh
 from .stores import Sharded, Whole
 
 _PATIENCE = datetime.timedelta(hours=1)  # with a rank that is compiling. The server notices one that has died
 _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # as torch 2.11 names it
 
 
-class Guest(Protocol):
+class WorkerHooks(Protocol):
     """What a worker needs of the program whose blocks it runs."""
 
     def adopt(self, block: nn.Module, anatomy: Anatomy) -> None:
@@ -63,8 +63,8 @@ class _Model:
 
 
 class Worker:
-    def __init__(self, factory: Callable[[], Guest], device: str) -> None:
-        self._guest, self._device = factory(), torch.device("cuda:0" if device == "cuda" else device)
+    def __init__(self, factory: Callable[[], WorkerHooks], device: str) -> None:
+        self._hooks, self._device = factory(), torch.device("cuda:0" if device == "cuda" else device)
         self._models: dict[int, _Model] = {}
         self._meshes: dict[tuple[Any, ...], DeviceMesh] = {}
         self._compilers: list[Compiler] = []
@@ -120,7 +120,7 @@ class Worker:
         gc.collect()  # runners and FSDP2's state are cyclic
         self.free_memory()
 
-    def keep_weights(self, key: int, grid: Grid, name: str, weights: Weights) -> None:
+    def keep_weights(self, key: int, grid: Mesh, name: str, weights: ShardWeights) -> None:
         model = self._models.setdefault(key, _Model())
         buffer = weights.buffer.view().to(self._device, copy=True)
         if grid.fsdp == 1:
@@ -137,7 +137,7 @@ class Worker:
         model, block = self._models[key], pickle.loads(pickled).to(self._device)
         anatomy = anatomy_of(block)
         assert anatomy is not None
-        self._guest.adopt(block, anatomy)
+        self._hooks.adopt(block, anatomy)
         if compiling is not None:
             model.compiler = next(
                 (each for each in self._compilers if (each.settings, each.optional) == compiling), None
@@ -150,11 +150,11 @@ class Worker:
         model.bound.discard(name)
 
     @torch.no_grad()
-    def run(self, key: int, grid: Grid, backend: str | None, program: Program) -> Answer:
+    def run(self, key: int, grid: Mesh, backend: str | None, program: Program) -> Answer:
         model, trace, status = self._models[key], Trace(), dict[str, Any]()
         Context.sent = 0
         self.arrange(grid)
-        with self._guest.attention(backend, self._device, status) as Context.attend:
+        with self._hooks.attention(backend, self._device, status) as Context.attend:
             values = self._follow(model, program, trace)
         wanted = program.wanted if dist.get_rank() % grid.tp == 0 else ()
         status |= {
@@ -198,12 +198,12 @@ class Worker:
             model.stores[following].prefetch()
         if step.name not in model.bound:
             for name, part in block.named_modules():
-                if isinstance(part, Part):
+                if isinstance(part, ParallelLinear):
                     part.bind(buffer, model.places[step.name][name])
             model.bound.add(step.name)
         if anatomy.unbatched:
             arguments |= {name: arguments[name][0] for name in anatomy.streams}
-        out = block(**self._guest.arguments(anatomy.closed(arguments)))
+        out = block(**self._hooks.arguments(anatomy.closed(arguments)))
         store.release()
         results = out if isinstance(out, tuple) else (out,)
         return tuple(result[None] for result in results) if anatomy.unbatched else results
@@ -218,7 +218,7 @@ class Worker:
             self._meshes[key] = mesh
         return self._meshes[key]
 
-    def arrange(self, grid: Grid) -> None:
+    def arrange(self, grid: Mesh) -> None:
         """All ranks make their groups together, also those that a small batch will leave idle."""
         Context.mesh = self._mesh(replica=grid.replicas, ring=grid.ring, ulysses=grid.ulysses, tp=grid.tp)
 

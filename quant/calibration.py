@@ -17,10 +17,10 @@ import torch
 from torch import nn
 
 from ..errors import QuenchError
-from .checkpoint.atomic import new_file
-from .checkpoint.tensorfile import AGAIN, checked_shape, parse_object, read_header, total_bytes, write_tensors
 from .layers import layer_kind
 from .statistics import LayerStats, Patches, Tally
+from .storage.atomic import new_file
+from .storage.tensorfile import AGAIN, checked_shape, parse_object, read_header, total_bytes, write_tensors
 
 FORMAT = 1
 MEMORY_GB = 2.0

@@ -10,7 +10,7 @@ from ..kernels.branch import unpack_branch, with_branch
 from ..kernels.decoding import dense
 from ..kernels.dispatch import backend_for
 from ..kernels.spec import load_specs, logical_shape, segments_of
-from ..kernels.stack import Stack
+from ..kernels.stack import AdapterStack
 
 
 def look_up(
@@ -25,7 +25,7 @@ def look_up(
     shape = logical_shape(parsed)
     if ((flat < 0) | (flat >= shape[0])).any():
         raise IndexError(f"A token lies outside the vocabulary of {shape[0]}: the tokenizer is for another model.")
-    if isinstance(factors := unpack_branch(branch, shape), Stack):  # its terms may mix rows
+    if isinstance(factors := unpack_branch(branch, shape), AdapterStack):  # its terms may mix rows
         table = dense(backend_for(ids.device), segments_of(parsed, planes), torch.float32) if table is None else table
         table, factors = with_branch(table, factors), None
     if table is not None:

@@ -18,7 +18,7 @@ from .algorithms.scaled_floats import fit_nvfp4, fit_scaled_floats
 from .fitting.coded import fit_coded
 from .fitting.grid import fit_grid
 from .fitting.low_rank import leading_factors
-from .fitting.rounding import checked, fit_segment
+from .fitting.segment import checked, fit_segment
 from .formats import make_spec, rotated
 from .packed import PackedWeight
 from .statistics import LayerStats
@@ -45,7 +45,7 @@ def fit(
         factors = _smoothing(part, spec, name, effort, stats, smooth) if spec.smooth else None
         seen = stats if stats is None or factors is None else stats.scaled(factors)
         seen = None if spec.algorithm and not spec.plain_factors and effort == "fast" else seen
-        segments.append(_round(part, spec, name, factors, effort=effort, stats=seen))
+        segments.append(_quantize(part, spec, name, factors, effort=effort, stats=seen))
     return PackedWeight(tuple(segments))
 
 
@@ -65,7 +65,7 @@ def refit(weight: torch.Tensor, previous: PackedWeight, seed: int | None, name: 
     rng, segments = None if seed is None else torch.Generator(weight.device).manual_seed(seed), []
     for part, old in zip(weight.detach().split([s.shape[0] for s in previous.specs]), previous.segments, strict=True):
         smooth = old.planes["smooth"].to(weight.device) if old.spec.smooth else None
-        segments.append(_round(part, old.spec, name, smooth, rng, old))
+        segments.append(_quantize(part, old.spec, name, smooth, rng, old))
     return PackedWeight(tuple(segments))
 
 
@@ -83,7 +83,7 @@ def _smoothing(
     return smooth.to(weight.device, torch.float32).contiguous()
 
 
-def _round(
+def _quantize(
     weight: torch.Tensor,
     spec: Spec,
     name: str,
@@ -97,8 +97,8 @@ def _round(
         factors = _plain_factors(weight, spec, smooth, previous)
         rest = torch.addmm(weight, factors["up"].float(), factors["down"].float(), alpha=-1)
         del weight
-        rounded = _round(rest, dataclasses.replace(spec, rank=0), name, smooth, rng, previous, **search)
-        return Segment(spec, {**rounded.planes, **factors})
+        quantized = _quantize(rest, dataclasses.replace(spec, rank=0), name, smooth, rng, previous, **search)
+        return Segment(spec, {**quantized.planes, **factors})
     bare, stats = dataclasses.replace(spec, smooth=False), search.get("stats")
     weight = weight if smooth is None else smoothing.divided(weight, smooth)
     scaled_floats = spec.algorithm and not encoding(spec.dtype).integer

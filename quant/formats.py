@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
 
-from ..errors import QuenchError
+from ..errors import QuenchError, did_you_mean
 from ..kernels.encodings import FP8_NAMES, encoding
 from ..kernels.formats import FORMATS
 from ..kernels.spec import Spec
@@ -34,8 +33,7 @@ def weight_type(name: object, field: str = "weights_dtype") -> str:
     text = str(name).strip().lower().removeprefix("torch.")
     text, known = ALIASES.get(text, text), (*WEIGHT_TYPES, *GRID_TYPES)
     if text not in known:
-        near = difflib.get_close_matches(text, known, n=1)
-        hint = f" Did you mean {near[0]}?" if near else ""
+        hint = did_you_mean(text, known)
         raise QuenchError(f"{field}: unknown type {name!r}.{hint} Choose one of {', '.join(known)}.")
     return text
 
@@ -49,7 +47,7 @@ def make_spec(
     hadamard: bool = False,
     matmul: bool = True,
 ) -> Spec:
-    """`matmul` says whether the weight may meet rounded activations. Nothing here depends on the device.
+    """`matmul` says whether the weight may meet quantized activations. Nothing here depends on the device.
 
     `hadamard` rotates any layer, by the SDNQ format's rule; the option of that name is `rotated`. A grid type is always
     rotated, and gives way to a plain type where `grid_obstacle` says so.
@@ -76,7 +74,7 @@ def make_spec(
         group,
         hadamard=block if hadamard and block >= 4 else 0,
         rank=min(svd_rank, shape[0], math.prod(shape[1:])),
-        # Codes are rounded against the stored scale, so 16 bits cost narrow codes no accuracy. fp16 would underflow.
+        # Codes are quantized against the stored scale, so 16 bits cost narrow codes no accuracy. fp16 would underflow.
         scale_dtype="bfloat16" if bits <= 5 and group < channels else "float32",
     )
 

@@ -1,4 +1,4 @@
-"""When a weight that is quantized already is rounded again."""
+"""When a weight that is quantized already is quantized again."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .selection import check_matmul, select
 
 
 def keeps_codes(stored: Sequence[Spec], wanted: Spec, budget: bool = False) -> bool:
-    """A second rounding only adds error, so it must buy fewer bits, or under a `budget` fewer bytes."""
+    """A second quantization only adds error, so it must buy fewer bits, or under a `budget` fewer bytes."""
     if not stored:
         return False
     if budget:

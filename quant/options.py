@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..errors import QuenchError
+from ..errors import QuenchError, did_you_mean
 from ..kernels.dispatch import MATMULS
 from .algorithms import algorithm_name, needs_calibration, uncalibrated
-from .fitting.rounding import EFFORTS
+from .fitting.segment import EFFORTS
 from .formats import weight_type
 from .patterns import split_patterns
 
@@ -45,8 +44,7 @@ def with_defaults(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
     """A dataclass's defaults under the given values. None counts as left out."""
     defaults = {field.name: field.default for field in dataclasses.fields(cls)}
     for name in given.keys() - defaults.keys():
-        near = difflib.get_close_matches(name, defaults, n=1)
-        hint = f" Did you mean {near[0]}?" if near else ""
+        hint = did_you_mean(name, defaults)
         raise QuenchError(f"Unknown option {name!r}.{hint} The options are {', '.join(defaults)}.")
     return defaults | {name: value for name, value in given.items() if value is not None}
 

@@ -18,7 +18,7 @@ from .algorithms.smoothing import balanced
 from .budget import GB, TYPES, Way, budget_bytes, held_bytes, spend
 from .fit import fit
 from .fitting.cache import remembered
-from .fitting.rounding import SEARCH_BYTES, searches
+from .fitting.segment import SEARCH_BYTES, searches
 from .formats import GRID_TYPES, HADAMARD_BLOCK, has_integer_values
 from .mixed_precision import Risk, sensitive_layers
 from .options import QuantOptions
@@ -94,13 +94,13 @@ class Recipe:
         search = any(searches(spec.dtype, self.options.fit) for spec in self.specs.values())
         return (32 * largest + 2**29 if self._stats else 16 * largest) + (SEARCH_BYTES if search else 0)
 
-    def compensates(self, name: str) -> bool:
-        """Whether rounding this layer again would undo what the calibration gained."""
+    def uses_gptq(self, name: str) -> bool:
+        """Whether quantizing this layer again would undo what the calibration gained."""
         spec = self.specs[name]
         return name in self._stats and (encoding(spec.dtype).integer or spec.plain_factors or not spec.algorithm)
 
     def searches(self, name: str) -> bool:
-        """Whether fitting this layer is more than plain rounding, and so worth remembering."""
+        """Whether fitting this layer is more than round-to-nearest, and so worth remembering."""
         return name in self._stats or searches(self.specs[name].dtype, self.options.fit)
 
     def _remark(self, name: str, text: str) -> None:

@@ -1,4 +1,4 @@
-"""Find the layers where rounding activations hurts, and what helps each of them."""
+"""Find the layers where quantizing activations hurts, and what helps each of them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from .statistics import LayerStats
 
 # In a file's settings, by the keys of weights: why they keep float activations, what else was done to them, and
 # which were fitted with a calibration.
-FLOAT_ACTIVATIONS, REMARKS, COMPENSATED = "float_activations", "remarks", "compensated"
+FLOAT_ACTIVATIONS, REMARKS = "float_activations", "remarks"
+PROTECTED = "compensated"  # layers whose codes no LoRA is merged into. Released files have this key
 
 OUTLIER = 3  # times the median channel's weights. Trained convolutions behind a norm stay near 2 or below
 NOTICEABLE = 0.015  # relative error of a layer's output. Int8 activations with no outliers give about 0.008

@@ -1,4 +1,4 @@
-"""How much rounding changes a layer's output, measured on a sample of its rows so that a large model takes seconds."""
+"""How much quantizing changes a layer's output, measured on a sample of its rows so a large model takes seconds."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ class Probe:
         assert self.inputs is not None
         factor, reference = 1.0 if smooth is None else smooth, Backend(self.inputs.device)
         x = rotate(self.inputs[:, 0] * factor, spec.hadamard)
-        noise = reference.decode(reference.round_blocks(x, spec).matrix, torch.float32).sub_(x)
+        noise = reference.decode(reference.quantize_blocks(x, spec).matrix, torch.float32).sub_(x)
         return self._relative((rotate(noise, spec.hadamard) / factor) @ self.weight.t())
 
     def _change(self, spec: Spec, smooth: torch.Tensor | None, effort: str) -> torch.Tensor:

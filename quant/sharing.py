@@ -1,4 +1,4 @@
-"""Projections that read the same input: round it once, or run them as one op."""
+"""Projections that read the same input: quantize it once, or run them as one op."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def can_share(specs: Sequence[Spec]) -> bool:
 
 
 class SharedInput:
-    """Holds one rounded input, from the first projection of a group that reads it until the group's last."""
+    """Holds one quantized input, from the first projection of a group that reads it until the group's last."""
 
     def __init__(self) -> None:
         self.held: tuple[torch.Tensor, list[torch.Tensor]] | None = None
@@ -33,11 +33,11 @@ class SharedInput:
     def linear(self, x: torch.Tensor, operands: Any, kernel: Any) -> torch.Tensor:
         specs, planes, bias, branch, _ = operands
         if self.held is not None and self.held[0] is x:
-            rounded = self.held[1]
+            prequantized = self.held[1]
         else:
-            rounded = [] if kernel.last else ops.quantize_rows(x, specs, kernel.activations)
-        self.held = None if kernel.last else (x, rounded)
-        return ops.call_linear(x, rounded, planes, bias, branch, specs, kernel.activations, kernel.label)
+            prequantized = [] if kernel.last else ops.quantize_rows(x, specs, kernel.activations)
+        self.held = None if kernel.last else (x, prequantized)
+        return ops.call_linear(x, prequantized, planes, bias, branch, specs, kernel.activations, kernel.label)
 
 
 @functools.cache

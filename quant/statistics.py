@@ -138,11 +138,11 @@ class Patches:
         """`x` is [M, C], or [B, ..., C] for a convolution. Padding counts as zeros."""
         self.x, self.conv, self.shape = x, conv, [len(x)]
         if conv is not None:
-            self.reach = [step * (size - 1) for step, size in zip(conv.dilation, conv.kernel_size, strict=True)]
-            named = {"same": [reach // 2 for reach in self.reach], "valid": [0] * len(self.reach)}
+            self.span = [step * (size - 1) for step, size in zip(conv.dilation, conv.kernel_size, strict=True)]
+            named = {"same": [span // 2 for span in self.span], "valid": [0] * len(self.span)}
             self.padding = named[conv.padding] if isinstance(conv.padding, str) else conv.padding
-            for size, pad, reach, stride in zip(x.shape[1:-1], self.padding, self.reach, conv.stride, strict=True):
-                self.shape.append(max(size + 2 * pad - reach - 1, 0) // stride + 1)  # a subclass may pad by itself
+            for size, pad, span, stride in zip(x.shape[1:-1], self.padding, self.span, conv.stride, strict=True):
+                self.shape.append(max(size + 2 * pad - span - 1, 0) // stride + 1)  # a subclass may pad by itself
         self.count = math.prod(self.shape)
 
     def take(self, chosen: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..errors import QuenchError
-from .reach import holds
+from .references import holds
 
 Copies = dict[int, nn.Module]  # by the id of the original
 

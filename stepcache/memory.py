@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import torch
 
 Place = tuple[str, int, int]  # a stage's last block, which of its calls, and which of its outputs
-_REACH = 2.0  # how far a line is followed, in distances between its two points
+_MAX_EXTRAPOLATION = 2.0  # how far a line is followed, in distances between its two points
 
 
 @dataclass
-class Entry:
+class CachedStep:
     sigma: float
     residuals: dict[Place, torch.Tensor]
     unread: torch.Tensor | None  # whether all are finite, on the device until a step needs to know
@@ -20,7 +20,7 @@ class Entry:
 
 @dataclass
 class Memory:
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[CachedStep] = field(default_factory=list)
     ends: dict[str, str] = field(default_factory=dict)  # the last block that each stage called
     company: Hashable = None  # the batch it came from, if the model does not keep samples apart in dimension 0
 
@@ -29,7 +29,7 @@ class Memory:
         finite = torch.stack([each.to(sums[0].device) for each in sums]).isfinite().all()
         shapes = _shapes(residuals)
         alike = [entry for entry in self.entries if entry.sigma > sigma and _shapes(entry.residuals) == shapes]
-        self.entries = [*alike, Entry(sigma, residuals, finite)]
+        self.entries = [*alike, CachedStep(sigma, residuals, finite)]
 
     def keep(self, count: int) -> None:
         del self.entries[: max(len(self.entries) - count, 0)]
@@ -39,8 +39,8 @@ class Memory:
         old, new = self.entries[0], self.entries[-1]
         if place not in new.residuals or old is new:
             return new.residuals.get(place)
-        reach = min((new.sigma - sigma) / (old.sigma - new.sigma), _REACH)
-        return torch.lerp(new.residuals[place], old.residuals[place], -reach)
+        distance = min((new.sigma - sigma) / (old.sigma - new.sigma), _MAX_EXTRAPOLATION)
+        return torch.lerp(new.residuals[place], old.residuals[place], -distance)
 
 
 def read_with_checks(value: torch.Tensor, memories: list[Memory]) -> float:

@@ -32,7 +32,7 @@ class Diverged(Exception):
 
 
 @dataclass
-class Stack:
+class BlockStack:
     stages: dict[str, dict[str, nn.Module]]
     streams: int = 1  # of the latent, such as video and audio
     outlines: dict[Hashable, Outline | None] = field(default_factory=dict)  # by block and way of calling it
@@ -40,7 +40,7 @@ class Stack:
 
 @dataclass
 class Pass:
-    stack: Stack
+    stack: BlockStack
     memories: Sequence[Memory]  # one for each equal part of the batch
     sigma: float
     indicator: Indicator | None  # None for the first block's residual

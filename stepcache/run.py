@@ -12,10 +12,10 @@ import torch
 
 from ..errors import QuenchError
 from .memory import Memory, read_with_checks
-from .passes import Diverged, Indicator, Pass, Stack
+from .passes import BlockStack, Diverged, Indicator, Pass
 from .schedule import Schedule
 
-_REHEARSAL_ERROR = 0.05  # far above bf16's rounding
+_DRY_RUN_ERROR = 0.05  # far above bf16's rounding
 Proceed = Callable[[], torch.Tensor]
 
 
@@ -26,15 +26,15 @@ class _Latest(threading.local):
         self.keys: list[Hashable] = []
 
 
-class Run:
-    def __init__(self, stack: Stack, schedule: Schedule, out_of_memory: Callable[[Exception], bool]) -> None:
+class CacheRun:
+    def __init__(self, stack: BlockStack, schedule: Schedule, out_of_memory: Callable[[Exception], bool]) -> None:
         self.stack, self.schedule, self._out_of_memory = stack, schedule, out_of_memory
         self.calls = self.calls_skipped = 0
         self.refusal: str | None = None  # why this model's blocks cannot be skipped
         self._memories: dict[Hashable, Memory] = {}
-        self._turns: collections.Counter[Hashable] = collections.Counter()
+        self._calls: collections.Counter[Hashable] = collections.Counter()
         self._latest = _Latest()
-        self._rehearsed = False
+        self._verified = False
 
     def call(
         self,
@@ -56,8 +56,8 @@ class Run:
                 self._withdraw()
                 self._enter(sigma, parts)
                 out, done = self._pass(proceed, len(x), indicator)
-            if not self._rehearsed and not any(done.skips) and all(memory.entries for memory in done.memories):
-                self._rehearse(done, proceed, x, out)
+            if not self._verified and not any(done.skips) and all(memory.entries for memory in done.memories):
+                self._dry_run(done, proceed, x, out)
         except BaseException:
             self._withdraw()
             raise
@@ -68,20 +68,20 @@ class Run:
     def _enter(self, sigma: float, parts: Sequence[Hashable]) -> None:
         """A conditioning that comes twice in a step, as for tiles or Heun's method, has a memory for each turn."""
         if sigma != self.schedule.sigma:
-            self._memories = {(p, n): self._memories[p, n] for p, turns in self._turns.items() for n in range(turns)}
-            self._turns.clear()
+            self._memories = {(p, n): self._memories[p, n] for p, calls in self._calls.items() for n in range(calls)}
+            self._calls.clear()
             self.schedule.advance(sigma)
         self._latest.keys = []
         for part in parts:
-            self._latest.keys.append((part, self._turns[part]))
+            self._latest.keys.append((part, self._calls[part]))
             self._memories.setdefault(self._latest.keys[-1], Memory())
-            self._turns[part] += 1
+            self._calls[part] += 1
 
     def _withdraw(self) -> None:
         """Trust nothing of the latest call."""
         for key in self._latest.keys:
             del self._memories[key]
-            self._turns[key[0]] -= 1  # type: ignore[index]
+            self._calls[key[0]] -= 1  # type: ignore[index]
         self._latest.keys = []
         self.schedule.revoke()
 
@@ -119,7 +119,7 @@ class Run:
             memory.ends, memory.company = done.ends, None if apart else keys
         return out, done
 
-    def _rehearse(self, done: Pass, proceed: Proceed, x: torch.Tensor, expected: torch.Tensor) -> None:
+    def _dry_run(self, done: Pass, proceed: Proceed, x: torch.Tensor, expected: torch.Tensor) -> None:
         """Skipping the call that has just run must repeat its result. It does not if a model taps inner blocks."""
         again = dataclasses.replace(done, decide=lambda _: [True] * len(done.memories))
         try:
@@ -132,8 +132,8 @@ class Run:
                 return  # no verdict: the next call that runs is tried
             self.refusal = f"this model fails without its blocks ({type(failure).__name__}: {failure})"
         else:
-            self._rehearsed = math.isfinite(error)
-            if self._rehearsed and error > _REHEARSAL_ERROR:
+            self._verified = math.isfinite(error)
+            if self._verified and error > _DRY_RUN_ERROR:
                 self.refusal = "this model, or a patch on it, uses more of its blocks than their final result"
         if self.refusal:
             self._memories.clear()

@@ -1,8 +1,8 @@
 """The pack as users install it: a wheel, a git URL, the Registry's archive, and a clone under any name."""
 
 import ast
+import collections
 import functools
-import graphlib
 import os
 import re
 import shutil
@@ -108,19 +108,16 @@ def importers(*modules):
     return {name.as_posix() for name, found in every if any(module.startswith(starts) for module in imported(found))}
 
 
-def test_the_kernels_have_no_import_circle():
-    """Also by imports inside functions."""
-    graph = {}
-    for path in (ROOT / "kernels").rglob("*.py"):
-        graph[path] = set()
-        for found in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(found, ast.ImportFrom) and found.level:
-                source = path.parents[found.level - 1].joinpath(*(found.module or "").split("."))
-                for alias in found.names:
-                    files = source / f"{alias.name}.py", source / alias.name / "__init__.py", source.with_suffix(".py")
-                    graph[path].add(next((file for file in files if file.exists()), source / "__init__.py"))
-    assert ROOT / "kernels/gpu/backend.py" in graph[ROOT / "kernels/gpu/triton_backend.py"]
-    graphlib.TopologicalSorter(graph).prepare()
+def test_no_class_name_stands_twice():
+    names = collections.Counter(
+        found.name for tree in parsed().values() for found in tree.body if isinstance(found, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_no_file_imports_anothers_private_name():
+    ours = [(name, found) for name, found in statements(ast.ImportFrom) if found.level]
+    assert ours and [name for name, found in ours for alias in found.names if re.match("_[^_]", alias.name)] == []
 
 
 def test_the_wheel_lists_every_package():

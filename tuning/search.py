@@ -13,15 +13,15 @@ LEAST_SECONDS = 5.0  # for quantizing and loading too, where steps take millisec
 SCHEDULE, LEVELS = 20, (0, 6, 12, 18)  # the steps of a generation, and those whose noise levels are tried
 STEPS = len(LEVELS)  # of a trial
 BUDGET = 3 * SCHEDULE  # in steps of the input MODEL
-TURN = 3  # timed steps of a later turn
-_RESERVE = 2 * (TURN + 1)  # steps for a turn each of the input and the leader
+TIMED_STEPS = 3  # timed steps of a later turn
+_RESERVE = 2 * (TIMED_STEPS + 1)  # steps for a turn each of the input and the leader
 _MOST_ROUNDS = 4
-_CLOSE = 1.15  # times the leader's time, up to which a candidate takes more turns
+_CLOSE = 1.15  # times the leader's time, up to which a candidate is timed again
 _LOSING = 1.3  # likewise, beyond which it is not varied
 _HOPELESS = 1.5  # likewise, beyond which its trial is broken off
 
 
-class Runner(Protocol):
+class CandidateRunner(Protocol):
     """It holds the weights of one `storage` beside the input's."""
 
     step_seconds: float  # spent in steps, without compiling
@@ -38,7 +38,7 @@ class Runner(Protocol):
 
 
 class Search:
-    def __init__(self, space: Space, runner: Runner, max_error: float, prefers_small: bool = False) -> None:
+    def __init__(self, space: Space, runner: CandidateRunner, max_error: float, prefers_small: bool = False) -> None:
         self._space, self._runner, self._max_error, self._prefers_small = space, runner, max_error, prefers_small
         self.trials: dict[Setting, Trial] = {}
         self._held = INPUT.storage
@@ -51,7 +51,7 @@ class Search:
                 self.trials[setting] = Trial(setting, reason="not tried: the time for measuring was used up")
                 break
             self._try(setting)
-        self._take_turns()
+        self._time_interleaved()
         self.trials |= {setting: Trial(setting, reason=why) for setting, why in self._space.left_out.items()}
         return self._chosen()
 
@@ -100,7 +100,7 @@ class Search:
         stepping = runner.step_seconds + steps * step
         return stepping <= BUDGET * step and stepping + other <= max(BUDGET * step, LEAST_SECONDS)
 
-    def _take_turns(self) -> None:
+    def _time_interleaved(self) -> None:
         """So that a change in the machine's speed touches the input and the best few alike."""
         storages = [trial.setting.storage for trial in self._running() if trial.setting != INPUT][:1]
         for number in range(_MOST_ROUNDS):
@@ -112,10 +112,12 @@ class Search:
             decided = number and self._beats_input(best)
             if best.time > _CLOSE * reference.time or (decided and not rivals):
                 return
-            turns = [best, *rivals] if decided else [reference, best, *rivals]
-            while turns[1:] and not self._affords((TURN + 1) * sum(each.time for each in turns) / reference.time):
-                turns.pop()
-            for trial in turns if turns[1:] else ():
+            timed = [best, *rivals] if decided else [reference, best, *rivals]
+            while timed[1:] and not self._affords(
+                (TIMED_STEPS + 1) * sum(each.time for each in timed) / reference.time
+            ):
+                timed.pop()
+            for trial in timed if timed[1:] else ():
                 self._runner.turn(trial)
 
     def _beats_input(self, trial: Trial) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 from ...errors import QuenchError
 from . import models
 from .config import Config
-from .models import Family, Part
-from .sources import CHECKPOINTS, ENCODERS, MODELS, VAES, Source, Sources, local_facts
+from .models import Component, Preset
+from .sources import CHECKPOINTS, ENCODERS, MODELS, VAES, ModelSource, Sources, local_facts
 
 _FP8 = "float8_e4m3fn"
 _OTHER_LEVEL = {"high": "low", "High": "Low", "HIGH": "LOW", "low": "high", "Low": "High", "LOW": "HIGH"}
@@ -28,7 +28,7 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Parts:
-    family: Family
+    family: Preset
     model: Loaded
     encoders: Loaded | None  # None where it is skipped
     vae: Loaded | None
@@ -46,7 +46,7 @@ def find_parts(sources: Sources, encodes: bool) -> Parts:
     model = Loaded((source.name,), facts["stock"], whole)
     family = models.ltx2_checkpoint() if whole and family.name == models.LTX2 else family
 
-    def part(component: str, field: str, written: tuple[str, ...], shelf: str, usual: tuple[Part, ...]) -> Loaded:
+    def part(component: str, field: str, written: tuple[str, ...], shelf: str, usual: tuple[Component, ...]) -> Loaded:
         if not written and component in facts["components"] and (whole or component != "audio_vae"):
             return model if whole else Loaded((source.name,), stock=False)
         found = [sources.find(field, name, (shelf,)) for name in written]
@@ -85,7 +85,7 @@ def _given(path: str | None) -> tuple[str, ...]:
     return (path,) if path else ()
 
 
-def _pair(sources: Sources, source: Source, facts: dict[str, Any]) -> tuple[Source, Source]:
+def _pair(sources: Sources, source: ModelSource, facts: dict[str, Any]) -> tuple[ModelSource, ModelSource]:
     """Wan 2.2's models for high noise and for low noise, whichever of them was named."""
     config = sources.config
     if config.calibration_name and config.takes_calibration:
@@ -93,7 +93,7 @@ def _pair(sources: Sources, source: Source, facts: dict[str, Any]) -> tuple[Sour
     if config.low_noise_model_path:
         return source, sources.find("low_noise_model_path", config.low_noise_model_path, (MODELS,))
     if "transformer_2" in facts["components"] or not (source.is_file or sources.server):
-        return source, Source(source.shelf, f"{source.name}/transformer_2")
+        return source, ModelSource(source.shelf, f"{source.name}/transformer_2")
     levels = models.NOISE_LEVEL.findall(config.model_path)
     name = models.NOISE_LEVEL.sub(lambda level: _OTHER_LEVEL.get(level[0], level[0]), config.model_path)
     if name == config.model_path:
@@ -108,7 +108,7 @@ def _pair(sources: Sources, source: Source, facts: dict[str, Any]) -> tuple[Sour
     return (source, other) if levels[-1].lower() == "high" else (other, source)
 
 
-def _ask(sources: Sources, source: Source) -> tuple[Family, dict[str, Any]]:
+def _ask(sources: Sources, source: ModelSource) -> tuple[Preset, dict[str, Any]]:
     config, facts = sources.config, sources.describe(source)
     family = models.named(config.model_family) if config.model_family else _recognised(config, source, facts)
     if family.name == "flux2" and not facts["guidance_embed"]:
@@ -116,7 +116,7 @@ def _ask(sources: Sources, source: Source) -> tuple[Family, dict[str, Any]]:
     return family, facts
 
 
-def _recognised(config: Config, source: Source, facts: dict[str, Any]) -> Family:
+def _recognised(config: Config, source: ModelSource, facts: dict[str, Any]) -> Preset:
     if facts["needs_picture"]:
         raise QuenchError(
             f"model_path: {config.model_path} starts from a picture, and a job gives only text. Choose a T2V model."
@@ -128,7 +128,7 @@ def _recognised(config: Config, source: Source, facts: dict[str, Any]) -> Family
     )
 
 
-def _guess(sources: Sources, source: Source) -> tuple[Family, dict[str, Any]]:
+def _guess(sources: Sources, source: ModelSource) -> tuple[Preset, dict[str, Any]]:
     config, (folders, classes) = sources.config, local_facts(source)
     family = models.named(config.model_family) if config.model_family else models.guessed(*classes, config.model_path)
     if family is None:
@@ -148,19 +148,19 @@ def _guess(sources: Sources, source: Source) -> tuple[Family, dict[str, Any]]:
     return family, {"stock": whole, "checkpoint": whole, "components": components}
 
 
-def _seems_stock(source: Source) -> bool:
+def _seems_stock(source: ModelSource) -> bool:
     return source.is_file and not source.is_gguf
 
 
-def _usual(sources: Sources, component: str, field: str, shelf: str, wanted: Part) -> Source:
+def _usual(sources: Sources, component: str, field: str, shelf: str, wanted: Component) -> ModelSource:
     """Among the server's files, by name. Parts of other pipelines are not borrowed."""
     if sources.server is None:
-        return Source(shelf, wanted.usual)
+        return ModelSource(shelf, wanted.usual)
     pipelines = [name for name in sources.names(shelf) if name in sources.names(MODELS)]
     names = {name: re.split(r"[\\/]", name)[-1].lower() for name in sources.names(shelf) if name not in pipelines}
     found = [name for name, last in names.items() if last == wanted.usual.lower()]
     found = found or [name for name, last in names.items() if re.search(wanted.pattern, last)]
-    found = [name for name in found if not Source(shelf, name).is_gguf] or found
+    found = [name for name in found if not ModelSource(shelf, name).is_gguf] or found
     if len(found) != 1:
         have = f"several that may fit: {', '.join(found)}" if found else f"none named like {wanted.usual}"
         skip = "" if component == "audio_vae" else f", or add {component} to skip_components"
@@ -169,7 +169,7 @@ def _usual(sources: Sources, component: str, field: str, shelf: str, wanted: Par
             f"Name one in {field}{skip}.{sources.incomplete()}"
         )
     sources.note(f"Using {found[0]} as the {component}. {field} chooses another.")
-    return Source(shelf, found[0])
+    return ModelSource(shelf, found[0])
 
 
 def _algorithm(sources: Sources, stored: list[str] | None, packed: bool) -> str | None:

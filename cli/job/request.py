@@ -10,7 +10,7 @@ from typing import Any
 
 from ...errors import QuenchError
 from .config import FPS, FRAMES, GUIDANCE, SECONDS, STEPS, Config
-from .models import Family
+from .models import Preset
 from .values import nearest, number, place, text
 
 DEFAULT_SEED = 42  # Dynamo's
@@ -67,7 +67,7 @@ class Request:
         request._check(config)
         return request
 
-    def for_model(self, config: Config, family: Family, note: Callable[[str], None]) -> Request:
+    def for_model(self, config: Config, family: Preset, note: Callable[[str], None]) -> Request:
         step = family.pixel_step
         width, height = self.width // step * step, self.height // step * step
         width, height = max(width, step), max(height, step)

@@ -24,7 +24,7 @@ _CATALOG_FORMAT = 1
 _FILES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 
 
-class Source(NamedTuple):
+class ModelSource(NamedTuple):
     shelf: str
     name: str  # as the server spells it
     path: Path | None = None  # where it is known to lie on this machine
@@ -47,7 +47,7 @@ class Sources:
     def names(self, shelf: str) -> list[str]:
         return self._catalog["names"].get(shelf, [])
 
-    def describe(self, source: Source) -> dict[str, Any]:
+    def describe(self, source: ModelSource) -> dict[str, Any]:
         assert self.server is not None
         try:
             return self.server.get("/quench/describe", shelf=source.shelf, name=source.name)
@@ -57,7 +57,7 @@ class Sources:
     def incomplete(self) -> str:
         return " If its download is incomplete, --download finishes it." if self.from_hub and not self.download else ""
 
-    def model(self) -> Source:
+    def model(self) -> ModelSource:
         written, revision = self.config.model_path, self.config.revision
         if hub.is_id(written) and not self._local(written):
             if not revision and (source := self._listed(written, (MODELS,)) or self._copy_of(written)):
@@ -67,13 +67,13 @@ class Sources:
             raise QuenchError(f"revision: {written} is not a Hugging Face ID, and has no revisions. Remove the field.")
         return self.find("model_path", written, (MODELS, CHECKPOINTS))
 
-    def find(self, field: str, written: str, shelves: tuple[str, ...]) -> Source:
+    def find(self, field: str, written: str, shelves: tuple[str, ...]) -> ModelSource:
         if path := self._local(written):
             return self._shared(field, path, shelves, path.name)
         if source := self._in_folders(written, shelves) or self._listed(written, shelves):
             return source
         if self.server is None:
-            return Source(shelves[0], written)
+            return ModelSource(shelves[0], written)
         known = [name for shelf in shelves for name in self.names(shelf)]
         listed = f"It has: {', '.join(known[:12])}{', ...' * (len(known) > 12)}." if known else "It has none."
         raise QuenchError(
@@ -96,14 +96,14 @@ class Sources:
         path = Path(os.path.abspath(self.config.folder / os.path.expanduser(written)))
         return (path.parent if path.name == "model_index.json" else path) if os.path.exists(path) else None
 
-    def _listed(self, written: str, shelves: tuple[str, ...]) -> Source | None:
+    def _listed(self, written: str, shelves: tuple[str, ...]) -> ModelSource | None:
         """By its exact name, else by one that differs only in separators, letter case or the suffix."""
-        listed = [Source(shelf, name) for shelf in shelves for name in self.names(shelf)]
+        listed = [ModelSource(shelf, name) for shelf in shelves for name in self.names(shelf)]
         exact = next((source for source in listed if _slashed(source.name) == _slashed(written)), None)
         loose = [source for source in listed if _loose(source.name) == _loose(written)]
         return exact or (loose[0] if len(loose) == 1 else None)
 
-    def _copy_of(self, repo: str) -> Source | None:
+    def _copy_of(self, repo: str) -> ModelSource | None:
         """As `git clone` and download tools name it."""
         for name in (repo.replace("/", "--"), repo.partition("/")[2]):
             if (source := self._listed(name, (MODELS,))) and not source.is_file:
@@ -111,7 +111,7 @@ class Sources:
                 return source
         return None
 
-    def _in_folders(self, written: str, shelves: tuple[str, ...]) -> Source | None:
+    def _in_folders(self, written: str, shelves: tuple[str, ...]) -> ModelSource | None:
         """A full path that lies in one of the server's folders. Every loader also takes pipelines."""
         places = [(shelf, shelf) for shelf in shelves] + [(shelves[0], MODELS), (shelves[0], "diffusers")]
         for shelf, folder in places:
@@ -119,10 +119,10 @@ class Sources:
             for root in roots if self.server else [f".*/models/{folder}"]:
                 case = re.IGNORECASE if PureWindowsPath(written).drive else 0
                 if match := re.fullmatch(f"{root}/(.+)", _slashed(written), case):
-                    return self._listed(match[1], (shelf,)) or Source(shelf, match[1])
+                    return self._listed(match[1], (shelf,)) or ModelSource(shelf, match[1])
         return None
 
-    def _from_hub(self, repo: str, revision: str | None) -> Source:
+    def _from_hub(self, repo: str, revision: str | None) -> ModelSource:
         self.from_hub, at = True, f" at {revision}" if revision else ""
         if self.download:
             self._require_nearby("model_path", repo, MODELS)
@@ -133,13 +133,13 @@ class Sources:
             return self._shared("model_path", path, (MODELS,), repo.replace("/", "--"))
         if self.server is None:
             self.note(f"The server must have {repo}{at}. If it does not, run the job with --download.")
-            return Source(MODELS, repo)
+            return ModelSource(MODELS, repo)
         raise QuenchError(
             f"model_path: {repo}{at} is not a path here, and neither the server nor the Hugging Face cache has it."
             f"{nearest(repo, self.names(MODELS))} To fetch it from Hugging Face, add --download."
         )
 
-    def _shared(self, field: str, path: Path, shelves: tuple[str, ...], label: str) -> Source:
+    def _shared(self, field: str, path: Path, shelves: tuple[str, ...], label: str) -> ModelSource:
         for spelling in (path, path.resolve()):
             if source := self._in_folders(str(spelling), shelves):
                 return source._replace(path=path)
@@ -148,7 +148,7 @@ class Sources:
         name, targets = links.plan(field, path, label)
         if self.server and links.link_all(self._root(shelf), targets):
             self.note(f"Linked {path} into {self._root(shelf) / links.FOLDER}, so that the server can read it.")
-        return Source(shelf, str(name), path)
+        return ModelSource(shelf, str(name), path)
 
     def _root(self, shelf: str) -> Path:
         roots = [Path(root) for root in self._catalog["folders"][shelf]]
@@ -168,7 +168,7 @@ class Sources:
             )
 
 
-def local_facts(source: Source) -> tuple[list[str], list[str]]:
+def local_facts(source: ModelSource) -> tuple[list[str], list[str]]:
     """For a folder on this machine: its subfolders, and the diffusers classes that it names."""
     if source.path is None or not source.path.is_dir():
         return [], []

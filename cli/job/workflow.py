@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .config import ALGORITHMS, CALIBRATED, PARALLEL, Config
-from .models import H3, LTX2, Family
+from .models import H3, LTX2, Preset
 from .parts import Loaded, Parts
 from .request import Request
 
@@ -115,7 +115,7 @@ def _sample(graph: Graph, models: list[Link], latent: Link, seed: int, sampling:
     return latent
 
 
-def _latent(graph: Graph, request: Request, family: Family, audio_vae: Link | None) -> Link:
+def _latent(graph: Graph, request: Request, family: Preset, audio_vae: Link | None) -> Link:
     shape = {"width": request.width, "height": request.height}
     shape |= {"length": request.num_frames} if family.frame_step else {}
     latent = graph.add(
@@ -180,13 +180,13 @@ def _clip(graph: Graph, loaded: Loaded, parts: Parts) -> Link:
     return graph.add("clip", "Loading the text encoder", kind, **names, type=clip_type)
 
 
-def _negative(graph: Graph, clip: Link | None, positive: Link, request: Request, family: Family) -> Link:
+def _negative(graph: Graph, clip: Link | None, positive: Link, request: Request, family: Preset) -> Link:
     if family.guidance != "cfg":
         return graph.add("negative", "Encoding the prompt", "ConditioningZeroOut", conditioning=positive)
     return graph.add("negative", "Encoding the negative", "CLIPTextEncode", clip=clip, text=request.negative_prompt)
 
 
-def _guided(graph: Graph, positive: Link, negative: Link, request: Request, family: Family) -> dict[str, Link]:
+def _guided(graph: Graph, positive: Link, negative: Link, request: Request, family: Preset) -> dict[str, Link]:
     texts = {"positive": positive, "negative": negative}
     if family.name == LTX2:
         graph.add("rate", "Preparing", "LTXVConditioning", **texts, frame_rate=request.fps)

@@ -18,7 +18,7 @@ from ..rules import tracing_rules
 from .delegate import BUILT, GRAPH
 
 
-class Call(NamedTuple):
+class ExportedCall(NamedTuple):
     arguments: Shape
     inputs: list[torch.Tensor]  # the arguments' tensors, then the weights
     first_weight: int
@@ -41,7 +41,7 @@ def _number(_: str, value: Any) -> Any:
 
 
 class _Stateless(nn.Module):
-    def __init__(self, block: nn.Module, call: Call, outputs: list[Shape]) -> None:
+    def __init__(self, block: nn.Module, call: ExportedCall, outputs: list[Shape]) -> None:
         """The form of the block's result is appended to `outputs`."""
         super().__init__()
 
@@ -61,7 +61,7 @@ class _Stateless(nn.Module):
         return self.run(inputs)
 
 
-def build(block: nn.Module, call: Call, settings: CompileOptions, folder: Path) -> dict[str, Any]:
+def build(block: nn.Module, call: ExportedCall, settings: CompileOptions, folder: Path) -> dict[str, Any]:
     """Writes the built code and the graph into `folder`. Returns what a caller must know of them."""
     outputs: list[Shape] = []
     module = _Stateless(block, call, outputs)

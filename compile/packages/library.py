@@ -17,13 +17,13 @@ from ..history import History, Process
 from ..host import Host, Memo, recall
 from ..options import CompileOptions
 from ..toolchain import missing_toolchain
-from .build import Call, Count, build
+from .build import Count, ExportedCall, build
 from .delegate import Delegate
 from .identity import Code, digest, environment, read_code, structure
 from .store import Refused, Store, prefix
 
 
-class Library:
+class PackageLibrary:
     """The packages that one compiled model has loaded."""
 
     def __init__(self, settings: CompileOptions, history: History) -> None:
@@ -83,7 +83,7 @@ class Library:
         """Read it again at the next call: another pack may have replaced a function since."""
         self._code.clear()
 
-    def _call(self, block: nn.Module, args: Any, kwargs: Any) -> Call:
+    def _call(self, block: nn.Module, args: Any, kwargs: Any) -> ExportedCall:
         tensors: list[torch.Tensor] = []
         positional, named = flatten(args, tensors, "argument"), []
         names = [""] * len(tensors)
@@ -106,9 +106,9 @@ class Library:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             raise Unsupported("gradients are needed")
         varying += [(0,) if id(weight) in branches else () for weight in weights]
-        return Call((tuple, (0, positional), (1, (dict, *named))), inputs, len(tensors), varying)
+        return ExportedCall((tuple, (0, positional), (1, (dict, *named))), inputs, len(tensors), varying)
 
-    def _load_or_build(self, block: nn.Module, call: Call, identity: str, host: Host) -> Delegate:
+    def _load_or_build(self, block: nn.Module, call: ExportedCall, identity: str, host: Host) -> Delegate:
         store, device, title = Store(host.package_folder()), call.inputs[0].device, type(block).__name__
         here, refusals = environment(device, host.version), []
         ours = store.packages(identity)

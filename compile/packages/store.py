@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import QuenchError
-from ...kernels.store import cache_dir
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -31,10 +30,6 @@ _UNFINISHED, _ABANDONED_AFTER = "building-", 24 * 3600
 
 class Refused(Exception):
     """A package that must not be loaded. The text says why."""
-
-
-def default_folder() -> Path:
-    return cache_dir() / "packages"
 
 
 def size_cap() -> float:

@@ -11,7 +11,7 @@ import torch
 from ...errors import QuenchError
 from ..cpu import build
 from ..cpu.native import DTYPES, python_launcher, torch_launcher
-from .kernel import Declined, Inputs, Kernel, Tensor, dense_rows, length_refusal
+from .kernel import AttentionKernel, Declined, Inputs, Tensor, dense_rows, length_refusal
 
 SOURCE = Path(__file__).with_name("attention.c")
 FEW_TOKENS = 16
@@ -31,7 +31,7 @@ class _Problem(ctypes.Structure):
     )
 
 
-class CpuAttention(Kernel):
+class CpuAttention(AttentionKernel):
     bound = 5e-3  # the rounding of a result to bfloat16, and a little more
 
     def __init__(self, compiler: Sequence[str], flags: Sequence[str] = ()) -> None:

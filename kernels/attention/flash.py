@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """Flash attention in Triton, with queries and keys in int8 and values in float16.
 
-Queries and keys lose their means before each token is rounded on its own scale. The softmax does not see the keys'
+Queries and keys lose their means before each token is quantized on its own scale. The softmax does not see the keys'
 mean, and the queries' comes back exactly, as a bias for each key. Each channel of the values is scaled into a range
 where no float16 sum can overflow. Scores are kept in bits, for exp2.
 """
@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ..gpu.card import Card, selected
 from ..gpu.launch import Launch, empty
-from ..gpu.rounding import magnitude, power_of_two, round_codes, scale_for
+from ..gpu.quantize import magnitude, power_of_two, round_codes, scale_for
 from .kernel import Apply, Inputs, Tensor, dense_rows
 
 _PADDING = 128  # keys are padded to a multiple of this, which every tile divides
@@ -26,7 +26,7 @@ _CHUNK = tl.constexpr(32)  # channels that one program summarizes
 _ROWS = tl.constexpr(128)  # tokens that it reads at a time
 
 
-class Tile(NamedTuple):
+class AttentionTile(NamedTuple):
     queries: int
     keys: int
     warps: int
@@ -36,12 +36,16 @@ class Tile(NamedTuple):
         return f"{self.queries}x{self.keys}w{self.warps}s{self.stages}"
 
 
-def tiles_for(card: Card) -> list[Tile]:
+def tiles_for(card: Card) -> list[AttentionTile]:
     """The safest first, and none that would spill registers."""
     if not card.sm:
-        return [Tile(64, 32, 4, 1), Tile(128, 32, 8, 1), Tile(128, 64, 8, 1)][: 2 if "gfx11" in card.arch else 3]
+        return [AttentionTile(64, 32, 4, 1), AttentionTile(128, 32, 8, 1), AttentionTile(128, 64, 8, 1)][
+            : 2 if "gfx11" in card.arch else 3
+        ]
     # With fewer queries than a head is wide, Triton would spread each row of scores over several warps.
-    return [Tile(128, 64, 8, 3), Tile(128, 64, 8, 4), Tile(128, 128, 8, 2)][: 3 if 90 <= card.sm < 120 else 2]
+    return [AttentionTile(128, 64, 8, 3), AttentionTile(128, 64, 8, 4), AttentionTile(128, 128, 8, 2)][
+        : 3 if 90 <= card.sm < 120 else 2
+    ]
 
 
 def sums_in_half(card: Card) -> bool:
@@ -50,7 +54,7 @@ def sums_in_half(card: Card) -> bool:
 
 
 @triton.jit
-def _round_tokens(x):
+def _quantize_tokens(x):
     step = scale_for(tl.max(magnitude(x), 1), 127.0)
     codes, _ = round_codes(x / step[:, None], 0)
     return codes.to(tl.int8, bitcast=True), step
@@ -118,11 +122,11 @@ def prepare_kernel(
 
     centred = tl.load(k + batch * k_batch + head * k_head + key[:, None] * k_row + channel, inside, 0.0).to(tl.float32)
     centred -= _summarized(summary, group, 1, channel, WIDTH)
-    rounded, step = _round_tokens(centred)
+    token_codes, step = _quantize_tokens(centred)
     bias = tl.sum(centred * _summarized(summary, group, 0, channel, WIDTH), 1) * scale
     if mask is not None:
         bias += _mask_in_bits(tl.load(mask + batch * mask_batch + key, key < keys, 0.0))
-    tl.store(codes + place[:, None] * BLOCK_D + channel, rounded)
+    tl.store(codes + place[:, None] * BLOCK_D + channel, token_codes)
     tl.store(steps + place, step)
     tl.store(biases + place, tl.where(key < keys, bias, float("-inf")))
 
@@ -147,7 +151,7 @@ def attention_kernel(
 
     centred = tl.load(q + batch * q_batch + head * q_head + row * q_row + channel, inside, 0.0).to(tl.float32)
     centred -= _summarized(summary, group, 0, channel, WIDTH)
-    rounded, step = _round_tokens(centred)
+    token_codes, step = _quantize_tokens(centred)
     step *= scale
 
     top = tl.full((BLOCK_M,), -3.4e38, tl.float32)
@@ -156,7 +160,9 @@ def attention_kernel(
     tile = key[:, None] * BLOCK_D + channel
     for start in range(0, keys, BLOCK_N):
         place = group * padded + start
-        scores = tl.dot(rounded, tl.trans(tl.load(codes + place * BLOCK_D + tile)), out_dtype=tl.int32).to(tl.float32)
+        scores = tl.dot(token_codes, tl.trans(tl.load(codes + place * BLOCK_D + tile)), out_dtype=tl.int32).to(
+            tl.float32
+        )
         scores = scores * step[:, None] * tl.load(steps + place + key)[None, :] + tl.load(biases + place + key)[None, :]
         if mask is not None:
             given = mask + (batch * mask_batch + head * mask_head + start) + tl.minimum(row, queries - 1) * mask_row
@@ -178,7 +184,7 @@ def attention_kernel(
     tl.atomic_add(checksum, tl.sum(tl.where(real, tl.sum(sums, 1), 0.0)), sem="relaxed")
 
 
-def prepare(like: Inputs, tile: Tile, half_sums: bool, checksum: Tensor | None = None) -> Apply:
+def prepare(like: Inputs, tile: AttentionTile, half_sums: bool, checksum: Tensor | None = None) -> Apply:
     """For inputs of these shapes and strides. The sum of each result is added to `checksum`."""
     q, k, v = map(dense_rows, like[:3])
     (batches, heads, queries, width), (_, key_heads, keys, _) = q.shape, k.shape
@@ -206,7 +212,7 @@ def prepare(like: Inputs, tile: Tile, half_sums: bool, checksum: Tensor | None =
         return Launch(kernel, None, **{name: known[name] for name in kernel.arg_names if name in known}, **settings)
 
     summarize = launcher(summarize_kernel, num_warps=8)
-    round_keys = launcher(prepare_kernel, BLOCK_N=32, num_warps=4)
+    quantize_keys = launcher(prepare_kernel, BLOCK_N=32, num_warps=4)
     sweep = launcher(
         attention_kernel, BLOCK_M=tile.queries, BLOCK_N=tile.keys, num_warps=tile.warps, num_stages=tile.stages
     )
@@ -224,12 +230,12 @@ def prepare(like: Inputs, tile: Tile, half_sums: bool, checksum: Tensor | None =
             out = empty(q, shape, out_strides, dtype)
             total = empty(q, (), (), torch.float32) if checksum is None else checksum
             summarize(chunks, (q, k, v, prepared[0]))
-            round_keys(count // 32, (k, v, mask if kind == "keys" else None, *prepared))
+            quantize_keys(count // 32, (k, v, mask if kind == "keys" else None, *prepared))
             sweep(tiles, (q, mask if kind == "full" else None, *prepared, out, total))
         return out
 
     return apply
 
 
-def attend(x: Inputs, tile: Tile, half_sums: bool) -> Tensor:
+def attend(x: Inputs, tile: AttentionTile, half_sums: bool) -> Tensor:
     return prepare(x, tile, half_sums)(x)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from .kernel import Tensor
-from .library import Library
+from .library import LibraryKernel
 
 
-class FlashAttn(Library):
+class FlashAttn(LibraryKernel):
     name = module = "flash_attn"
     title, function, package, widest = "FlashAttention", "flash_attn_func", "flash-attn", 256
     rounds = False

@@ -11,15 +11,15 @@ import torch
 
 from ..gpu.card import Card
 from ..gpu.probe import triton_version
-from ..gpu.tuning import Trial, Tuner
+from ..gpu.tuning import KernelTrial, Tuner
 from . import trials
 from .kernel import (
     BOUND,
     FEW_TOKENS,
     Apply,
+    AttentionKernel,
     Declined,
     Inputs,
-    Kernel,
     Tensor,
     gpu_backend,
     half_refusal,
@@ -27,7 +27,7 @@ from .kernel import (
 )
 
 
-class TritonAttention(Kernel):
+class TritonAttention(AttentionKernel):
     name = "int8_triton"
 
     def __init__(self, device: torch.device, card: Card) -> None:
@@ -36,7 +36,7 @@ class TritonAttention(Kernel):
         source = hashlib.sha256(Path(flash.__file__).read_bytes()).hexdigest()[:12]
         self.version = f"Triton {triton_version()} {source}"
         self.tuner = Tuner(device, f"{card.name} {card.arch} torch {torch.__version__} {self.version}")
-        self._best: dict[trials.Form, str] = {}
+        self._best: dict[trials.AttentionForm, str] = {}
         self._tiles = {
             str(tile): functools.partial(flash.prepare, tile=tile, half_sums=flash.sums_in_half(card))
             for tile in flash.tiles_for(card)
@@ -52,14 +52,14 @@ class TritonAttention(Kernel):
         return self._fastest(x)(x, checksum=checksum)
 
     def _fastest(self, x: Inputs) -> Callable[..., Apply]:
-        form = trials.Form.of(x)
+        form = trials.AttentionForm.of(x)
         if form not in self._best:  # so that other strides need no trial, which a CUDA graph could not capture
             self._best[form] = self._tune(form)
         return self._tiles[self._best[form]]
 
-    def _tune(self, form: trials.Form) -> str:
+    def _tune(self, form: trials.AttentionForm) -> str:
         key, sample = ("attention", form.width, form.dtype, form.mask, form.mask_dtype), form.odd(FEW_TOKENS + 45)
-        trial = Trial(
+        trial = KernelTrial(
             (sample,),
             lambda out: trials.error(out, sample) <= BOUND,
             lambda tokens: (form._replace(queries=tokens, keys=tokens).timed(),),

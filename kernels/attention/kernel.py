@@ -14,7 +14,7 @@ from ..gpu.backend import GpuBackend
 Tensor = torch.Tensor
 
 BOUND = 0.02  # relative error against float32 attention, which our kernels and whatever `auto` picks must keep
-FEW_TOKENS = 256  # below this, rounding on a GPU takes more launches than it saves time
+FEW_TOKENS = 256  # below this, quantizing on a GPU takes more launches than it saves time
 
 
 class Inputs(NamedTuple):
@@ -47,7 +47,7 @@ class Declined(Exception):
     """A kernel cannot run on this device, or cannot be prepared. The text says why."""
 
 
-class Kernel:
+class AttentionKernel:
     """One for each device. Making it raises Declined where it cannot run."""
 
     name: str  # in the report

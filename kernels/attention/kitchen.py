@@ -7,10 +7,10 @@ import importlib
 import torch
 
 from .kernel import Declined, Inputs, Tensor
-from .library import Library
+from .library import LibraryKernel
 
 
-class Kitchen(Library):
+class Kitchen(LibraryKernel):
     name, module, function, widest = "int8_kitchen", "comfy_kitchen", "int8_attention", 256
     title = package = "comfy-kitchen"
     bound = 0.08  # it rounds the weights and values too

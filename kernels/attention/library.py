@@ -11,10 +11,10 @@ import torch
 
 from ..gpu.card import selected
 from ..gpu.probe import brief
-from .kernel import Declined, Inputs, Kernel, Tensor, dense_rows, gpu_backend, half_refusal, length_refusal
+from .kernel import AttentionKernel, Declined, Inputs, Tensor, dense_rows, gpu_backend, half_refusal, length_refusal
 
 
-class Library(Kernel):
+class LibraryKernel(AttentionKernel):
     title: str
     module: str
     function: str

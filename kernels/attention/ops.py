@@ -13,18 +13,20 @@ import torch
 
 from .choice import PYTORCH, Stock
 from .kernel import Inputs, Tensor
-from .plans import Plan, Request, failures, make_plan, next_plan
+from .plans import AttentionPlan, AttentionRequest, failures, make_plan, next_plan
 
 _PLANS_KEPT = 1024  # each length of a prompt has its own
 
 
-class Watch(NamedTuple):
+class AttentionWatch(NamedTuple):
     ran: dict[tuple[str, str | None], None]  # in order: each kernel that ran, and the reason for a fallback
     stock: Stock = PYTORCH
 
 
-current_watch: ContextVar[Watch | None] = ContextVar("quench_attention", default=None)
-_plans: dict[tuple[object, ...], tuple[Plan, float, bool]] = {}  # with the scale, and whether inputs need converting
+current_watch: ContextVar[AttentionWatch | None] = ContextVar("quench_attention", default=None)
+_plans: dict[
+    tuple[object, ...], tuple[AttentionPlan, float, bool]
+] = {}  # with the scale, and whether inputs need converting
 
 
 @functools.cache
@@ -38,7 +40,7 @@ def checksum_on(device: torch.device) -> Tensor:
 
 
 @contextlib.contextmanager
-def watching(device: torch.device, watch: Watch) -> Iterator[Tensor]:
+def watching(device: torch.device, watch: AttentionWatch) -> Iterator[Tensor]:
     """Yields the sum of all results so far. It is on the device, so nothing waits for it, and a NaN stays in it."""
     token = current_watch.set(watch)
     try:
@@ -87,8 +89,8 @@ def _attention(
     return out
 
 
-def _request(x: Inputs, backend: str, precise: bool, watched: Stock | None) -> Request:
-    return Request(backend, precise, watched or PYTORCH, checksum_on(x.q.device) if watched else None)
+def _request(x: Inputs, backend: str, precise: bool, watched: Stock | None) -> AttentionRequest:
+    return AttentionRequest(backend, precise, watched or PYTORCH, checksum_on(x.q.device) if watched else None)
 
 
 def _layout(x: Tensor) -> tuple[object, ...]:

@@ -8,19 +8,19 @@ from typing import NamedTuple
 from ..gpu.probe import warn_once
 from . import choice, trials
 from .choice import Stock
-from .kernel import Apply, Declined, Inputs, Kernel, Tensor
-from .trials import Form
+from .kernel import Apply, AttentionKernel, Declined, Inputs, Tensor
+from .trials import AttentionForm
 
 
-class Request(NamedTuple):
+class AttentionRequest(NamedTuple):
     backend: str
     precise: bool  # whether the model asks for full precision
     stock: Stock
     checksum: Tensor | None  # where the watch for NaN wants the sum of each result
 
 
-class Plan(NamedTuple):
-    kernel: Kernel
+class AttentionPlan(NamedTuple):
+    kernel: AttentionKernel
     apply: Apply
     entry: tuple[str, str | None]  # for the report: the kernel's name, and why no better one runs
     sums: bool
@@ -30,13 +30,13 @@ class Plan(NamedTuple):
 failures: dict[tuple[object, ...], str] = {}
 
 
-def make_plan(x: Inputs, request: Request) -> Plan:
+def make_plan(x: Inputs, request: AttentionRequest) -> AttentionPlan:
     """With the first kernel that takes the call, has passed its trial and can be prepared. PyTorch's is the last."""
     backend, precise, stock, _ = request
     reasons: list[str] = []
     for label, kernel, objection in _candidates(x, backend, precise, stock):
         objection = objection or failures.get(_case(kernel, x)) or _refusal(kernel, x, precise)
-        if not objection and (objection := trials.verdict(kernel, Form.of(x)).problem):
+        if not objection and (objection := trials.verdict(kernel, AttentionForm.of(x)).problem):
             _warn(x, objection)
         if not objection:
             try:
@@ -49,15 +49,15 @@ def make_plan(x: Inputs, request: Request) -> Plan:
     return _prepared(stock.sdpa, x, request, reasons)
 
 
-def _prepared(kernel: Kernel, x: Inputs, request: Request, reasons: list[str]) -> Plan:
+def _prepared(kernel: AttentionKernel, x: Inputs, request: AttentionRequest, reasons: list[str]) -> AttentionPlan:
     """A call that falls back to an exact stock kernel gives what it would without Quench, so it is not summed."""
     entry = kernel.name, next(iter(reasons), None)
     if request.checksum is None or (kernel in request.stock and not kernel.rounds and request.backend != "sdpa"):
-        return Plan(kernel, kernel.prepare(x), entry, False)
-    return Plan(kernel, kernel.prepare_summing(x, request.checksum), entry, True)
+        return AttentionPlan(kernel, kernel.prepare(x), entry, False)
+    return AttentionPlan(kernel, kernel.prepare_summing(x, request.checksum), entry, True)
 
 
-def next_plan(plan: Plan, failure: Exception, x: Inputs, request: Request) -> Plan:
+def next_plan(plan: AttentionPlan, failure: Exception, x: Inputs, request: AttentionRequest) -> AttentionPlan:
     """After the plan's kernel has raised."""
     if plan.kernel is request.stock.sdpa:
         raise failure
@@ -66,11 +66,13 @@ def next_plan(plan: Plan, failure: Exception, x: Inputs, request: Request) -> Pl
     return make_plan(x, request)
 
 
-def _case(kernel: Kernel, x: Inputs) -> tuple[object, ...]:
-    return kernel, Form.of(x), x.q.shape, x.v.shape
+def _case(kernel: AttentionKernel, x: Inputs) -> tuple[object, ...]:
+    return kernel, AttentionForm.of(x), x.q.shape, x.v.shape
 
 
-def _candidates(x: Inputs, backend: str, precise: bool, stock: Stock) -> Iterator[tuple[str, Kernel, str | None]]:
+def _candidates(
+    x: Inputs, backend: str, precise: bool, stock: Stock
+) -> Iterator[tuple[str, AttentionKernel, str | None]]:
     """Those before PyTorch's, best first, each with its backend and what the timing has against it."""
     device = x.q.device
     choice.choose(device, backend, stock)
@@ -82,7 +84,7 @@ def _candidates(x: Inputs, backend: str, precise: bool, stock: Stock) -> Iterato
     usual = {name: choice.kernel_of(name, device, stock) for name in choice.speedups(form, stock)}
     # On a GPU, launches weigh most in a short call and matmuls in a long one, so each form has its own winner.
     if device.type != "cpu" and any(kernel and not _refusal(kernel, x, precise) for kernel in usual.values()):
-        form = Form.of(x)
+        form = AttentionForm.of(x)
     for name, speedup in choice.speedups(form, stock).items():
         if (kernel := choice.kernel_of(name, device, stock)) is not None:
             slow = f"it ran at {speedup:.2f}x the speed of {choice.baseline(form, stock).name} on such calls"
@@ -91,7 +93,7 @@ def _candidates(x: Inputs, backend: str, precise: bool, stock: Stock) -> Iterato
         yield "host", stock.own, None
 
 
-def _refusal(kernel: Kernel, x: Inputs, precise: bool) -> str | None:
+def _refusal(kernel: AttentionKernel, x: Inputs, precise: bool) -> str | None:
     if precise and kernel.rounds:
         return "the model asks for full precision"
     return kernel.refusal(x) if x.q.numel() and x.v.numel() else "an input is empty"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch.nn.functional as F
 
-from .kernel import Inputs, Kernel, Tensor
+from .kernel import AttentionKernel, Inputs, Tensor
 
 
-class Sdpa(Kernel):
+class Sdpa(AttentionKernel):
     name, rounds = "sdpa", False
 
     def __call__(self, x: Inputs) -> Tensor:

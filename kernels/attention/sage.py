@@ -6,19 +6,19 @@ import functools
 
 from . import trials
 from .kernel import FEW_TOKENS, Apply, Declined, Inputs, Tensor
-from .library import Library
+from .library import LibraryKernel
 
 _TILE = 64  # of keys, in its Triton kernels
 
 
-class Sage(Library):
+class Sage(LibraryKernel):
     name = module = package = "sageattention"
     title, function, widest = "SageAttention", "sageattn", 128
     bound = 0.08  # on some cards it rounds the weights and values to fp8 too
 
     def prepare(self, x: Inputs) -> Apply:
         keys = x.k.shape[2]
-        if -keys % _TILE > keys / 100 and _counts_padding(self, trials.Form.of(x)):
+        if -keys % _TILE > keys / 100 and _counts_padding(self, trials.AttentionForm.of(x)):
             raise Declined("this SageAttention counts its padding as keys, which matters at this length")
         return self
 
@@ -29,7 +29,7 @@ class Sage(Library):
 
 
 @functools.cache
-def _counts_padding(kernel: Sage, form: trials.Form) -> bool:
+def _counts_padding(kernel: Sage, form: trials.AttentionForm) -> bool:
     """Version 1 lets the zeros that fill its last tile take part in the softmax."""
     ragged = form.odd(keys=FEW_TOKENS + 1)
     ragged.v.fill_(1)

@@ -1,4 +1,4 @@
-"""The attention kernels. A new one is a file with a `Kernel`, and a row here."""
+"""The attention kernels. A new one is a file with a `AttentionKernel`, and a row here."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 from . import cpu, gpu
 from .flash_attn import FlashAttn
-from .kernel import Kernel
+from .kernel import AttentionKernel
 from .kitchen import Kitchen
 from .pytorch import sdpa
 from .sage import Sage
@@ -17,7 +17,7 @@ from .sage import Sage
 
 class Row(NamedTuple):
     backend: str  # the node's choice
-    create: Callable[[torch.device], Kernel]
+    create: Callable[[torch.device], AttentionKernel]
     device_type: str | None = None  # if it is only for one
 
 
@@ -32,6 +32,6 @@ ROWS = (
 )
 
 
-def create(backend: str, device: torch.device) -> Kernel:
+def create(backend: str, device: torch.device) -> AttentionKernel:
     """Raises Declined where it cannot run."""
     return next(row for row in ROWS if row.backend == backend and row.device_type in (None, device.type)).create(device)

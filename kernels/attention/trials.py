@@ -11,7 +11,7 @@ import torch
 from ..gpu.probe import brief, lost_context, out_of_memory
 from ..gpu.trials import Random
 from ..gpu.tuning import capturing
-from .kernel import FEW_TOKENS, Declined, Inputs, Kernel, Tensor
+from .kernel import FEW_TOKENS, AttentionKernel, Declined, Inputs, Tensor
 
 SHORT, MEDIUM, LONG = 128, 1024, 4096  # each length stands for those near it
 ODD_QUERIES = FEW_TOKENS + 13
@@ -19,7 +19,7 @@ _ODD_KEYS = {SHORT: 127, MEDIUM: FEW_TOKENS + 127, LONG: 1024 + 127}  # librarie
 _CHANNELS = 3072  # of all heads together, as in Flux
 
 
-class Form(NamedTuple):
+class AttentionForm(NamedTuple):
     """A class of calls, for which a kernel is checked and timed once."""
 
     device: torch.device
@@ -31,7 +31,7 @@ class Form(NamedTuple):
     mask_dtype: torch.dtype | None = None
 
     @classmethod
-    def of(cls, x: Inputs) -> Form:
+    def of(cls, x: Inputs) -> AttentionForm:
         queries, keys = (
             SHORT if n < FEW_TOKENS else MEDIUM if n < 2048 else LONG for n in (x.q.shape[2], x.k.shape[2])
         )
@@ -61,7 +61,7 @@ class Verdict(NamedTuple):
 
 
 @functools.cache
-def verdict(kernel: Kernel, form: Form) -> Verdict:
+def verdict(kernel: AttentionKernel, form: AttentionForm) -> Verdict:
     sample = form.odd()
     if refusal := kernel.refusal(sample):
         return Verdict(0, refusal)
@@ -77,7 +77,7 @@ def verdict(kernel: Kernel, form: Form) -> Verdict:
     return Verdict(found, wrong if found > kernel.bound else "")
 
 
-def blame(kernel: Kernel, failure: Exception, device: torch.device) -> str:
+def blame(kernel: AttentionKernel, failure: Exception, device: torch.device) -> str:
     """Why the next kernel takes over. It raises a failure that says nothing about this one, or that none can mend."""
     if out_of_memory(failure) or lost_context(failure) or capturing(device):
         raise failure

@@ -1,4 +1,4 @@
-/* Rounding activations to int8, with a scale for each token or pixel. */
+/* Quantizing activations to int8, with a scale for each token or pixel. */
 
 typedef struct {
     const void *x;
@@ -6,7 +6,7 @@ typedef struct {
     int8_t *codes;
     float *scale, *total;
     const float *smooth; /* a factor for each column, or NULL */
-} Rounding;
+} Quantize;
 
 /* Entries `(at + lane) ^ flip`. */
 INLINE vf load_flipped(const float *row, i64 at, int flip) {
@@ -33,8 +33,8 @@ static float *rotate_row(float *row, float *spare, i64 count, i64 hadamard) {
     return row;
 }
 
-static void round_rows_task(const void *data, i64 index, void *scratch) {
-    const Rounding *job = data;
+static void quantize_rows_task(const void *data, i64 index, void *scratch) {
+    const Quantize *job = data;
     const i64 count = job->columns, whole = count / LANES * LANES;
     for (i64 m = index * job->step; m < MIN(job->rows, (index + 1) * job->step); m++) {
         float *row = scratch;
@@ -66,8 +66,8 @@ static void round_rows_task(const void *data, i64 index, void *scratch) {
 #define PIXELS 64 /* in a task: whole cache lines of each channel */
 
 /* Images [B, columns, stride] to codes [B * stride, columns]. The channels are a multiple of 8. */
-static void round_pixels_task(const void *data, i64 index, void *scratch) {
-    const Rounding *job = data;
+static void quantize_pixels_task(const void *data, i64 index, void *scratch) {
+    const Quantize *job = data;
     const i64 channels = job->columns, area = job->stride, tasks = CEIL_DIV(area, PIXELS);
     const i64 image = index / tasks, first = index % tasks * PIXELS, count = MIN(PIXELS, area - first);
     float(*values)[PIXELS] = scratch, scale[PIXELS] ALIGNED = {0};

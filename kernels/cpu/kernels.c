@@ -25,18 +25,18 @@ EXPORT const char *quench_start(Launch launcher) {
     return VARIANT;
 }
 
-EXPORT int quench_round_rows(const void *x, i64 dtype, i64 rows, i64 columns, i64 stride, i64 hadamard,
+EXPORT int quench_quantize_rows(const void *x, i64 dtype, i64 rows, i64 columns, i64 stride, i64 hadamard,
                              const float *smooth, int8_t *codes, float *scale, float *total, i64 threads) {
-    Rounding job = {x, dtype, rows, columns, stride, hadamard, rows_per_task(columns), codes, scale, total, smooth};
+    Quantize job = {x, dtype, rows, columns, stride, hadamard, rows_per_task(columns), codes, scale, total, smooth};
     prefer_large_pages(codes, rows * columns);
-    return run(round_rows_task, &job, CEIL_DIV(rows, job.step), 2 * ROUND_UP(columns, LANES) * sizeof(float), threads);
+    return run(quantize_rows_task, &job, CEIL_DIV(rows, job.step), 2 * ROUND_UP(columns, LANES) * sizeof(float), threads);
 }
 
-EXPORT int quench_round_pixels(const void *x, i64 dtype, i64 images, i64 channels, i64 area, int8_t *codes,
+EXPORT int quench_quantize_pixels(const void *x, i64 dtype, i64 images, i64 channels, i64 area, int8_t *codes,
                                float *scale, i64 threads) {
-    Rounding job = {.x = x, .dtype = dtype, .columns = channels, .stride = area, .codes = codes, .scale = scale};
+    Quantize job = {.x = x, .dtype = dtype, .columns = channels, .stride = area, .codes = codes, .scale = scale};
     prefer_large_pages(codes, images * channels * area);
-    return run(round_pixels_task, &job, images * CEIL_DIV(area, PIXELS), channels * PIXELS * sizeof(float), threads);
+    return run(quantize_pixels_task, &job, images * CEIL_DIV(area, PIXELS), channels * PIXELS * sizeof(float), threads);
 }
 
 EXPORT int quench_decode(const Weight *w, void *out, i64 dtype, i64 threads) {

@@ -25,8 +25,8 @@ _INT8, _OFFSET, _UNSIGNED, _FP8, _TABLE, _FP4, _GRID = range(7)
 
 # The arguments before the number of threads: p for a pointer, i an integer, w a weight and r a result.
 _SIGNATURES = {
-    "round_rows": "piiiiipppp",
-    "round_pixels": "piiiipp",
+    "quantize_rows": "piiiiipppp",
+    "quantize_pixels": "piiiipp",
     "decode": "wpi",
     "row_scaled": "wppp",
     "gemv": "wrpii",
@@ -162,7 +162,7 @@ class Kernels:
         rows = Rows(_empty(count, columns, dtype=torch.int8), _empty(count), _empty(count))
         source = _rows_address(x, columns), DTYPES[x.dtype], count, columns, x.stride(0)
         factors = _address(smooth, (columns,), torch.float32)
-        self._call("round_rows", *source, hadamard, factors, *(part.data_ptr() for part in rows))
+        self._call("quantize_rows", *source, hadamard, factors, *(part.data_ptr() for part in rows))
         return rows
 
     def decode(self, matrix: Matrix, dtype: torch.dtype) -> Tensor:
@@ -203,7 +203,7 @@ class Kernels:
         (images, channels, *size), taps = x.shape, math.prod(geometry.kernel)
         if channels % 8 or channels * taps != matrix.columns or geometry.groups != 1 or not 1 <= len(size) <= 3:
             raise RuntimeError(f"Input {tuple(x.shape)} does not fit an int8 convolution of {matrix.columns} columns.")
-        codes, scale = self._round_pixels(x)
+        codes, scale = self._quantize_pixels(x)
         out = _empty(images, matrix.rows, *geometry.output_size(tuple(size)), dtype=x.dtype)
         sizes = zip((size, out.shape[2:], *geometry[:4]), (1, 1, 1, 1, 0, 1), strict=True)
         window = (c_int64 * 18)(*(n for given, unit in sizes for n in (unit, unit, *given)[-3:]))
@@ -211,13 +211,13 @@ class Kernels:
         self._call("gemm", _weight(matrix, taps), _result(out, bias, None), window, *source)
         return out
 
-    def _round_pixels(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _quantize_pixels(self, x: Tensor) -> tuple[Tensor, Tensor]:
         images, channels, area = len(x), x.shape[1], math.prod(x.shape[2:])
         if (pixels := x.movedim(1, -1)).is_contiguous():
             return self.quantize_rows(pixels.view(-1, channels), 0)[:2]
         x, codes, scale = x.contiguous(), _empty(images * area, channels, dtype=torch.int8), _empty(images * area)
         source = _address(x, x.shape, x.dtype), DTYPES[x.dtype], images, channels, area
-        self._call("round_pixels", *source, codes.data_ptr(), scale.data_ptr())
+        self._call("quantize_pixels", *source, codes.data_ptr(), scale.data_ptr())
         return codes, scale
 
     def scale_sums(self, out: Tensor, sums: Tensor, rows: Rows, weight: RowScaled, bias: Tensor | None) -> None:

@@ -72,7 +72,7 @@ def _alone() -> Iterator[None]:
 
 
 def speedup(candidate: Callable[[], object], baseline: Callable[[], object]) -> float:
-    """How many times faster the candidate is: each one's best of up to 9 turns, and of at least 3."""
+    """How many times faster the candidate is: each one's best of up to 9 runs, and of at least 3."""
     best = [float("inf")] * 2
     with _alone():
         began = _clock()
@@ -101,7 +101,7 @@ def disagreement(backend: Backend) -> str | None:
             rows, image = reference.quantize_rows(x, torch.int8, 0), floats(1, 24, 5, 7)
             found, expected = (
                 {
-                    "rounding": side.quantize_rows(x, torch.int8, 0).codes,
+                    "quantizing": side.quantize_rows(x, torch.int8, 0).codes,
                     "rotation": side.quantize_rows(x, torch.int8, 8).scale,
                     "smoothing": side.quantize_rows(x, torch.int8, 0, floats(216)).codes,
                     "decode": side.decode(weight, dtype),

@@ -27,7 +27,7 @@ class Cpu(Protocol):
     def reference(self, layer: Layer, reason: str | None) -> Matmul: ...
 
 
-class IntMm(MatmulKernel[Cpu]):
+class TiledIntMm(MatmulKernel[Cpu]):
     name, activations = "int8_cpu_int_mm", ("int8",)
 
     def refusal(self, layer: Layer) -> str | None:
@@ -86,4 +86,4 @@ class Conv(_Native):
         return {"": lambda x, matrix, bias, _: conv(x, matrix, bias, geometry)}
 
 
-ROWS = (IntMm, Gemm, WeightOnly, Conv)
+ROWS = (TiledIntMm, Gemm, WeightOnly, Conv)

@@ -27,7 +27,7 @@ Tensor = torch.Tensor
 AUTO_SHAPE = (4096, 3072, 3072)  # M, K, N
 AUTO_CONV = (640, 64)  # channels and side
 _CONV, _OVER_FP8 = "int8 convolution", "int8 on fp8 weights"
-AUTO_GAIN = 1.1  # rounding activations adds error, so a tie goes to float
+AUTO_GAIN = 1.1  # quantizing activations adds error, so a tie goes to float
 
 
 class GpuBackend(TableBackend):
@@ -136,7 +136,7 @@ class GpuBackend(TableBackend):
         return remembered(key, lambda: self._measure_gain(question), lambda gain: isinstance(gain, float))
 
     def _measure_gain(self, activations: str) -> float:
-        """How much faster a layer is with rounded activations, their rounding included."""
+        """How much faster a layer is with quantized activations, their quantizing included."""
         with selected(self.device), torch.autocast(self.device.type, enabled=False):
             if capturing(self.device):
                 raise Undecided
@@ -144,8 +144,8 @@ class GpuBackend(TableBackend):
             _, ran = [call() for call in calls]  # compile and tune
             if ran.reason != self.reason:  # the time of a fallback is no fact about the card
                 raise RuntimeError(ran.reason)
-            plain, rounded = best_times(self.device, calls)
-        return plain / rounded
+            plain, quantized = best_times(self.device, calls)
+        return plain / quantized
 
     def _matmul_rivals(self, question: str) -> list[Callable[[], Ran]]:
         random, (count, columns, outputs) = trials.Random(self.device), AUTO_SHAPE
@@ -215,7 +215,7 @@ class GpuBackend(TableBackend):
         spec, rare = (None, None) if layer.activations == "int4" else (layer.spec, self._rare(layer))
 
         def matmul(x: Any, weight: Any, bias: Tensor | None, low_rank: LowRank | None) -> Ran:
-            arguments = x if spec is None else self.round_blocks(weight.transformed(x), spec), weight, bias, low_rank
+            arguments = x if spec is None else self.quantize_blocks(weight.transformed(x), spec), weight, bias, low_rank
             if ran := self.tuner.run(key, candidates, trial, arguments, (x[0] if quantized else x).shape[0]):
                 return Ran(ran[1], names[ran[0]], rare)
             return self._fallback(layer, self.tuner.failure(key))(x, weight, bias, low_rank)
@@ -252,7 +252,7 @@ class GpuBackend(TableBackend):
         return matmuls
 
     def _fallback(self, layer: Layer, reason: str | None) -> Matmul:
-        """For convolutions and blocks, rounding the input with no kernel for it would only add error and time."""
+        """For convolutions and blocks, quantizing the input with no kernel for it would only add error and time."""
         if (geometry := layer.geometry) is not None:
             kernel, why = f"weight_only_{self.name}", self._why_no_conv() or reason
             return lambda x, matrix, bias, _: Ran(self.decoded_conv(x, matrix, bias, geometry), kernel, why)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Matmuls whose scales change along K on both sides: FP8_BLOCK_SCALES, and NVFP4 with the rounding of its input."""
+"""Matmuls whose scales change along K on both sides: FP8_BLOCK_SCALES, and NVFP4 with the quantizing of its input."""
 
 import functools
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from .kernel import Gpu
 from .launch import Launch
 from .library import aligned
 from .matmul import Tile, add_low_rank, low_rank_arguments, store_tile, tile_corner
-from .rounding import magnitude, power_of_two, round_codes, scale_for
+from .quantize import magnitude, power_of_two, round_codes, scale_for
 
 _E4M3 = torch.float8_e4m3fn
 _E4M3_LOWEST = tl.constexpr(121)

@@ -15,7 +15,7 @@ from ..table import Apply, MatmulKernel
 from . import weights
 from .kernel import Gpu
 from .launch import Launch
-from .rounding import pixel_quantizer
+from .quantize import pixel_quantizer
 
 
 @triton.jit(do_not_specialize=["batches", "depth", "height", "width", "out_height", "out_width"])
@@ -70,7 +70,7 @@ def _in_3d(values: tuple[int, ...], filler: int = 1) -> tuple[int, ...]:
     return (filler,) * (3 - len(values)) + values
 
 
-class Int8(MatmulKernel[Gpu]):
+class TritonInt8Conv(MatmulKernel[Gpu]):
     name, activations = "int8_conv_triton", ("int8_conv",)
 
     def refusal(self, layer: Layer) -> str | None:

@@ -40,7 +40,7 @@ def joined_matmul_kernel(
     )  # fmt: skip
 
 
-class Int8(MatmulKernel[Gpu]):
+class JoinedInt8(MatmulKernel[Gpu]):
     name, activations = "int8_triton_joined", ("int8_joined",)
 
     def refusal(self, layer: Layer) -> str | None:
@@ -72,5 +72,5 @@ class Int8(MatmulKernel[Gpu]):
         return apply
 
 
-class Fp8(Int8):
+class JoinedFp8(JoinedInt8):
     name, activations = "fp8_triton_joined", ("fp8_joined",)

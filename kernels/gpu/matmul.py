@@ -165,7 +165,7 @@ def finish_kernel(
     store_tile(out, result, token, output, count, outputs)
 
 
-class Int8(MatmulKernel[Gpu]):
+class TritonInt8(MatmulKernel[Gpu]):
     """A weight that is not stored in the matmul's type is unpacked whole before each call."""
 
     name, activations = "int8_triton", ("int8",)
@@ -208,7 +208,7 @@ class Int8(MatmulKernel[Gpu]):
         return apply
 
 
-class Fp8(Int8):
+class TritonFp8(TritonInt8):
     name, activations = "fp8_triton", ("fp8",)
 
 

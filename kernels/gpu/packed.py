@@ -87,7 +87,7 @@ def _sizes(layer: Layer, tile: Tile) -> dict[str, object]:
     return {**layout, **tile.options, "outputs": layer.outputs}
 
 
-class Int8(MatmulKernel[Gpu]):
+class PackedInt8(MatmulKernel[Gpu]):
     name, activations = "int8_triton_packed", ("int8",)
 
     def refusal(self, layer: Layer) -> str | None:
@@ -126,11 +126,11 @@ class Int8(MatmulKernel[Gpu]):
         return apply
 
 
-class Fp8(Int8):
+class PackedFp8(PackedInt8):
     name, activations = "fp8_triton_packed", ("fp8",)
 
 
-class WeightOnly(MatmulKernel[Gpu]):
+class PackedWeightOnly(MatmulKernel[Gpu]):
     """Its last variant decodes the whole weight for torch's float matmul."""
 
     name, activations = "weight_only_triton", ("float",)

@@ -115,7 +115,7 @@ def _installed() -> str:
 
 
 def _run_kernel(device: torch.device) -> None:
-    from .rounding import quantizer
+    from .quantize import quantizer
 
     expected = torch.arange(-127, 128, dtype=torch.int8, device="cpu")[None]
     rows = quantizer(255, torch.int8, 0)(expected.float().to(device), None)

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 
 from ..prologue import MOST_INPUTS, MOST_KEPT, Prologue
-from ..reference import Made, Rounding
+from ..reference import InputFormat, Made
 from .launch import Launch, empty
-from .rounding import magnitude, new_rows, power_of_two, rotated, rotation, round_codes, scale_for, target
+from .quantize import magnitude, new_rows, power_of_two, rotated, rotation, round_codes, scale_for, target
 
 Tensor = torch.Tensor
 
@@ -109,10 +109,12 @@ def fused_quantize_kernel(
             tl.store(totals + row + tl.zeros((1,), tl.int32), tl.sum(value, 1) * scale)
 
 
-def prepare(prologue: Prologue, rounding: Rounding | None, totals: bool) -> Callable[[Sequence[Tensor], bool], Made]:
+def prepare(
+    prologue: Prologue, input_format: InputFormat | None, totals: bool
+) -> Callable[[Sequence[Tensor], bool], Made]:
     """For inputs of the same dtypes in every call."""
     columns, dtype, block_k = prologue.columns, getattr(torch, prologue.dtype), power_of_two(prologue.columns)
-    codes, hadamard = rounding or (torch.int8, 0)
+    codes, hadamard = input_format or (torch.int8, 0)
     kept_dtypes, unkept = [getattr(torch, name) for _, name in prologue.kept], [None] * (MOST_KEPT - len(prologue.kept))
     flat = tuple(part for step in prologue.steps for part in (*step, 0, 0, 0)[:5])  # Triton 3.6 takes no nested names
     constants = dict(
@@ -140,7 +142,7 @@ def prepare(prologue: Prologue, rounding: Rounding | None, totals: bool) -> Call
         kept = [empty(first, shape, strides, kept_dtype) for kept_dtype in kept_dtypes]
         # Always a pointer, so that a LoRA, which needs the floats, compiles nothing.
         out = empty(first, shape, strides, dtype) if floats else empty(first, (0,), (1,), dtype)
-        rows = rounding and new_rows(first, count, columns, codes, totals)
+        rows = input_format and new_rows(first, count, columns, codes, totals)
         written = (rows.codes, rows.scale, rows.total if totals else None) if rows else (None, None, None)
         spare = [first] * (MOST_INPUTS - len(inputs))
         launch(count, (*inputs, *spare, *kept, *unkept, out, *written), int(floats), shape[-2])

@@ -24,15 +24,15 @@ def rows(with_triton: bool) -> list[type[MatmulKernel[Gpu]]]:
     from . import blocks, conv, joined, matmul, packed
 
     return [
-        matmul.Int8,
-        matmul.Fp8,
-        joined.Int8,
-        joined.Fp8,
-        packed.Int8,
-        packed.Fp8,
-        packed.WeightOnly,
+        matmul.TritonInt8,
+        matmul.TritonFp8,
+        joined.JoinedInt8,
+        joined.JoinedFp8,
+        packed.PackedInt8,
+        packed.PackedFp8,
+        packed.PackedWeightOnly,
         blocks.Fp8Block,
         blocks.Nvfp4,
-        conv.Int8,
+        conv.TritonInt8Conv,
         *others,
     ]

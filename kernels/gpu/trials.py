@@ -19,9 +19,9 @@ from ..hadamard import rotate as rotate_runs
 from ..layer import Layer
 from ..packing import row_bytes
 from ..prologue import Prologue
-from ..reference import Backend, LowRank, Made, Rounding, Rows, RowScaled, like_rows, limit, round_to
+from ..reference import Backend, InputFormat, LowRank, Made, Rows, RowScaled, like_rows, limit, round_to
 from ..spec import Matrix, Segment, Spec
-from .tuning import Trial
+from .tuning import KernelTrial
 
 CPU = torch.device("cpu")
 _REFERENCE = Backend(CPU)
@@ -109,7 +109,7 @@ def _on_cpu(value: Any) -> Any:
     return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
-def _same_rounding(actual: Rows | RowScaled, expected: Rows | RowScaled) -> bool:
+def _same_codes(actual: Rows | RowScaled, expected: Rows | RowScaled) -> bool:
     """A tie may round the other way. Some types have many ties, and an fp8 step is an eighth of the value."""
     if not _close(actual.codes, expected.codes, 2e-2 if expected.codes.dtype == torch.int8 else 8e-2):
         return False
@@ -124,55 +124,57 @@ def quantize_rows(
     hadamard: int,
     smooth: bool,
     totals: bool,
-) -> Trial:
+) -> KernelTrial:
     random = Random(device)
     sample, factors = random.normal(37, columns, dtype=dtype), random.scales(columns, size=1.0) if smooth else None
 
     def agrees(rows: Rows) -> bool:
         return rows_agree(rows, _REFERENCE.quantize_rows(sample.cpu(), codes, hadamard, _on_cpu(factors)), totals)
 
-    return Trial((sample, factors), agrees)
+    return KernelTrial((sample, factors), agrees)
 
 
-def rotate(device: torch.device, columns: int, dtype: torch.dtype, hadamard: int, smooth: bool) -> Trial:
+def rotate(device: torch.device, columns: int, dtype: torch.dtype, hadamard: int, smooth: bool) -> KernelTrial:
     random = Random(device)
     sample, factors = random.normal(37, columns, dtype=dtype), random.scales(columns, size=1.0) if smooth else None
     reference = _REFERENCE.rotator(columns, dtype, hadamard, smooth)
-    return Trial((sample, factors), lambda out: _close(out, reference(sample.cpu(), _on_cpu(factors))))
+    return KernelTrial((sample, factors), lambda out: _close(out, reference(sample.cpu(), _on_cpu(factors))))
 
 
 def rows_agree(rows: Rows, expected: Rows, totals: bool) -> bool:
-    return _same_rounding(rows, expected) and (not totals or _close(rows.total, rows.codes.float().sum(1) * rows.scale))
+    return _same_codes(rows, expected) and (not totals or _close(rows.total, rows.codes.float().sum(1) * rows.scale))
 
 
-def decode(like: Matrix, dtype: torch.dtype, taps: int = 1) -> Trial:
+def decode(like: Matrix, dtype: torch.dtype, taps: int = 1) -> KernelTrial:
     matrix = Random(like.codes.device).like(like, 37)
-    return Trial((matrix,), lambda out: _close(out, _REFERENCE.decode_conv(_on_cpu(matrix), dtype, taps)))
+    return KernelTrial((matrix,), lambda out: _close(out, _REFERENCE.decode_conv(_on_cpu(matrix), dtype, taps)))
 
 
-def row_scaled(like: Matrix, dtype: torch.dtype) -> Trial:
+def row_scaled(like: Matrix, dtype: torch.dtype) -> KernelTrial:
     matrix = Random(like.codes.device).like(like, 37)
 
     def agrees(weight: RowScaled) -> bool:
         expected = _REFERENCE.row_scaled(_on_cpu(matrix), dtype)
         if weight.zero is None or expected.zero is None:
-            return weight.zero is expected.zero and _same_rounding(weight, expected)
-        return _close(weight.zero, expected.zero) and _same_rounding(weight, expected)
+            return weight.zero is expected.zero and _same_codes(weight, expected)
+        return _close(weight.zero, expected.zero) and _same_codes(weight, expected)
 
-    return Trial((matrix,), agrees)
+    return KernelTrial((matrix,), agrees)
 
 
-def round_blocks(x: torch.Tensor, spec: Spec) -> Trial:
+def quantize_blocks(x: torch.Tensor, spec: Spec) -> KernelTrial:
     sample = Random(x.device).normal(37, x.shape[1], dtype=x.dtype)
-    expected = _decoded(_REFERENCE.round_blocks(sample.cpu(), spec))
-    return Trial((sample, spec), lambda rows: _close(_decoded(rows), expected, 5e-2))  # a tie may go the other way
+    expected = _decoded(_REFERENCE.quantize_blocks(sample.cpu(), spec))
+    return KernelTrial(
+        (sample, spec), lambda rows: _close(_decoded(rows), expected, 5e-2)
+    )  # a tie may go the other way
 
 
 def _decoded(segment: Segment) -> torch.Tensor:
     return _REFERENCE.decode(_on_cpu(segment.matrix), torch.float32)
 
 
-def for_layer(backend: Backend, layer: Layer) -> Trial:
+def for_layer(backend: Backend, layer: Layer) -> KernelTrial:
     """A made-up weight of the layer's own size. `backend` gives the steps, which have trials of their own."""
     if layer.activations == "int4":
         return _int4(layer, Random(backend.device))
@@ -195,7 +197,7 @@ def _ends_agree(out: torch.Tensor, product: Callable[[slice], torch.Tensor], arg
     return True
 
 
-def _floats(backend: Backend, layer: Layer, random: Random) -> Trial:
+def _floats(backend: Backend, layer: Layer, random: Random) -> KernelTrial:
     count, dtype = 19 if layer.few else _ROWS, layer.dtype
     x, matrix, bias = random.normal(count, layer.columns, dtype=dtype), random.matrix(layer), random.bias(layer)
     arguments = x, matrix, bias, random.low_rank(count, layer.outputs, dtype)
@@ -212,10 +214,10 @@ def _floats(backend: Backend, layer: Layer, random: Random) -> Trial:
         return random.normal(_timed_rows(layer, count), layer.columns, dtype=dtype), matrix, bias, None
 
     bound = 2e-2 if whole else 1e-2  # a kernel that rotates in 16 bits rounds some codes the other way
-    return Trial(arguments, lambda out: _ends_agree(out[0] if whole else out, product, arguments, bound), timed)
+    return KernelTrial(arguments, lambda out: _ends_agree(out[0] if whole else out, product, arguments, bound), timed)
 
 
-def _codes(backend: Backend, layer: Layer, random: Random) -> Trial:
+def _codes(backend: Backend, layer: Layer, random: Random) -> KernelTrial:
     kind, matrix, bias = backend.codes(layer.activations), random.matrix(layer), random.bias(layer)
     rows, low_rank = random.rows(_ROWS, layer.columns, kind), random.low_rank(_ROWS, layer.outputs, layer.dtype)
 
@@ -227,10 +229,10 @@ def _codes(backend: Backend, layer: Layer, random: Random) -> Trial:
     def timed(count: int) -> tuple[Any, ...]:
         return random.rows(_timed_rows(layer, count), layer.columns, kind), matrix, bias, None
 
-    return Trial((rows, matrix, bias, low_rank), lambda out: _close(out, expected()), timed)
+    return KernelTrial((rows, matrix, bias, low_rank), lambda out: _close(out, expected()), timed)
 
 
-def joined(backend: Backend, layer: Layer) -> Trial:
+def joined(backend: Backend, layer: Layer) -> KernelTrial:
     random, kind = Random(backend.device), backend.codes(layer.activations.removesuffix("_joined"))
     matrices, biases = (
         [random.matrix(layer) for _ in range(layer.parts)],
@@ -245,10 +247,12 @@ def joined(backend: Backend, layer: Layer) -> Trial:
     def timed(count: int) -> tuple[Any, ...]:
         return random.rows(_timed_rows(layer, count), layer.columns, kind), matrices, biases, None
 
-    return Trial((rows, matrices, biases, None), agrees, timed)
+    return KernelTrial((rows, matrices, biases, None), agrees, timed)
 
 
-def prologue(like: Sequence[torch.Tensor], steps: Prologue, rounding: Rounding | None, totals: bool) -> Trial:
+def prologue(
+    like: Sequence[torch.Tensor], steps: Prologue, input_format: InputFormat | None, totals: bool
+) -> KernelTrial:
     random = Random(like[0].device)
     inputs = []
     for slot, x in enumerate(like):
@@ -260,15 +264,15 @@ def prologue(like: Sequence[torch.Tensor], steps: Prologue, rounding: Rounding |
         )  # one for a row may be a variance or a divisor
 
     def agrees(made: Made) -> bool:
-        expected = _REFERENCE.prologue(steps, (), rounding, True)([x.cpu() for x in inputs], True)
+        expected = _REFERENCE.prologue(steps, (), input_format, True)([x.cpu() for x in inputs], True)
         pairs = zip([made.x, *made.kept], [expected.x, *expected.kept], strict=True)
         floats = all(found is not None and right is not None and _close(found, right) for found, right in pairs)
         return floats and (not made.rows or not expected.rows or rows_agree(made.rows, expected.rows, totals))
 
-    return Trial((inputs, True), agrees)
+    return KernelTrial((inputs, True), agrees)
 
 
-def _blocks(backend: Backend, layer: Layer, random: Random) -> Trial:
+def _blocks(backend: Backend, layer: Layer, random: Random) -> KernelTrial:
     spec = layer.spec
     assert spec is not None
     rows, bias = random.blocks(like_rows(spec, _ROWS)), random.bias(layer)
@@ -281,10 +285,10 @@ def _blocks(backend: Backend, layer: Layer, random: Random) -> Trial:
     def timed(count: int) -> tuple[Any, ...]:
         return random.blocks(like_rows(spec, _timed_rows(layer, count))), weight, bias, None
 
-    return Trial(arguments, lambda out: _ends_agree(out, product, arguments, 1e-2), timed)
+    return KernelTrial(arguments, lambda out: _ends_agree(out, product, arguments, 1e-2), timed)
 
 
-def _int4(layer: Layer, random: Random) -> Trial:
+def _int4(layer: Layer, random: Random) -> KernelTrial:
     """The input is made to lie well between ties, as a 4-bit code that goes the other way would hide a fault."""
     assert layer.spec is not None
     spec, dtype = dataclasses.replace(layer.spec, rank=0), layer.dtype
@@ -312,14 +316,14 @@ def _int4(layer: Layer, random: Random) -> Trial:
             random.low_rank(count, layer.outputs, dtype),
         )
 
-    return Trial(arguments, lambda out: _ends_agree(out, product, arguments, 1.5e-2), timed)
+    return KernelTrial(arguments, lambda out: _ends_agree(out, product, arguments, 1.5e-2), timed)
 
 
-def _conv(backend: Backend, layer: Layer, random: Random) -> Trial:
+def _conv(backend: Backend, layer: Layer, random: Random) -> KernelTrial:
     geometry = layer.geometry
     assert geometry is not None
-    reach = [d * (k - 1) + 1 + 3 * s for k, s, _, d in zip(*geometry[:4], strict=True)]
-    size = [max(1, n - 2 * p) for n, p in zip(reach, geometry.padding, strict=True)]  # four outputs each way
+    span = [d * (k - 1) + 1 + 3 * s for k, s, _, d in zip(*geometry[:4], strict=True)]
+    size = [max(1, n - 2 * p) for n, p in zip(span, geometry.padding, strict=True)]  # four outputs each way
     x = random.normal(2, layer.columns // math.prod(geometry.kernel), *size, dtype=layer.dtype)
     matrix, bias, start = random.matrix(layer), random.bias(layer), max(0, layer.outputs - 80)
 
@@ -327,4 +331,4 @@ def _conv(backend: Backend, layer: Layer, random: Random) -> Trial:
         last = x, matrix.narrow(start, layer.outputs), None if bias is None else bias[start:], geometry
         return _close(out[:, start:], _REFERENCE.int8_conv(*map(_on_cpu, last)).out, 2e-2)
 
-    return Trial((x, matrix, bias, None), agrees)
+    return KernelTrial((x, matrix, bias, None), agrees)

@@ -11,16 +11,16 @@ import torch
 from .. import switches
 from ..layer import Layer
 from ..prologue import Prologue
-from ..reference import Backend, Made, Maker, Quantizer, Rotator, Rounding, Rows, RowScaled, flat, is_direct
+from ..reference import Backend, InputFormat, Made, Maker, Quantizer, Rotator, Rows, RowScaled, flat, is_direct
 from ..spec import Matrix, Segment, Spec
 from . import blocks, matmul, trials, weights
 from . import prologue as fused
 from .backend import GpuBackend
 from .card import Card
 from .probe import triton_version
+from .quantize import WIDEST_ROTATION, quantizer, rotator
 from .recording import Recordings
-from .rounding import WIDEST_ROTATION, quantizer, rotator
-from .tuning import Trial
+from .tuning import KernelTrial
 
 Tensor = torch.Tensor
 
@@ -90,31 +90,34 @@ class TritonBackend(GpuBackend):
         return self.quantizer(x.shape[1], x.dtype, dtype, hadamard, smooth is not None, True)(x, smooth)
 
     def prologue(
-        self, prologue: Prologue, dtypes: tuple[torch.dtype, ...], rounding: Rounding | None, totals: bool
+        self, prologue: Prologue, dtypes: tuple[torch.dtype, ...], input_format: InputFormat | None, totals: bool
     ) -> Maker:
-        kind, unfused = (prologue, dtypes, rounding, totals), super().prologue(prologue, dtypes, rounding, totals)
-        if rounding and abs(rounding[1]) > WIDEST_ROTATION:
+        kind, unfused = (
+            (prologue, dtypes, input_format, totals),
+            super().prologue(prologue, dtypes, input_format, totals),
+        )
+        if input_format and abs(input_format[1]) > WIDEST_ROTATION:
             return lambda *given: unfused(*given)._replace(reason="its rotation is too wide for a fused kernel")
         if kind not in self._steps:
-            self._steps[kind] = {"fused_quantize_triton": fused.prepare(prologue, rounding, totals)}
+            self._steps[kind] = {"fused_quantize_triton": fused.prepare(prologue, input_format, totals)}
         key, candidates = ("prologue", repr(kind)), self._steps[kind]
 
         def make(inputs: Sequence[Tensor], floats: bool) -> Made:
-            trial = functools.partial(trials.prologue, inputs, prologue, rounding, totals)
+            trial = functools.partial(trials.prologue, inputs, prologue, input_format, totals)
             ran = self.tuner.run(key, candidates, trial, (inputs, floats))
             return ran[1] if ran else unfused(inputs, floats)._replace(reason=self.tuner.failure(key))
 
         return make
 
-    def round_blocks(self, x: Tensor, spec: Spec) -> Segment:
+    def quantize_blocks(self, x: Tensor, spec: Spec) -> Segment:
         if spec.block_activations == "nvfp4":
-            key, trial = ("round_blocks", x.shape[1], x.dtype), functools.partial(trials.round_blocks, x, spec)
+            key, trial = ("round_blocks", x.shape[1], x.dtype), functools.partial(trials.quantize_blocks, x, spec)
             if ran := self.tuner.run(key, {"nvfp4_quantize_triton": blocks.quantize_nvfp4}, trial, (x, spec)):
                 return ran[1]
-        return super().round_blocks(x, spec)
+        return super().quantize_blocks(x, spec)
 
     def _unpacked(
-        self, step: str, prepare: Callable[..., Any], trial: Callable[..., Trial], matrix: Matrix, *how: object
+        self, step: str, prepare: Callable[..., Any], trial: Callable[..., KernelTrial], matrix: Matrix, *how: object
     ) -> Any:
         """A weight through one of the kernels of weights.py; None if that does not work."""
         key = step, matrix.encoding.name, matrix.columns, matrix.groups, matrix.scale.dtype, *how

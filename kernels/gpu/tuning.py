@@ -28,7 +28,7 @@ def bucket(rows: int) -> int:
     return int(rows > _SHORT)
 
 
-class Trial(NamedTuple):
+class KernelTrial(NamedTuple):
     """Made-up inputs. The caller's own could be all zeros, hold a NaN, or be too large to run twice."""
 
     arguments: tuple[Any, ...]
@@ -85,7 +85,7 @@ class Tuner:
         self,
         key: tuple[Any, ...],
         candidates: Mapping[str, Callable[..., T]],
-        trial: Callable[[], Trial],
+        trial: Callable[[], KernelTrial],
         arguments: tuple[Any, ...],
         rows: int = 0,
     ) -> tuple[str, T] | None:
@@ -133,7 +133,7 @@ class Tuner:
         return self._failures.get(key, "no kernel fits")
 
     def _decide(
-        self, key: tuple[Any, ...], candidates: Mapping[str, Callable[..., object]], trial: Callable[[], Trial]
+        self, key: tuple[Any, ...], candidates: Mapping[str, Callable[..., object]], trial: Callable[[], KernelTrial]
     ) -> list[list[str]]:
         usable = list(candidates)
 
@@ -170,7 +170,7 @@ class Tuner:
         return orders
 
     def _by_speed(
-        self, key: tuple[Any, ...], kernels: Mapping[str, Callable[..., object]], sample: Trial, rows: int
+        self, key: tuple[Any, ...], kernels: Mapping[str, Callable[..., object]], sample: KernelTrial, rows: int
     ) -> list[str]:
         if len(kernels) < 2 or sample.timed is None:
             return list(kernels)
@@ -188,6 +188,6 @@ class Tuner:
         return True
 
 
-def _check(kernel: Callable[..., object], sample: Trial) -> None:
+def _check(kernel: Callable[..., object], sample: KernelTrial) -> None:
     if not sample.agrees(kernel(*sample.arguments)):
         raise ArithmeticError("its result differs from the reference")

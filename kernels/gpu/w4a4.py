@@ -51,7 +51,7 @@ class SvdQuant(MatmulKernel[Gpu]):
         assert layer.spec is not None
         hadamard, quantizers = layer.spec.hadamard, dict[str, Quantize]()
         if self.device.name == "triton":
-            from .rounding import WIDEST_ROTATION, int4_quantizer
+            from .quantize import WIDEST_ROTATION, int4_quantizer
 
             if abs(hadamard) <= WIDEST_ROTATION:
                 quantizers["triton"] = int4_quantizer(layer.columns, hadamard)

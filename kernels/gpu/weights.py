@@ -18,7 +18,7 @@ from ..packing import padded_columns
 from ..reference import RowScaled, by_peaks
 from ..spec import Matrix
 from .launch import Launch, empty
-from .rounding import magnitude, new_rows, power_of_two, round_codes, scale_for, target
+from .quantize import magnitude, new_rows, power_of_two, round_codes, scale_for, target
 
 # Mantissa bits, exponent bias, and the highest code without its sign that is a number.
 _FP8 = {

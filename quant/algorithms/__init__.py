@@ -1,12 +1,11 @@
-"""The `algorithm` setting: its names, and the spec and activations that it gives a layer. `fit` does the rounding."""
+"""The `algorithm` setting: its names, and the spec and activations that it gives a layer. `fit` does the quantizing."""
 
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
 
-from ...errors import QuenchError
+from ...errors import QuenchError, did_you_mean
 from ...kernels.algorithms import TABLE
 from ...kernels.encodings import W4A4
 from ...kernels.formats import CODED_SCALES, FORMATS
@@ -21,8 +20,7 @@ def algorithm_name(name: object) -> str:
     text = str(name).strip().upper()
     if found := next((known for known in ALGORITHMS if known.upper() == text), None):
         return found
-    near = difflib.get_close_matches(text, ALGORITHMS, n=1)
-    hint = f" Did you mean {near[0]}?" if near else ""
+    hint = did_you_mean(text, ALGORITHMS)
     raise QuenchError(f"algorithm: unknown value {name!r}.{hint} Choose one of {', '.join(ALGORITHMS)}.")
 
 

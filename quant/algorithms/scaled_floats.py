@@ -14,10 +14,10 @@ from ...kernels.hadamard import rotate
 from ...kernels.packing import pack
 from ...kernels.reference import Backend
 from ...kernels.spec import Segment, Spec
-from ..fitting.compensation import compensate
+from ..fitting.gptq import gptq
 from ..fitting.levels import Scales
 from ..fitting.low_rank import leading_factors
-from ..fitting.rounding import fit_segment
+from ..fitting.segment import fit_segment
 from ..statistics import LayerStats
 
 _CHUNK = {"cpu": 1 << 18}  # weights rounded at a time
@@ -61,9 +61,9 @@ def fit_scaled_floats(
 
 
 def fit_nvfp4(weight: torch.Tensor, spec: Spec, stats: LayerStats) -> Segment:
-    """With compensated errors, a search for each scale, and an outer scale for each row."""
+    """With GPTQ, a search for each scale, and an outer scale for each row."""
     matrix = rotate(weight, spec.hadamard).to(torch.float32, copy=True)
-    outer = floats.nvfp4_outer(2 * matrix.abs().amax(1, keepdim=True))  # compensation may raise the largest weight
+    outer = floats.nvfp4_outer(2 * matrix.abs().amax(1, keepdim=True))  # GPTQ may raise the largest weight
     peaks = matrix.new_tensor(_PEAKS)[:, None, None, None]
 
     def coded(scale: torch.Tensor) -> torch.Tensor:
@@ -74,7 +74,7 @@ def fit_nvfp4(weight: torch.Tensor, spec: Spec, stats: LayerStats) -> Segment:
         errors = floats.nearest_e2m1_(floats.over(groups, scales)).mul_(scales).sub_(groups).div_(outer[:, None])
         return {"scale": scales.gather(0, errors.square_().mul_(importance).sum(3, keepdim=True).argmin(0)[None])[0]}
 
-    scale = compensate(matrix, dataclasses.replace(spec, scale_dtype="float32"), stats, choose)["scale"]
+    scale = gptq(matrix, dataclasses.replace(spec, scale_dtype="float32"), stats, choose)["scale"]
     step = max(1, _LARGE_CHUNK // matrix.shape[1])
     parts = zip(matrix.unflatten(1, (-1, spec.group)).split(step), scale.split(step), strict=True)
     codes = torch.cat([pack(floats.encode(floats.over(*part), spec.dtype).flatten(1), 4) for part in parts])

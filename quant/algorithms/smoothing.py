@@ -13,7 +13,7 @@ from ...kernels.decoding import dense
 from ...kernels.dispatch import backend_for
 from ...kernels.formats import FORMATS
 from ...kernels.spec import Spec
-from ..fitting.rounding import fit_segment
+from ..fitting.segment import fit_segment
 from ..statistics import LayerStats
 
 AWQ_GRID = 20  # exponents from 0 up to 1
@@ -33,7 +33,7 @@ def derive(weight: torch.Tensor, spec: Spec, stats: LayerStats, name: str, effor
 def balanced(weight: torch.Tensor, stats: LayerStats) -> torch.Tensor:
     """s = (rms(x) / rms(W)) ** 0.5, for a linear layer.
 
-    The noise of each rounding grows with the power of its side, and is then multiplied by the other side. So the error
+    Each side's noise grows with its own power, and is then multiplied by the other side. So the error
     goes with the product of the two powers, which this makes least.
     """
     inputs, weights = (

@@ -1,6 +1,6 @@
 """Checkpoint files: floats, SDNQ and Quench's own format, one tensor at a time."""
 
-from .atomic import AlreadyExists
+from ..storage.atomic import AlreadyExists
 from .entry import Entry, Hint
 from .locate import list_components
 from .native import FORMAT_VERSION, save_checkpoint

@@ -20,16 +20,16 @@ from ..keeping import recipe_keeping_codes
 from ..options import FILE_FORMATS, QuantOptions, one_of
 from ..packed import PackedWeight
 from ..recipe import Recipe, Weights
-from ..safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS
+from ..safeguards import FLOAT_ACTIVATIONS, PROTECTED, REMARKS
 from ..selection import LayerInfo
-from .atomic import durable, new_file, new_folder
-from .comfy_target import ComfyTarget
+from ..storage.atomic import durable, new_file, new_folder
+from ..storage.tensorfile import read_header, reading, total_bytes, write_tensors
+from .convert_comfy import ComfyTarget
 from .entry import FLOAT_DTYPES, Entry, Value, savable
 from .locate import absolute, holds_weights, list_folder
 from .native import Progress, save_checkpoint
 from .reader import Checkpoint
-from .sdnq_write import SdnqModel, sdnq_refusal, sdnq_spec
-from .tensorfile import read_header, reading, total_bytes, write_tensors
+from .sdnq.write import SdnqModel, sdnq_refusal, sdnq_spec
 
 # Where a single file keeps the network. With the first, it may also hold a VAE and text encoders.
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.")
@@ -40,7 +40,7 @@ _NORMS = re.compile(r"(.*_)?(layer|group)?norm(\d*|_[qk]|_added_[qk])")
 _UNSAVED_BYTES = 1 << 16  # room for what ComfyUI counts and no file holds: the sampler's sigmas
 
 
-class Plan(NamedTuple):
+class ConversionPlan(NamedTuple):
     entries: dict[str, Entry]  # as they will be written
     skipped: dict[str, str]  # layer -> why it is not quantized
     notes: list[str]
@@ -73,7 +73,7 @@ def file_layers(entries: Mapping[str, Entry]) -> tuple[str, dict[str, LayerInfo]
 
 def plan_quantizing(
     source: Checkpoint, options: QuantOptions, for_sdnq: bool = False, target: ComfyTarget | None = None
-) -> Plan:
+) -> ConversionPlan:
     prefix, layers = file_layers(source.entries)
     keys = {name: f"{prefix}{name}.weight" for name in layers}
 
@@ -108,10 +108,10 @@ def plan_quantizing(
         reasons = "; ".join(dict.fromkeys(recipe.skipped.values())) or "it has no linear or conv weights"
         raise QuenchError(f"No layer of {source.path} would be quantized: {reasons}.")
     skipped = {name: why for name, why in recipe.skipped.items() if name not in packed}
-    return Plan(entries, skipped, recipe.notes, recipe, prefix)
+    return ConversionPlan(entries, skipped, recipe.notes, recipe, prefix)
 
 
-def read_as(source: Checkpoint, key: str, plan: Plan) -> Value:
+def read_as(source: Checkpoint, key: str, plan: ConversionPlan) -> Value:
     """One tensor as a plan has it: rounded, unless it is already stored that way."""
     value = source.read(key)
     if plan.recipe is None or plan.entries[key].specs == source.entries[key].specs:
@@ -120,18 +120,18 @@ def read_as(source: Checkpoint, key: str, plan: Plan) -> Value:
     return plan.recipe.fit(key.removeprefix(plan.prefix).removesuffix(".weight"), weight, f"{source.path}: {key}")
 
 
-def _settings(source: Checkpoint, plan: Plan) -> dict[str, Any]:
+def _settings(source: Checkpoint, plan: ConversionPlan) -> dict[str, Any]:
     """What the source says of a layer holds while the layer keeps its codes."""
     settings = dict(source.settings) if source.version else {}
     if not source.version and source.format not in ("float", "sdnq"):  # as when it is loaded: LoRAs spare the codes
-        settings[COMPENSATED] = {key: "adopted" for key, entry in source.entries.items() if entry.packed}
+        settings[PROTECTED] = {key: "adopted" for key, entry in source.entries.items() if entry.packed}
     if (recipe := plan.recipe) is None:
         return settings
     settings |= dataclasses.asdict(recipe.options.without_calibration())
     settings["calibration"] = recipe.options.calibration is not None
     found = {
         REMARKS: recipe.remarks,
-        COMPENSATED: dict.fromkeys(filter(recipe.compensates, recipe.specs), "calibration"),
+        PROTECTED: dict.fromkeys(filter(recipe.uses_gptq, recipe.specs), "calibration"),
     }
     if source.format == "float" or FLOAT_ACTIVATIONS in settings:  # or some layers stay packed, unexamined
         found[FLOAT_ACTIVATIONS] = recipe.exact
@@ -149,7 +149,7 @@ def convert_to_file(
     options: QuantOptions | None,
     progress: Progress | None = None,
     format: str = "quench",
-) -> Plan:
+) -> ConversionPlan:
     """Without options a float model gets the defaults, and a quantized one keeps its codes.
 
     `format` is `quench`, `comfyui`, or `auto` for ComfyUI's if that holds the same as Quench's would.
@@ -163,7 +163,7 @@ def convert_to_file(
         )
     if options is None and source.format != "float":
         notes = ["The source is already quantized: its codes are kept exactly."]
-        plan = Plan(dict(source.entries), {}, notes, prefix=file_layers(source.entries)[0])
+        plan = ConversionPlan(dict(source.entries), {}, notes, prefix=file_layers(source.entries)[0])
     else:
         plan = plan_quantizing(source, options or QuantOptions.parse(), target=target if format == "comfyui" else None)
     if decoded := sum(bool(entry.stored_type) and not entry.packed for entry in plan.entries.values()):
@@ -175,7 +175,7 @@ def convert_to_file(
         export = target.export(plan.entries)
         if format == "comfyui" or not (why := export.difference or ""):
             export.check()
-            plan.entries.update({key: source.entries[key] for key in export.floats})  # they need no rounding
+            plan.entries.update({key: source.entries[key] for key in export.floats})  # they need no quantizing
             notes = target.notes(plan.entries) + export.write(path, settings, produce, prefix=plan.prefix, **header)
             return plan._replace(entries=export.entries, notes=plan.notes + notes, format="comfyui")
     save_checkpoint(path, plan.entries, settings, produce=produce, **header)
@@ -184,7 +184,7 @@ def convert_to_file(
 
 def convert_to_folder(
     source: Checkpoint, path: str | os.PathLike[str], options: QuantOptions | None, progress: Progress | None = None
-) -> Plan:
+) -> ConversionPlan:
     """Write a diffusers folder that sdnq loads. The rest of a pipeline is copied."""
     folder, to_file = source.files[0].parent, "To write Quench's own format, end the destination in .safetensors."
     if source.format != "float":

@@ -14,7 +14,7 @@ from ...kernels.encodings import encoding, value_table
 from ...kernels.floats import E4M3, E8M0
 from ...kernels.spec import Segment, Spec
 from ..packed import PackedWeight
-from .tensorfile import AGAIN, Stored, total_bytes
+from ..storage.tensorfile import AGAIN, Stored, total_bytes
 
 Value = torch.Tensor | PackedWeight
 

@@ -16,13 +16,13 @@ from ...kernels.encodings import W4A4, encoding
 from ...kernels.spec import Spec
 from ..packed import PackedWeight
 from ..selection import activations_for
-from .atomic import new_file
-from .comfy_header import header_entry
-from .comfy_write import is_unchanged, layer_shapes, layer_tensors, stored_spec
+from ..storage.atomic import new_file
+from ..storage.tensorfile import Shapes, total_bytes, write_tensors
+from .comfy.header import header_entry
+from .comfy.write import is_unchanged, layer_shapes, layer_tensors, stored_spec
 from .entry import Entry, Value, decoded, savable
 from .locate import absolute
 from .native import Progress
-from .tensorfile import Shapes, total_bytes, write_tensors
 
 _NEWER = ("w3a8", "w5a8", "w6a8")
 _REMEDY = (

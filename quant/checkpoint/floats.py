@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 
 from ...errors import QuenchError
 from ...kernels.encodings import FP8_NAMES
-from .comfy_header import with_our_settings
-from .comfy_read import NOTE, find_layers
+from ..storage.tensorfile import Stored, dtype_name
+from .comfy.header import with_our_settings
+from .comfy.read import NOTE, find_layers
 from .entry import FLOAT_DTYPES, Contents, Entry, Hint, Item, model_dtype, plain_items
 from .locate import METADATA, Located
-from .tensorfile import Stored, dtype_name
 
 UNREADABLE = "unreadable"  # the stored type of an entry that cannot be read. Its doubt says why
 

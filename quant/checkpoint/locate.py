@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ...errors import QuenchError
-from .tensorfile import AGAIN, MAX_TENSORS, NO_PICKLE, Stored, read_header, read_json
+from ..storage.tensorfile import AGAIN, MAX_TENSORS, NO_PICKLE, Stored, read_header, read_json
 
 METADATA = "_quantization_metadata"  # where a header lists the layers in ComfyUI's formats
 MAX_SHARDS = 10_000

@@ -19,11 +19,20 @@ from ...kernels.floats import E4M3
 from ...kernels.formats import CODED_SCALES, FORMATS
 from ...kernels.spec import Segment, Spec, format_of, logical_shape
 from ..packed import PackedWeight
-from .atomic import new_file
+from ..storage.atomic import new_file
+from ..storage.tensorfile import (
+    AGAIN,
+    Shapes,
+    Stored,
+    checked_shape,
+    dtype_name,
+    parse_object,
+    total_bytes,
+    write_tensors,
+)
 from .entry import FLOAT_DTYPES, Contents, Entry, Hint, Item, Value, checked_weight, plain_items, savable
 from .locate import Located, absolute
 from .signposts import signposts, without_signposts
-from .tensorfile import AGAIN, Shapes, Stored, checked_shape, dtype_name, parse_object, total_bytes, write_tensors
 
 FORMAT_VERSION = 3
 MAX_HADAMARD = 8192  # its matrix takes 256 MB

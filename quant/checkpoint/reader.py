@@ -12,15 +12,15 @@ from contextlib import suppress
 import torch
 
 from ...errors import QuenchError
-from .comfy_layer import ComfyLayer
+from .comfy.layer import ComfyLayer
 from .entry import Contents, Hint, Value, decoded
 from .floats import read_floats
-from .gguf_file import is_gguf
-from .gguf_read import LocatedGguf, locate_gguf, read_gguf
+from .gguf.file import is_gguf
+from .gguf.read import LocatedGguf, locate_gguf, read_gguf
 from .locate import Located, absolute, locate
 from .native import is_native, read_native
-from .sdnq_read import read_sdnq
-from .sdnq_settings import find_settings
+from .sdnq.read import read_sdnq
+from .sdnq.settings import find_settings
 
 _KINDS = ("linear", "embedding", "conv", "conv_transpose")
 

@@ -12,9 +12,9 @@ from collections.abc import Mapping
 import torch
 
 from ...errors import QuenchError
+from ..storage.tensorfile import AGAIN, Shapes, Stored, parse_object
 from .entry import Entry
 from .locate import METADATA, Located
-from .tensorfile import AGAIN, Shapes, Stored, parse_object
 
 POINTER = "This file is in the Quench format, so load it with Quench Load Model or Quench Load CLIP"
 

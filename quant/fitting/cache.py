@@ -16,13 +16,13 @@ _CHUNK = 1 << 22
 _WIDTH = 4096
 
 
-class _Entry(NamedTuple):
+class _CachedFit(NamedTuple):
     settings: object
     fingerprint: torch.Tensor
     result: Any
 
 
-_KEPT: weakref.WeakKeyDictionary[Any, dict[str, _Entry]] = weakref.WeakKeyDictionary()
+_KEPT: weakref.WeakKeyDictionary[Any, dict[str, _CachedFit]] = weakref.WeakKeyDictionary()
 
 
 def remembered(
@@ -44,7 +44,7 @@ def remembered(
     fingerprint, entry = torch.cat([_fingerprint(tensor) for tensor in held]), layers.pop(name, None)
     if entry is None or entry.settings != settings or not torch.equal(entry.fingerprint, fingerprint):
         del entry
-        entry = _Entry(settings, fingerprint, make())
+        entry = _CachedFit(settings, fingerprint, make())
     layers[name] = entry
     return entry.result
 

@@ -11,7 +11,7 @@ from ...kernels.packing import pack
 from ...kernels.reference import TILE, Backend
 from ...kernels.spec import Segment, Spec
 from .levels import dither_for, encode
-from .rounding import fit_segment
+from .segment import fit_segment
 
 
 def fit_coded(

@@ -18,7 +18,7 @@ _SINGULAR, _CHANNELS = 4, 8  # directions of each kind
 _PER_SINGULAR, _PER_SMALL, _PER_LARGE, _MEAN, _LOUDEST = 2.0, 8.0, 1.0, 20.0, 100.0
 
 
-class Step(NamedTuple):
+class FeedbackStep(NamedTuple):
     """With `debt` the errors so far times V, these groups are best moved by `-debt @ gain` before they are rounded."""
 
     groups: slice
@@ -49,13 +49,13 @@ def loud_directions(weight: torch.Tensor, hadamard: int) -> torch.Tensor:
     return (rotate(directions, hadamard) * powers.clamp_(0, _LOUDEST).sqrt_()[:, None]).t().contiguous()
 
 
-def feedback_steps(directions: torch.Tensor, group: int) -> list[Step]:
+def feedback_steps(directions: torch.Tensor, group: int) -> list[FeedbackStep]:
     """GPTQ for those moments, a run of groups at a time: as few directions matter, later runs can cancel them."""
     width = math.ceil(len(directions) / group / _STEPS)
     parts = directions.split(width * group)
     to_come = torch.stack([part.t() @ part for part in parts[::-1]]).to("cpu").double().cumsum(0).flip(0)
     inverses = torch.linalg.inv(to_come + torch.eye(directions.shape[1], device="cpu")).float().to(directions.device)
     return [
-        Step(slice(index * width, (index + 1) * width), part, inverse @ part.t())
+        FeedbackStep(slice(index * width, (index + 1) * width), part, inverse @ part.t())
         for index, (part, inverse) in enumerate(zip(parts, inverses, strict=True))
     ]

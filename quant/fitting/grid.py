@@ -10,18 +10,18 @@ from ...kernels.hadamard import rotate
 from ...kernels.packing import pack, unpack
 from ...kernels.spec import Segment, Spec
 from ..statistics import LayerStats
-from .compensation import factored
-from .feedback import Step, feedback_steps, loud_directions
+from .feedback import FeedbackStep, feedback_steps, loud_directions
+from .gptq import factored
 from .grid_levels import TOP, Grid, default_levels, grid_for, look_up, on_grid
 from .levels import chance
 from .low_rank import leading_factors
-from .rounding import checked, chunks
+from .segment import checked, chunks
 
 Fitted = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # codes [N, G, g], fp32 scales [N, G, 1] and outer [N, 1, 1]
 
 # Where a row's largest weight may lie on the grid. Each place sets the coarse e4m3 scales differently.
 _PEAKS = {"fast": (127,), "auto": (127,), "best": (127, 123, 119, 131, 125, 121, 129, 117)}
-_RIVALS = {"fast": 2, "auto": 4, "best": 8}  # scales of a group for which compensation is carried out
+_RIVALS = {"fast": 2, "auto": 4, "best": 8}  # scales of a group for which GPTQ is carried out
 _PANEL = 128  # columns that get what the finished ones owe them in one product
 _FITTED, _MERGED = 1 << 23, 1 << 21  # weights at a time on a GPU. In a merge each group holds all of its levels
 
@@ -55,7 +55,7 @@ def fit_grid(
         if previous is not None and rng is not None:
             codes, scale, outer = _merged(groups, _stored(previous, rows, groups), planes["levels"], grid, rng)
         elif stats is not None:
-            codes, scale, outer = _compensated(groups, spec, stats, grid, _RIVALS[effort])
+            codes, scale, outer = _with_gptq(groups, spec, stats, grid, _RIVALS[effort])
         else:
             outer = _best_outer(groups, grid, _PEAKS[effort])
             codes, scale, outer = _steered(groups, outer, grid, steps) if steps else _nearest(groups, outer, grid)
@@ -85,7 +85,7 @@ def _nearest(groups: torch.Tensor, outer: torch.Tensor, grid: Grid) -> Fitted:
     return look_up(grid.codes, grid.place(x, grid.start(choice))), look_up(grid.scales, choice), outer
 
 
-def _steered(groups: torch.Tensor, outer: torch.Tensor, grid: Grid, steps: list[Step]) -> Fitted:
+def _steered(groups: torch.Tensor, outer: torch.Tensor, grid: Grid, steps: list[FeedbackStep]) -> Fitted:
     """Each run of groups makes up for the errors of those before it, in the loud directions only."""
     debt, places, choices = groups.new_zeros(len(groups), steps[0].directions.shape[1]), [], []
     for run, directions, gain in steps:
@@ -97,8 +97,8 @@ def _steered(groups: torch.Tensor, outer: torch.Tensor, grid: Grid, steps: list[
     return look_up(grid.codes, torch.cat(places, 1)), look_up(grid.scales, torch.cat(choices, 1)), outer
 
 
-def _compensated(groups: torch.Tensor, spec: Spec, stats: LayerStats, grid: Grid, rivals: int) -> Fitted:
-    """GPTQ, as in `compensate`. Overwrites `groups`."""
+def _with_gptq(groups: torch.Tensor, spec: Spec, stats: LayerStats, grid: Grid, rivals: int) -> Fitted:
+    """As in `gptq`. Overwrites `groups`."""
     outer, size = _peak(groups) / TOP, spec.group
     matrix = groups.div_(torch.where(outer == 0, 1.0, outer)).flatten(1)
     codes, scale = torch.empty_like(matrix, dtype=torch.uint8), matrix.new_empty(groups.shape[:2])
@@ -184,12 +184,12 @@ def _covering(
     with the least chance that keeps the mean, and its outer weights then go that much further.
     """
     ends = grid.levels[:: len(grid.levels) - 1]
-    reach, edges = on_grid(ends[:, None], grid.scales), on_grid(ends, scale)
+    extent, edges = on_grid(ends[:, None], grid.scales), on_grid(ends, scale)
     inside = x.clamp(edges[..., :1], edges[..., 1:])
     beyond = x - inside
     extremes = torch.cat([x.amin(2, keepdim=True), x.amax(2, keepdim=True)], 2).mul_(1 - 1e-4)
     index = torch.maximum(
-        torch.bucketize(-extremes[..., :1], -reach[0]), torch.bucketize(extremes[..., 1:].contiguous(), reach[1])
+        torch.bucketize(-extremes[..., :1], -extent[0]), torch.bucketize(extremes[..., 1:].contiguous(), extent[1])
     )
     wider = torch.maximum(look_up(grid.scales, index.clamp_(max=len(grid.scales) - 1)), scale)
     share = floats.over(extremes - edges, on_grid(ends, wider) - edges).amax(2, keepdim=True).clamp_(0, 1)

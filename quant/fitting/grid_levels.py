@@ -15,7 +15,7 @@ from ...kernels.encodings import value_table
 from ...kernels.floats import E4M3
 
 TOP = 127
-_REACH = 160  # of the tables, to each side
+_EXTENT = 160  # of the tables, to each side
 _FINE = 8  # bins of the error table for each unit
 
 # Trained with this search on Gaussian rows, which rotated weights are: benchmarks/codebook.py. One table serves every
@@ -57,7 +57,7 @@ class Grid(NamedTuple):
     @staticmethod
     def start(choice: torch.Tensor) -> torch.Tensor:
         """Where a scale's entries begin in `values` and `codes`."""
-        return choice.int() * (4 * _REACH)
+        return choice.int() * (4 * _EXTENT)
 
     @staticmethod
     def place(x: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
@@ -90,8 +90,8 @@ def grid_for(table: tuple[float, ...], device: torch.device) -> Grid:
 
 
 def _centres(count: int) -> torch.Tensor:
-    return (torch.arange(2 * _REACH * count, dtype=torch.float32) + 0.5) / count - _REACH
+    return (torch.arange(2 * _EXTENT * count, dtype=torch.float32) + 0.5) / count - _EXTENT
 
 
 def _bins(x: torch.Tensor, count: int) -> torch.Tensor:
-    return (x + _REACH).mul_(count).clamp_(0, 2 * _REACH * count - 1).int()
+    return (x + _EXTENT).mul_(count).clamp_(0, 2 * _EXTENT * count - 1).int()

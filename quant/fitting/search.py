@@ -16,16 +16,16 @@ _GAUSSIAN_END = (0.0, 0.8, 1.49, 2.05, 2.51, 2.92, 3.28, 3.61, 3.92)
 _CHUNK = 1 << 19
 
 
-class Search(NamedTuple):
+class ScaleSearch(NamedTuple):
     rounds: tuple[int, ...]  # how many ranges each round tries. A later one looks closer around the best so far
-    clip: float  # the most that a weight may lie outside the levels, in steps of plain rounding
+    clip: float  # the most that a weight may lie outside the levels, in steps of round-to-nearest
     lone: float = math.inf  # a group stays plain if one weight is this many deviations from the others
 
 
 def column_importance(weight: torch.Tensor) -> torch.Tensor:
     """A guess at how much each column's error matters, without seeing inputs.
 
-    Columns of large weights tend to meet large inputs. Plain rounding puts a level right on them, and a search that
+    Columns of large weights tend to meet large inputs. Round-to-nearest puts a level right on them, and a search that
     counted all columns alike would clip them first, for less error in the weight and more in the output.
     """
     low, high = torch.aminmax(weight)
@@ -38,7 +38,7 @@ def column_importance(weight: torch.Tensor) -> torch.Tensor:
 
 
 def search_scales(
-    groups: torch.Tensor, importance: torch.Tensor, kind: Encoding, dtype: torch.dtype, search: Search
+    groups: torch.Tensor, importance: torch.Tensor, kind: Encoding, dtype: torch.dtype, search: ScaleSearch
 ) -> Scales:
     """For integer codes of up to 8 bits. `groups` is fp32 [N, G, g], and `importance` is positive, [G, g]."""
     # With the rows last, every operation below runs along whole vectors.
@@ -72,7 +72,7 @@ def _best_line(
     low: torch.Tensor,
     high: torch.Tensor,
     kind: Encoding,
-    search: Search,
+    search: ScaleSearch,
     bottom: float,
     top: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -81,9 +81,9 @@ def _best_line(
     `work` is the weights [G, g, N] and two scratch copies. They are in plain steps, so the same tries suit all groups.
     """
     x, codes, scratch = work
-    reach = min(search.clip, _likely_clip(kind.bits, x.shape[1]))
+    most_clip = min(search.clip, _likely_clip(kind.bits, x.shape[1]))
     none, better = torch.zeros_like(low), torch.empty_like(low)
-    # The levels of plain rounding stay if no try explains more than `bar`. None can explain more than `extreme`.
+    # The levels of round-to-nearest stay if no try explains more than `bar`. None can explain more than `extreme`.
     extreme, bar = torch.maximum(low.square(), high.square()), none + 1e-6
     if search.lone < math.inf and kind.bits > 2:  # with fewer levels, plain ones leave nothing for the others
         others = (torch.mul(x, x, out=scratch).sum(1, keepdim=True) - extreme) / max(x.shape[1] - 1, 1)
@@ -92,12 +92,12 @@ def _best_line(
     for number, tries in enumerate(search.rounds):
         spots = _spots(tries, kind.signed, x.device)
         if number:
-            cuts = (spots - 0.5) * reach * 0.6**number
+            cuts = (spots - 0.5) * most_clip * 0.6**number
             first, last = best[2] + best[1] * bottom + cuts[0], best[2] + best[1] * top - cuts[1]
         elif kind.signed:  # the plain range is always tried, so weights that lie on its levels stay exact
-            first = last = torch.cat([none[None] + bottom, none - top - 0.5 + spots[0] * (reach + 0.5)])
+            first = last = torch.cat([none[None] + bottom, none - top - 0.5 + spots[0] * (most_clip + 0.5)])
         else:
-            cuts = torch.nn.functional.pad(spots * reach, (0, 0, 0, 0, 0, 0, 1, 0))
+            cuts = torch.nn.functional.pad(spots * most_clip, (0, 0, 0, 0, 0, 0, 1, 0))
             first, last = low + cuts[0], high - cuts[1]
         inverse = (bottom / first if kind.signed else (top - bottom) / (last - first)).nan_to_num_(1.0, 1.0, 1.0)
         offset = torch.zeros_like(inverse) if kind.signed else bottom - first * inverse

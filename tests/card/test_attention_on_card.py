@@ -14,10 +14,10 @@ OURS, KITCHEN, PYTORCH = "attention_kernel", "kitchen_sage_sdpa", "flash_fwd"
 
 def _run(backend, queries=4608, keys=4608, width=128):
     from comfyui_quench.kernels.attention import trials
-    from comfyui_quench.kernels.attention.ops import Watch, attention, watching
+    from comfyui_quench.kernels.attention.ops import AttentionWatch, attention, watching
 
     x = trials.made_up(CUDA, torch.bfloat16, 24, 24, queries, keys, width)
-    with watching(CUDA, watch := Watch({})):
+    with watching(CUDA, watch := AttentionWatch({})):
         attention(*x, backend, False)
         with device.recording() as log:
             out = attention(*x, backend, False)
@@ -70,7 +70,7 @@ def _times(seconds):
 @on_null_card(flags=("--use-ck-attention",))
 def test_auto_keeps_the_hosts_attention_unless_ours_is_faster_and_adds_no_wait():
     from comfyui_quench.kernels.attention import choice
-    from comfyui_quench.nodes.host.attention import set_attention
+    from comfyui_quench.nodes.host.features.attention import set_attention
     from support.null_card import models
 
     source = models.load("flux", depth=1)

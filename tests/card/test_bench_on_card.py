@@ -9,7 +9,7 @@ from support.null_card import device, on_null_card
 @pytest.mark.slow
 @on_null_card(gb=8)
 def test_the_three_take_turns_on_their_own_kernels_and_fit_the_card():
-    from comfyui_quench.nodes.host.bench import flux, step
+    from comfyui_quench.nodes.host.measuring.bench import flux, step
 
     assert sum(shape.numel() for shape in flux.shapes(flux.Size()).values()) == 11_901_408_320  # FLUX.1-dev
     assert flux.fitting(80e9, 200e9) == (flux.Size(), "")

@@ -53,7 +53,7 @@ def test_optimize_runs_w4a4_on_comfyuis_kernel_where_the_card_multiplies_in_4_bi
 def with_a_w4a4_layer():
     import comfy.sd
 
-    from comfyui_quench.quant.checkpoint.comfy_read import note_tensor
+    from comfyui_quench.quant.checkpoint.comfy.read import note_tensor
     from support.null_card import models
 
     tensors = {key: torch.empty(shape, dtype=torch.bfloat16) for key, shape in models.shapes("flux", 1).items()}

@@ -10,7 +10,7 @@ from support.null_card import Card, device, models
 
 # isort: split
 from comfyui_quench.nodes import QuenchOptimize
-from comfyui_quench.nodes.host.measuring import candidates, choose, identity, runner
+from comfyui_quench.nodes.host.measuring.tuning import candidates, choose, identity, runner
 from comfyui_quench.tuning import search
 
 pytestmark = pytest.mark.slow

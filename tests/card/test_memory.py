@@ -116,7 +116,7 @@ def _stream_flux(depth, rank):
     import comfy.model_management as management
 
     from comfyui_quench.nodes import QuenchOptimize
-    from comfyui_quench.nodes.host import weights
+    from comfyui_quench.nodes.host.patcher import weights
     from support.null_card import models
 
     model, text = QuenchOptimize.execute(models.load("flux", depth)).result

@@ -6,9 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from comfyui_quench.cli import bench_device, bench_step, bench_work, host
-from comfyui_quench.cli.bench_timing import Contender, Entry, Limits, race, race_table, summarize
-from comfyui_quench.cli.bench_work import Blocks, block_work, lineup
+from comfyui_quench.cli import host
+from comfyui_quench.cli.bench import device as bench_device
+from comfyui_quench.cli.bench import step as bench_step
+from comfyui_quench.cli.bench import work as bench_work
+from comfyui_quench.cli.bench.timing import Contender, Timing, TimingLimits, race, race_table, summarize
+from comfyui_quench.cli.bench.work import Blocks, block_work, lineup
 from comfyui_quench.cli.main import main
 from comfyui_quench.kernels.reference import Backend
 from support.host import require_host
@@ -110,15 +113,15 @@ def test_a_race_interleaves_and_survives_slow_and_broken_contenders():
         return Contender(name, lambda: module, x.dtype)
 
     broken, slow = Contender("broken", lambda: 1 / 0, x.dtype), noting("slow")._replace(estimate=1e4)
-    entries = race([noting("a"), broken, slow, noting("b")], [x], 2 * x, Limits(3, 1000))
+    entries = race([noting("a"), broken, slow, noting("b")], [x], 2 * x, TimingLimits(3, 1000))
     assert order == ["a", "b"] * 4  # warming up, and three rounds
     assert [len(entry.samples) for entry in entries] == [3, 0, 0, 3] and entries[0].error == pytest.approx(0.5)
     assert entries[1].failed and "ZeroDivisionError" in entries[1].note and "too slow" in entries[2].note
-    assert "out of time" in race([noting("late")], [x], x, Limits(3, 1000, deadline=-math.inf))[0].note
+    assert "out of time" in race([noting("late")], [x], x, TimingLimits(3, 1000, deadline=-math.inf))[0].note
 
 
 def test_ratios_come_from_medians():
-    entries = [Entry("bf16", [4, 6, 90], 100), Entry("ours", [2, 3, 1], 51, 0.01), Entry("nan", [1], error=math.nan)]
+    entries = [Timing("bf16", [4, 6, 90], 100), Timing("ours", [2, 3, 1], 51, 0.01), Timing("nan", [1], error=math.nan)]
     rows = summarize(entries, layers=2)
     assert (rows[1]["ms"], rows[1]["speedup"], rows[1]["bytes_ratio"]) == (1000, 3, 0.51)
     assert [row["failed"] for row in rows] == [False, False, True]
@@ -135,6 +138,6 @@ def test_the_compiled_entry_runs_the_kernels(monkeypatch):
     monkeypatch.setattr(bench_work, "compile_blocks", functools.partial(bench_work.compile_blocks, backend="aot_eager"))
     work = block_work(128, 64, 40, CPU, torch.bfloat16)
     eager, compiled = (one for one in lineup(work, [("int8", "int8")], {}, compiled=True) if "Quench" in one.name)
-    entries = race([eager, compiled], work.inputs, work.expected(), Limits(1, 1000))
+    entries = race([eager, compiled], work.inputs, work.expected(), TimingLimits(1, 1000))
     assert [entry.note for entry in entries] == ["", ""]
     assert entries[1].kernels == entries[0].kernels != [] and entries[1].error < 0.02

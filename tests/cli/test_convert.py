@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from comfyui_quench import gather
 from comfyui_quench.cli.main import main
 from comfyui_quench.quant import recipe
-from comfyui_quench.quant.checkpoint import open_checkpoint, sdnq_write
+from comfyui_quench.quant.checkpoint import open_checkpoint
+from comfyui_quench.quant.checkpoint.sdnq import write as sdnq_write
 from comfyui_quench.quant.fit import fit
 from support import error
 from support.checkpoints import WEIGHTS, need_sdnq, same

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from comfyui_quench.cli.main import main
-from comfyui_quench.quant.checkpoint.tensorfile import Stored
+from comfyui_quench.quant.storage.tensorfile import Stored
 from support import ROOT
 from support.checkpoints import edit_json, write_sdnq
 

@@ -25,5 +25,5 @@ def test_only_a_block_that_treats_each_sample_alone_comes_apart(block, apart):
 def test_an_argument_may_hold_the_batch_twice_only_if_its_record_says_so():
     arguments = {"x": torch.zeros(2, 3, 1), "times": torch.tensor([[1.0], [2.0], [10.0], [20.0]])}
     assert Batch.of((), arguments, ()) is None
-    out = Batch.of((), arguments, ("times",)).in_turns(lambda _, given: given["x"] + given["times"].sum())
+    out = Batch.of((), arguments, ("times",)).per_sample(lambda _, given: given["x"] + given["times"].sum())
     assert out[:, 0, 0].tolist() == [11, 22]

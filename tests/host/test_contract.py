@@ -24,7 +24,7 @@ from comfy.patcher_extension import WrappersMP
 from comfyui_quench import QuenchError, __version__
 from comfyui_quench.nodes import QuenchAttention, QuenchOffload, QuenchOptimize
 from comfyui_quench.nodes.host import contract
-from comfyui_quench.nodes.host.attention import Override
+from comfyui_quench.nodes.host.features.attention import Override
 from support.stepcache import cached
 
 

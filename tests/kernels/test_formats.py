@@ -1,4 +1,4 @@
-"""Formats with coded scales or a grid, on every backend. tests/checkpoint holds their decoding against others'."""
+"""Formats with coded scales or a grid, on every backend. tests/quant/checkpoint checks their decoding."""
 
 import pytest
 import torch

@@ -61,7 +61,7 @@ def test_each_part_of_the_recipe_lowers_the_error(name):
     whole = fit(weight, [spec], effort="auto", stats=stats)
     without = {
         "smoothing": fit(weight, [spec], effort="auto", stats=stats, smooth=torch.ones(256)),
-        "compensation": fit(weight, [spec], effort="auto", smooth=whole.segments[0].planes["smooth"]),
+        "GPTQ": fit(weight, [spec], effort="auto", smooth=whole.segments[0].planes["smooth"]),
         "rank": fit(weight, [algorithm_spec(name, (256, 256), "linear", svd_rank=1)[0]], effort="auto", stats=stats),
     }
     errors = {part: error(linear(x, packed, "int4"), x @ weight.t()) for part, packed in without.items()}

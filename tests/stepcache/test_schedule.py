@@ -12,8 +12,8 @@ from comfyui_quench.compile.blocks import denoiser_lists
 from comfyui_quench.kernels.gpu.probe import out_of_memory
 from comfyui_quench.stepcache.coefficients import COEFFICIENTS, rescaled
 from comfyui_quench.stepcache.options import StepCacheOptions
-from comfyui_quench.stepcache.passes import Stack
-from comfyui_quench.stepcache.run import Run
+from comfyui_quench.stepcache.passes import BlockStack
+from comfyui_quench.stepcache.run import CacheRun
 from comfyui_quench.stepcache.schedule import Schedule
 from support import error
 
@@ -95,8 +95,10 @@ class Unknown(nn.Module):
 
 @torch.no_grad()
 def errors_of(network, **options):
-    run = Run(
-        Stack(denoiser_lists(network)), Schedule(StepCacheOptions(threshold=9, **options), None, 0.3), out_of_memory
+    run = CacheRun(
+        BlockStack(denoiser_lists(network)),
+        Schedule(StepCacheOptions(threshold=9, **options), None, 0.3),
+        out_of_memory,
     )
     errors = []
     for sigma in (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3):
@@ -144,7 +146,9 @@ class Flip(nn.Module):
 @torch.no_grad()
 def test_float16_blocks_may_add_more_than_its_range(factors):
     network = nn.Sequential(*map(Flip, factors))
-    run = Run(Stack(denoiser_lists(network)), Schedule(StepCacheOptions(threshold=9), None, 0.7), out_of_memory)
+    run = CacheRun(
+        BlockStack(denoiser_lists(network)), Schedule(StepCacheOptions(threshold=9), None, 0.7), out_of_memory
+    )
     for sigma in (1.0, 0.9, 0.8, 0.7):
         x = torch.full((1, 3, 7), 50000 + 640 * sigma, dtype=torch.float16)
         assert error(run.call(lambda x=x: network(x).float(), x, sigma, ["a"], None), network(x)) < 0.01

@@ -11,17 +11,18 @@ from . import ROOT
 _PACKAGES = ("comfy", "comfy_api", "comfy_aimdo", "comfy_kitchen", "comfyui_version", "folder_paths", "nodes")
 PATCHER = "comfy.model_patcher.ModelPatcherDynamic"
 _PARTS = {  # by the starts of their files' names
-    "plan": "plan|features|nans|faults|record|report|contract|schema|routes|files/paths|__init__",
-    "compile": "compile|blocks|residency|overrides",
-    "optimize": "optimize",
-    "measuring": "measuring",
-    "attention": "attention",
-    "step cache": "stepcache",
-    "offload": "offload",
-    "parallel": "parallel",
-    "sampling": "compare|calibrate|warmup|latents|observe",
-    "files": "files|catalog|load|save|clip|conditioning|vae",
-    "bench": "bench",
+    "plan": "call/(plan|feature|nans|faults)|patcher/record|(measuring/)?report|contract|schema|server/routes|"
+    "files/paths|__init__",
+    "compile": "(features/)?compile|call/",
+    "optimize": "(features/)?optimize",
+    "measuring": "measuring/tuning",
+    "attention": "(features/)?attention",
+    "step cache": "(features/)?stepcache",
+    "offload": "(features/)?offload",
+    "parallel": "(features/)?parallel",
+    "bench": "measuring/bench",
+    "sampling": "measuring/|compare|calibrate|warmup",
+    "files": "files|server/catalog|load|save|clip|conditioning|vae",
     "quantize": "",
 }
 

@@ -1,6 +1,6 @@
 """What the tests of `quench run` share. No test uses the default address: someone's own ComfyUI may be there.
 
-The models are small and random: they prove plumbing, not quality. tests/host/conftest.py offers the fixtures.
+The models are small and random: they prove plumbing, not quality. tests/cli/job/conftest.py offers the fixtures.
 """
 
 import contextlib

@@ -11,7 +11,7 @@ import comfy_aimdo.model_vbar
 import comfy_aimdo.torch
 import torch
 
-from comfyui_quench.nodes.host.residency import Residency
+from comfyui_quench.nodes.host.call.residency import Residency
 
 CARD = torch.device("cpu", 0)  # differs from a CPU tensor's device, so the host takes it for somewhere else
 

@@ -43,7 +43,7 @@ def count_captures(monkeypatch, simulated=True):
         def __init__(self, device):
             self.device = device
 
-        def rehearse(self, run):
+        def warm_up(self, run):
             run()
             return True
 

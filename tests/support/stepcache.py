@@ -15,7 +15,7 @@ from comfy.patcher_extension import WrappersMP
 
 from comfyui_quench.compile.blocks import find_blocks
 from comfyui_quench.nodes import QuenchStepCache
-from comfyui_quench.nodes.host.plan import plan_of
+from comfyui_quench.nodes.host.call.plan import plan_of
 
 STEPS, ALWAYS = 8, 9.0  # at this threshold only the cap and the ends of the run make a step run
 CAPPED = [1, 2, 3, 5, 6]

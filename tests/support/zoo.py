@@ -18,7 +18,7 @@ import comfy.model_patcher
 import comfy.sample
 import comfy.supported_models
 
-from comfyui_quench.nodes.host.latents import joined, streams_of
+from comfyui_quench.nodes.host.measuring.latents import joined, streams_of
 
 
 class Family(NamedTuple):

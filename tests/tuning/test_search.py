@@ -9,7 +9,7 @@ import torch
 
 from comfyui_quench import QuenchError
 from comfyui_quench.goals import GOALS, TYPES, Machine, Model
-from comfyui_quench.tuning.search import BUDGET, STEPS, TURN, Search
+from comfyui_quench.tuning.search import BUDGET, STEPS, TIMED_STEPS, Search
 from comfyui_quench.tuning.settings import INPUT, VALUES, W4A4, Setting, space_for
 from comfyui_quench.tuning.trials import MAX_ERRORS, prediction_error
 
@@ -55,7 +55,7 @@ class MadeUp:
         self.turn(trial)
 
     def turn(self, trial):
-        trial.seconds += [self.time(trial.setting) * (1 + self.rng.gauss(0, self.noise)) for _ in range(TURN)]
+        trial.seconds += [self.time(trial.setting) * (1 + self.rng.gauss(0, self.noise)) for _ in range(TIMED_STEPS)]
         self.step_seconds += STEPS * self.time(trial.setting)
         self.held += [trial.setting.storage] * (trial.setting.storage != INPUT.storage)
 

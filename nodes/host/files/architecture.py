@@ -13,7 +13,7 @@ import comfy.supported_models
 import torch
 
 from ....errors import QuenchError
-from ....quant.checkpoint.tensorfile import dtype_name
+from ....quant.storage.tensorfile import dtype_name
 from .settings import check_settings
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
@@ -69,7 +69,7 @@ class Architecture:
         parameters: int,
         asked: str = "auto",
     ) -> Any:
-        """The host's model, in the dtype that was asked for, or as its own loader chooses. Call it in a Rehearsal."""
+        """The host's model, in the dtype that was asked for, or as its own loader chooses. Call it in a `DryRun`."""
         check_settings(self.settings)
         check_settings(self.sampling)
         config, device = self.cls(dict(self.settings)), management.get_torch_device()

@@ -11,13 +11,13 @@ import torch
 
 from ....errors import QuenchError
 from ....quant.checkpoint import Checkpoint, list_components, open_checkpoint
-from ....quant.checkpoint.tensorfile import read_json, reading
 from ....quant.options import QuantOptions, one_of
-from ..parts import route_for_good, token_tables, with_tables
+from ....quant.storage.tensorfile import read_json, reading
+from ..features.clip_vae import route_for_good, token_tables, with_tables
 from . import keymaps, llama_cpp
+from .dry_run import DryRun
 from .fill import LoadOptions, fill
 from .operations import file_operations, needs_operations, without_padding
-from .rehearsal import Rehearsal
 from .source import Source
 
 _REMEDY = "Check that `type` is the model that these text encoders are for, and that all of its encoders are chosen."
@@ -76,27 +76,27 @@ def load_clip(paths: list[Path], clip_type: str, options: LoadOptions) -> Any:
         open_checkpoint(path, part, options.sdnq_version, strict=False) for path in paths for part in _components(path)
     ]
     kind = comfy.sd.CLIPType[_clip_type(clip_type, files).upper()]
-    rehearsal = Rehearsal(" with ".join(str(file.path) for file in files), sum(len(file.entries) for file in files))
+    dry_run = DryRun(" with ".join(str(file.path) for file in files), sum(len(file.entries) for file in files))
     # The host loads a CLIP at once if it starts on its load device. With an index, the CPU never counts as that.
     settings: dict[str, Any] = {"initial_device": torch.device("cpu", 1)}
     if any(map(needs_operations, files)):
         settings["custom_operations"] = file_operations()
-    with rehearsal.explaining(_REMEDY):
-        tensors = [rehearsal.offer(_source(file)) | _tokenizer(file) for file in files]
+    with dry_run.explaining(_REMEDY):
+        tensors = [dry_run.offer(_source(file)) | _tokenizer(file) for file in files]
         for file, found in zip(files, tensors, strict=True):
             llama_cpp.check_complete(file)
             if comfy.sd.detect_te_model(found) is None and "transformer.resblocks.0.ln_1.weight" not in found:
                 raise QuenchError(f"{file.path} is not a text encoder that ComfyUI recognises. Choose another file.")
             settings |= {f"{name}_model_config": _sizes(file) for name in _encoder(file).names}
         embeddings = folder_paths.get_folder_paths("embeddings")
-        with rehearsal:
+        with dry_run:
             clip = comfy.sd.load_text_encoder_state_dicts(tensors, embeddings, kind, settings)
     llama_cpp.remove_absent_towers(clip.cond_stage_model, files)
-    placed = without_padding(rehearsal.placements(clip.cond_stage_model, _OPTIONAL, _UNUSED, _REMEDY))
+    placed = without_padding(dry_run.placements(clip.cond_stage_model, _OPTIONAL, _UNUSED, _REMEDY))
     llama_cpp.keep_half_floats(placed.values())
     tables = token_tables(clip.cond_stage_model)
     chosen = with_tables(QuantOptions.parse(**options.given), tables)
-    fill(clip.patcher, "", placed, chosen, options.quantize, torch.float32, tables, rehearsal.notes)
+    fill(clip.patcher, "", placed, chosen, options.quantize, torch.float32, tables, dry_run.notes)
     route_for_good(clip.patcher)
     return clip
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from ....errors import QuenchError
-from ....quant.checkpoint.atomic import AlreadyExists, new_file
-from ....quant.checkpoint.tensorfile import Stored, parse_object, read_header, total_bytes, write_tensors
-from .paths import output_names
+from ....quant.storage.atomic import new_file
+from ....quant.storage.tensorfile import Stored, parse_object, read_header, total_bytes, write_tensors
+from .paths import write_numbered
 
 FORMAT_VERSION = 1
 
@@ -31,14 +31,12 @@ def save_conditioning(positive: Any, negative: Any, prefix: str) -> Path:
         )
     metadata = {_KEY: json.dumps({"format_version": FORMAT_VERSION, **record})}
     shapes = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
-    for path in output_names(prefix):
-        try:
-            with new_file(path, total_bytes(shapes)) as file:
-                write_tensors(file, shapes, metadata, tensors.items())
-            return path
-        except AlreadyExists:
-            continue
-    raise QuenchError(f"No free name was found for {prefix!r}. Choose another filename_prefix.")
+
+    def write(path: Path) -> None:
+        with new_file(path, total_bytes(shapes)) as file:
+            write_tensors(file, shapes, metadata, tensors.items())
+
+    return write_numbered(prefix, write)
 
 
 def load_conditioning(path: Path) -> tuple[Any, Any]:

@@ -16,7 +16,7 @@ from torch import nn
 
 from ....errors import QuenchError
 from .architecture import Architecture, matching_class
-from .rehearsal import Rehearsal, slots_of
+from .dry_run import DryRun, slots_of
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -114,9 +114,9 @@ def _markers(saved: Architecture) -> dict[str, torch.Tensor]:
 
 
 def _build(architecture: Architecture, tensors: Tensors) -> Any:
-    rehearsal = Rehearsal("This MODEL", len(tensors))
+    dry_run = DryRun("This MODEL", len(tensors))
     try:
-        with rehearsal.explaining(), rehearsal:
+        with dry_run.explaining(), dry_run:
             return architecture.build(tensors, None, 0)
     except QuenchError as error:
         raise Undetectable(f"would not find the sizes of this {architecture.cls.__name__}") from error

@@ -14,7 +14,7 @@ Config = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Family:
+class DiffusersFamily:
     marker: str  # how a key begins that only this layout has
     rules: keymaps.Rules = ()
     # The host's detection fixes these at the published sizes. Each comes from config.json, where that has it.
@@ -60,26 +60,26 @@ _FLUX = {"num_heads": "num_attention_heads", "axes_dim": "axes_dims_rope"}
 
 # By the class name in config.json. Without one, the first whose marker the file has.
 FAMILIES = {
-    "ChromaTransformer2DModel": Family(
+    "ChromaTransformer2DModel": DiffusersFamily(
         "distilled_guidance_layer.layers.0.linear_1.",
         keymaps.FLUX,
         {**_FLUX, "out_dim": _width, "hidden_dim": "approximator_hidden_dim", "n_layers": "approximator_layers"},
         # The host numbers the modulations as for the published depths.
         {"patch_size": 1, "num_layers": 19, "num_single_layers": 38, "approximator_num_channels": 64},
     ),
-    "Flux2Transformer2DModel": Family(
+    "Flux2Transformer2DModel": DiffusersFamily(
         "double_stream_modulation_img.linear.",
         keymaps.FLUX,
         {**_FLUX, "out_channels": _outputs, "mlp_ratio": "mlp_ratio", "theta": "rope_theta"},
         {"patch_size": 1, "eps": 1e-6},
     ),
-    "FluxTransformer2DModel": Family(
+    "FluxTransformer2DModel": DiffusersFamily(
         "single_transformer_blocks.0.proj_mlp.",
         keymaps.FLUX,
         {**_FLUX, "out_channels": lambda config: _outputs(config) // 4},
         {"patch_size": 1},
     ),
-    "QwenImageTransformer2DModel": Family(
+    "QwenImageTransformer2DModel": DiffusersFamily(
         "transformer_blocks.0.img_mod.1.",
         settings={
             **{name: name for name in ("num_attention_heads", "attention_head_dim", "joint_attention_dim")},
@@ -87,7 +87,7 @@ FAMILIES = {
             "default_ref_method": _reference_method,
         },
     ),
-    "WanTransformer3DModel": Family(
+    "WanTransformer3DModel": DiffusersFamily(
         "condition_embedder.time_proj.",
         keymaps.WAN,
         {
@@ -97,7 +97,7 @@ FAMILIES = {
         },
         {"patch_size": [1, 2, 2], "qk_norm": "rms_norm_across_heads"},
     ),
-    "ZImageTransformer2DModel": Family(
+    "ZImageTransformer2DModel": DiffusersFamily(
         "all_x_embedder.2-1.",
         keymaps.Z_IMAGE,
         {
@@ -114,7 +114,7 @@ FAMILIES = {
 }
 
 
-def family_of(checkpoint: Checkpoint, keys: list[str]) -> Family | None:
+def family_of(checkpoint: Checkpoint, keys: list[str]) -> DiffusersFamily | None:
     """The keys have the last word: a file with ComfyUI's keys may lie beside any config.json."""
     named = checkpoint.config.get("_class_name")
     families = [family for name, family in FAMILIES.items() if named in (None, name)]

@@ -14,19 +14,19 @@ from torch import nn
 from ....kernels.encodings import encoding
 from ....kernels.spec import Spec
 from ....quant.checkpoint import Entry
-from ....quant.checkpoint.comfy_write import FLOAT_INPUTS, ROW_SCALES, has_one_scale, needs_one_scale, stored_spec
+from ....quant.checkpoint.comfy.write import FLOAT_INPUTS, ROW_SCALES, has_one_scale, needs_one_scale, stored_spec
 from ....quant.checkpoint.entry import Value
 from ....quant.checkpoint.export import Export
 from ....quant.checkpoint.native import Progress
-from ....quant.safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS
-from ..formats import ASKS_FOR_FLOATS
-from ..record import record_of
-from ..weights import is_packed, unwrap
+from ....quant.safeguards import FLOAT_ACTIVATIONS, PROTECTED, REMARKS
+from ..patcher.record import record_of
+from ..patcher.stock_formats import ASKS_FOR_FLOATS
+from ..patcher.weights import is_packed, unwrap
 from . import detection
 from .architecture import Architecture
+from .dry_run import Slot
 from .load import ROOT
 from .merging import Merger
-from .rehearsal import Slot
 
 
 def in_host_format(tensor: torch.Tensor) -> bool:
@@ -37,7 +37,7 @@ class ModelExport:
     """Raises `detection.Undetectable`. Layers that are in ComfyUI's formats already are written as the host has them.
 
     `sampled(key)` is a weight as the sampler gets it. With `adapt`, packed layers get the best merge of their patches
-    instead, and whatever rounding ComfyUI's formats need.
+    instead, and whatever quantizing ComfyUI's formats need.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class ModelExport:
 
     def write(self, path: Path, settings: Mapping[str, Any], progress: Progress) -> None:
         prefix, kept, metadata = self._found.prefix, dict(settings), self._found.metadata
-        for field in settings.keys() & {FLOAT_ACTIVATIONS, REMARKS, COMPENSATED}:
+        for field in settings.keys() & {FLOAT_ACTIVATIONS, REMARKS, PROTECTED}:
             kept[field] = {prefix + key: text for key, text in settings[field].items()}
         self.notes = self.export.write(path, kept, self._produce, prefix=prefix, metadata=metadata, progress=progress)
         self.notes += self._merger.notes() if self._merger else []

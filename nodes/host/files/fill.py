@@ -23,18 +23,18 @@ from ....quant.keeping import recipe_keeping_codes
 from ....quant.options import QuantOptions, one_of
 from ....quant.packed import PackedWeight
 from ....quant.recipe import Recipe, Weights
-from ....quant.safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS, conv_hazard
+from ....quant.safeguards import FLOAT_ACTIVATIONS, PROTECTED, REMARKS, conv_hazard
 from ....quant.selection import LayerInfo, check_matmul
 from ....quant.sensitivity import column_sizes
 from ....quant.tree import frozen
-from ..fork import seal
-from ..formats import ASKS_FOR_FLOATS
-from ..layers import host_layer_kind, install
-from ..quantize import adopt
-from ..record import Record
-from ..weights import allocate
+from ..features.quantize import adopt
+from ..patcher.fork import seal
+from ..patcher.layers import host_layer_kind, install
+from ..patcher.record import Record
+from ..patcher.stock_formats import ASKS_FOR_FLOATS
+from ..patcher.weights import allocate
+from .dry_run import Destination, Slot, slots_of
 from .operations import is_bank, load_bank
-from .rehearsal import Placement, Slot, slots_of
 
 AS_SAVED = "as_saved"
 
@@ -60,7 +60,7 @@ class LoadOptions:
 def fill(
     patcher: Any,
     root: str,
-    placed: Mapping[str, Placement],
+    placed: Mapping[str, Destination],
     options: QuantOptions,
     quantize: bool,
     dtype: torch.dtype,
@@ -103,14 +103,14 @@ def fill(
         record.adopted |= name in stored and source.adopted
         if recipe and name in specs:
             value = recipe.fit(name, decoded(value).to(patcher.load_device), f"{source.path}: {source.label(origin)}")
-            compensated = recipe.compensates(name)
+            protected = recipe.uses_gptq(name)
         else:
             record.remarks.pop(name, None)
             record.remarks |= {name: remark} if (remark := _saved(at, REMARKS)) else {}
             foreign = name in stored and source.adopted and not source.checkpoint.version
-            compensated = foreign or bool(_saved(at, COMPENSATED))
-        if compensated:
-            record.compensated.add(f"{root}.{key}".lstrip("."))
+            protected = foreign or bool(_saved(at, PROTECTED))
+        if protected:
+            record.protected.add(f"{root}.{key}".lstrip("."))
         if isinstance(value, PackedWeight):
             install(slot.module, value, dtype, patcher.offload_device, buffer)
             packed.add(name)
@@ -138,23 +138,23 @@ def fill(
     return record
 
 
-def _is_quantized(at: Placement) -> bool:
+def _is_quantized(at: Destination) -> bool:
     return any(entry.stored_type for entry in at.source.entries(at.name))
 
 
-def _is_packed_table(at: Placement) -> bool:
+def _is_packed_table(at: Destination) -> bool:
     """ComfyUI keeps any embedding as its file has it, not only a vocabulary's."""
     return isinstance(at.slot.module, nn.Embedding) and at.source.adopted and _is_quantized(at)
 
 
-def _stored(at: Placement, layer: LayerInfo) -> tuple[Spec, ...]:
+def _stored(at: Destination, layer: LayerInfo) -> tuple[Spec, ...]:
     """From the headers: the specs of what `_read` gives, if that is packed."""
     entries = at.source.entries(at.name)
     whole = at.view is None and all(entry.packed and entry.specs[0].kind == layer.kind for entry in entries)
     return tuple(spec for entry in entries for spec in entry.specs) if whole else ()
 
 
-def _read(at: Placement, layer: LayerInfo | None) -> torch.Tensor | PackedWeight:
+def _read(at: Destination, layer: LayerInfo | None) -> torch.Tensor | PackedWeight:
     """Packed only if the layer can hold it so."""
     value, view = at.source.read(at.name), at.view
     if view is not None:
@@ -166,7 +166,7 @@ def _read(at: Placement, layer: LayerInfo | None) -> torch.Tensor | PackedWeight
 
 def _weights(
     patcher: Any,
-    placed: Mapping[str, Placement],
+    placed: Mapping[str, Destination],
     layers: Mapping[str, LayerInfo],
     stored: Mapping[str, tuple[Spec, ...]],
 ) -> Weights:
@@ -192,13 +192,13 @@ def _float_bytes(slot: Slot) -> int:
     return math.prod(slot.shape) * slot.dtype.itemsize
 
 
-def _saved(at: Placement, field: str) -> str | None:
+def _saved(at: Destination, field: str) -> str | None:
     texts = at.source.checkpoint.settings.get(field)
     text = texts.get(at.source.parts[at.name][0]) if isinstance(texts, dict) else None
     return text if isinstance(text, str) else None
 
 
-def _why_exact(name: str, at: Placement, unseen: PackedWeight | None) -> str | None:
+def _why_exact(name: str, at: Destination, unseen: PackedWeight | None) -> str | None:
     """A file that Quench examined says which layers keep float activations. Convolutions of others are examined now."""
     examined = FLOAT_ACTIVATIONS in at.source.checkpoint.settings
     if not all(entry.matmul for entry in at.source.entries(at.name)):
@@ -208,7 +208,7 @@ def _why_exact(name: str, at: Placement, unseen: PackedWeight | None) -> str | N
     return None
 
 
-def _prepare(patcher: Any, placed: Mapping[str, Placement], recipe: Recipe | None, matmul: str) -> None:
+def _prepare(patcher: Any, placed: Mapping[str, Destination], recipe: Recipe | None, matmul: str) -> None:
     """Refuse an impossible matmul before reading, not in the sampler; and make room to round on the device."""
     specs = recipe.specs if recipe else {}
     stored = [spec for at in placed.values() for entry in at.source.entries(at.name) for spec in entry.specs]
@@ -229,7 +229,7 @@ def _assign(slot: Slot, value: torch.Tensor, device: torch.device) -> None:
         setattr(slot.module, slot.name, frozen(value))
 
 
-def _finish(network: nn.Module, placed: Mapping[str, Placement], device: torch.device) -> None:
+def _finish(network: nn.Module, placed: Mapping[str, Destination], device: torch.device) -> None:
     """Optional tensors that the file lacks become zeros. Nothing else may be left without values."""
     for key, slot in slots_of(network).items():
         if key not in placed and (slot.tensor is None or slot.tensor.is_meta):

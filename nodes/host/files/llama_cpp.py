@@ -10,7 +10,7 @@ from torch import nn
 
 from ....errors import QuenchError
 from ....quant.checkpoint import Checkpoint
-from .rehearsal import Placement
+from .dry_run import Destination
 
 _TOWERS = ("visual", "vision_model", "multi_modal_projector")
 _REMEDY = "Put the model's mmproj file in the same folder, named after it or as mmproj-F16.gguf, and load it again."
@@ -44,7 +44,7 @@ def remove_absent_towers(encoders: nn.Module, files: Sequence[Checkpoint]) -> No
                 setattr(module, name, _Absent(message))
 
 
-def keep_half_floats(placed: Iterable[Placement]) -> None:
+def keep_half_floats(placed: Iterable[Destination]) -> None:
     """ComfyUI holds an encoder in the type of its last norm. That is fp32 here, which would double an F16 file."""
     for slot, source, name, _ in placed:
         stored = source.entries(name)[0]

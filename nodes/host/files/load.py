@@ -16,14 +16,14 @@ import comfy.utils
 from ....errors import QuenchError
 from ....quant.checkpoint import Checkpoint, Hint, open_checkpoint
 from ....quant.options import QuantOptions
-from ..layers import host_layer_kind
-from ..plan import change_plan
+from ..call.plan import change_plan
+from ..patcher.layers import host_layer_kind
 from . import loras, unet
 from .architecture import Architecture, matching_class
 from .diffusers import family_of
+from .dry_run import DryRun, slots_of
 from .fill import LoadOptions, fill
 from .keymaps import renamed
-from .rehearsal import Rehearsal, slots_of
 from .source import Source
 
 ROOT = "diffusion_model"
@@ -36,36 +36,36 @@ _UNUSED = rf"^({'|'.join(_MARKERS)}|__\w+__|model_sampling\..*|.*\.comfy_attenti
 
 def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
     checkpoint = open_checkpoint(path, None, options.sdnq_version, strict=False)
-    rehearsal = Rehearsal(checkpoint.path, len(checkpoint.entries))
+    dry_run = DryRun(checkpoint.path, len(checkpoint.entries))
     saved = checkpoint.settings if checkpoint.version else {}
-    with rehearsal.explaining():
-        source, architecture = _recognise(checkpoint, saved.get("architecture"))
+    with dry_run.explaining():
+        source, architecture = recognise(checkpoint, saved.get("architecture"))
         tensors = source.stand_ins()
         weight_dtype, parameters = comfy.utils.weight_dtype(tensors), comfy.utils.calculate_parameters(tensors)
         # The stock loader takes the device's best float type, and GGUF's F16 says nothing of the model's own.
         if checkpoint.format == "gguf" or (checkpoint.format.startswith("comfy") and not saved):
             weight_dtype = None
-        with rehearsal:
+        with dry_run:
             model = architecture.build(tensors, weight_dtype, parameters, dtype)
         slots = slots_of(model.diffusion_model)
         kinds = {key: host_layer_kind(slot.module) for key, slot in slots.items() if slot.name == "weight"}
         source.hint({key: Hint(kind, slots[key].shape) for key, kind in kinds.items() if kind})
-        tensors = rehearsal.offer(source)
+        tensors = dry_run.offer(source)
         if "architecture" not in saved:  # or they have the model's own names already
             tensors = model.model_config.process_unet_state_dict(tensors)
         for key in tensors.keys() & slots.keys() if "general.architecture" in checkpoint.metadata else ():
             if (1,) * (len(slots[key].shape) - tensors[key].ndim) + tensors[key].shape == slots[key].shape:
                 tensors[key] = tensors[key].view(slots[key].shape)  # GGUF forgets leading sizes of 1
-        with rehearsal:
+        with dry_run:
             model.diffusion_model.load_state_dict(tensors, strict=False)
         patches = loras.import_loras(checkpoint, saved.get("loras", []), slots)
         settings = QuantOptions.parse(**{name: saved.get(name) for name in ("matmul", "lora")} | options.given)
         left_out = [f"This model was saved without {name}." for name in saved.get("left_out", ())]
-    placed = rehearsal.placements(model.diffusion_model, optional="(?!)", unused=_UNUSED, remedy=STOCK)
+    placed = dry_run.placements(model.diffusion_model, optional="(?!)", unused=_UNUSED, remedy=STOCK)
     patcher = comfy.model_patcher.CoreModelPatcher(
         model, management.get_torch_device(), management.unet_offload_device()
     )
-    record = fill(patcher, ROOT, placed, settings, options.quantize, model.get_dtype_inference(), notes=rehearsal.notes)
+    record = fill(patcher, ROOT, placed, settings, options.quantize, model.get_dtype_inference(), notes=dry_run.notes)
     for key, found in patches.items():
         for strength, adapter, _, offset, _ in found:
             patcher.add_patches({(f"{ROOT}.{key}", offset): adapter}, strength)
@@ -77,7 +77,7 @@ def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
     return patcher
 
 
-def _recognise(checkpoint: Checkpoint, saved: Any) -> tuple[Source, Architecture]:
+def recognise(checkpoint: Checkpoint, saved: Any) -> tuple[Source, Architecture]:
     names = _without_prefix(checkpoint)
     if saved is not None:
         architecture = Architecture.from_json(saved, checkpoint.path)

@@ -1,4 +1,4 @@
-"""Adapters in a saved file. They are kept as they were given, so that saving rounds nothing."""
+"""Adapters in a saved file. They are kept as they were given, so that saving quantizes nothing."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from comfy.weight_adapter import adapters
 
 from ....errors import QuenchError
 from ....quant.checkpoint import Checkpoint
-from .. import lora
-from ..adapters import FIELDS, parts_of
-from .rehearsal import Slot
+from ..patcher import lora
+from ..patcher.adapters import FIELDS, parts_of
+from .dry_run import Slot
 
 PREFIX = "quench_lora."
 

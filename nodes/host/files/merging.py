@@ -12,13 +12,13 @@ import comfy.utils
 import torch
 
 from ....kernels.spec import Spec
-from ....quant.checkpoint.comfy_write import has_one_scale, needs_one_scale
+from ....quant.checkpoint.comfy.write import has_one_scale, needs_one_scale
 from ....quant.fit import fit, refit
 from ....quant.packed import PackedWeight
-from .. import lora
-from ..fork import fork
-from ..record import Record
-from ..weights import unwrap
+from ..patcher import lora
+from ..patcher.fork import fork
+from ..patcher.record import Record
+from ..patcher.weights import unwrap
 
 _NOTES = {
     "before": "{} layers have their LoRAs and other patches merged before rounding.",
@@ -72,8 +72,8 @@ class Merger:
         weight = self.dense(key)
         if self.has_floats(key):
             name = key.removeprefix(f"{self._record.root}.").removesuffix(".weight")
-            stats = self._record.stats.get(name) if key in self._record.compensated else None
-            how = "calibrated" if stats else "uncalibrated" if key in self._record.compensated else "before"
+            stats = self._record.stats.get(name) if key in self._record.protected else None
+            how = "calibrated" if stats else "uncalibrated" if key in self._record.protected else "before"
             self._done[key] = how if patched else "rescaled"
             smooth = held.segments[0].planes.get("smooth")
             return fit(weight, specs, label, effort=self._record.options.fit, stats=stats, smooth=smooth)

@@ -1,4 +1,4 @@
-"""Layers for the text encoders whose files the host's usual ones cannot take in a Rehearsal.
+"""Layers for the text encoders whose files the host's usual ones cannot take in a dry run.
 
 The host picks and multiplies the experts of a bank itself, so a bank stays in its layer and format.
 """
@@ -14,10 +14,10 @@ from torch import nn
 
 from ....errors import QuenchError
 from ....quant.checkpoint import Checkpoint, Hint
-from ....quant.checkpoint.comfy_layer import ComfyLayer
-from ....quant.checkpoint.comfy_read import NOTE, note_tensor
-from ....quant.checkpoint.tensorfile import AGAIN
-from .rehearsal import Placement
+from ....quant.checkpoint.comfy.layer import ComfyLayer
+from ....quant.checkpoint.comfy.read import NOTE, note_tensor
+from ....quant.storage.tensorfile import AGAIN
+from .dry_run import Destination
 from .source import PADDED
 
 
@@ -56,7 +56,7 @@ def file_operations() -> Any:
     return type("Operations", (comfy.ops.manual_cast,), {"MoEExperts": MoEExperts, "Linear": Linear})
 
 
-def without_padding(placed: dict[str, Placement]) -> dict[str, Placement]:
+def without_padding(placed: dict[str, Destination]) -> dict[str, Destination]:
     """Have the files cut their padded layers, now that their sizes are known."""
     cut = {
         key: at._replace(view=None)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 import folder_paths
 
 from ....errors import QuenchError
+from ....quant.storage.atomic import AlreadyExists
 
 _SUFFIXES = (".safetensors", ".sft")
 _LIBRARY_FILE = re.compile(r"(diffusion_pytorch_model|model)([.-].*)?\.safetensors")
@@ -36,7 +38,7 @@ class Shelf(NamedTuple):
         return sorted({str(path) for path in found})
 
     def find(self, name: str) -> Path:
-        parts = _inside(name, f"models/{self.folder}")
+        parts = parts_inside(name, f"models/{self.folder}")
         for root, _ in self.roots:
             if os.path.lexists(path := root.joinpath(*parts)):
                 return path
@@ -86,20 +88,24 @@ TEXT_ENCODERS = Shelf("text_encoders", ("text_encoder",), gguf=True)
 VAES = Shelf("vae", ("vae",))
 
 
-def output_names(prefix: str) -> Iterator[Path]:
-    """Numbered paths under the output folder, from the first number that is free."""
+def write_numbered(prefix: str, write: Callable[[Path], object]) -> Path:
+    """Write a file under the output folder, with the first number that is free."""
     root = Path(folder_paths.get_output_directory())
-    parts = _inside(prefix, "the output folder")
+    parts = parts_inside(prefix, "the output folder")
     if not Path(os.path.realpath(root.joinpath(*parts[:-1]))).is_relative_to(os.path.realpath(root)):
         raise QuenchError(f"{prefix!r} follows a link out of the output folder. Choose another filename_prefix.")
     try:
         folder, stem, first, *_ = folder_paths.get_save_image_path(os.path.join(*parts), str(root))
     except OSError as error:
         raise QuenchError(f"{prefix!r} cannot be written in {root}: {error.strerror}. Choose another name.") from error
-    return (Path(folder, f"{stem}_{number:05}_.safetensors") for number in range(first, first + 1000))
+    for number in range(first, first + 1000):
+        with contextlib.suppress(AlreadyExists):  # another program took the number meanwhile
+            write(path := Path(folder, f"{stem}_{number:05}_.safetensors"))
+            return path
+    raise QuenchError(f"No number is free for {prefix!r}. Choose another filename_prefix.")
 
 
-def _inside(name: str, where: str) -> tuple[str, ...]:
+def parts_inside(name: str, where: str) -> tuple[str, ...]:
     """By the name alone, as users link their model folders to other disks. Windows paths know both separators."""
     parsed = PureWindowsPath(str(name))
     if parsed.anchor or not parsed.parts or "\0" in str(name) or any(not part.strip(". ") for part in parsed.parts):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator
@@ -17,22 +16,22 @@ from comfy.model_patcher import ModelPatcher
 from comfy_kitchen.tensor import QuantizedTensor
 
 from ....errors import QuenchError
-from ....quant.checkpoint import AlreadyExists, Entry, save_checkpoint
+from ....quant.checkpoint import Entry, save_checkpoint
 from ....quant.options import FILE_FORMATS, one_of
 from ....quant.packed import PackedWeight
-from ....quant.safeguards import COMPENSATED, FLOAT_ACTIVATIONS, REMARKS
-from .. import hooks, lora
-from ..fork import fork
-from ..plan import Plan, plan_of
-from ..record import KEY, Record, record_of
-from ..weights import is_packed, unwrap
+from ....quant.safeguards import FLOAT_ACTIVATIONS, PROTECTED, REMARKS
+from ..call.plan import Plan, plan_of
+from ..patcher import hooks, lora
+from ..patcher.fork import fork
+from ..patcher.record import KEY, Record, record_of
+from ..patcher.weights import is_packed, unwrap
 from .architecture import Architecture
 from .detection import Undetectable
+from .dry_run import DryRun, Slot, slots_of
 from .export import ModelExport, in_host_format
 from .load import ROOT
 from .loras import export_loras
-from .paths import output_names
-from .rehearsal import Rehearsal, Slot, slots_of
+from .paths import write_numbered
 
 _HOST_SCALES = ("input_scale", "pre_quant_scale")  # of the host's quantized Linear
 
@@ -105,11 +104,7 @@ def _choose(format: str, has_loras: bool, export: Callable[[bool], ModelExport])
 
 def _numbered(prefix: str, write: Callable[..., None]) -> Path:
     bar = comfy.utils.ProgressBar(1)
-    for path in output_names(prefix):
-        with contextlib.suppress(AlreadyExists):  # another program took the number meanwhile
-            write(path, progress=bar.update_absolute)
-            return path
-    raise QuenchError(f"No number is free for {prefix!r}. Choose another filename_prefix.")
+    return write_numbered(prefix, functools.partial(write, progress=bar.update_absolute))
 
 
 def _settings(record: Record | None) -> dict[str, Any]:
@@ -118,10 +113,8 @@ def _settings(record: Record | None) -> dict[str, Any]:
     settings: dict[str, Any] = {"matmul": record.options.matmul, "lora": record.options.lora}
     for field, texts in (FLOAT_ACTIVATIONS, record.exact), (REMARKS, record.remarks):
         settings[field] = {f"{name}.weight": text for name, text in texts.items()}
-    if record.compensated:
-        settings[COMPENSATED] = {
-            key.removeprefix(f"{record.root}."): "calibration" for key in sorted(record.compensated)
-        }
+    if record.protected:
+        settings[PROTECTED] = {key.removeprefix(f"{record.root}."): "calibration" for key in sorted(record.protected)}
     return settings
 
 
@@ -184,8 +177,8 @@ def _checked_slots(patcher: Any, architecture: Architecture) -> dict[str, Slot]:
     """Build the model as the loader will, so that no file is written that it would refuse."""
     slots = slots_of(patcher.model.diffusion_model)
     slots = {key: slot for key, slot in slots.items() if slot.name not in _HOST_SCALES}
-    rehearsal = Rehearsal("This MODEL", len(slots))
-    with rehearsal.explaining("It could not be loaded again, so it is not saved."), rehearsal:
+    dry_run = DryRun("This MODEL", len(slots))
+    with dry_run.explaining("It could not be loaded again, so it is not saved."), dry_run:
         rebuilt = Architecture.from_json(architecture.to_json(), "This MODEL").build({}, None, 0)
     needed = slots_of(rebuilt.diffusion_model)
     shapes = {
@@ -214,10 +207,10 @@ def _set_loras_aside(patcher: Any, slots: dict[str, Slot]) -> dict[str, list[lor
         patches, name = patcher.patches.pop(key), key.removeprefix(f"{ROOT}.")
         parts = lora.split(patches, shape, side_branch=True)
         if parts.merged:
-            specs, compensated = slots[name].module.quench_specs, key in record.compensated
+            specs, protected = slots[name].module.quench_specs, key in record.protected
             storable = key not in large and not any(function for *_, function in patches)
             parts = lora.split(
-                patches, shape, lora.wants_side_branch(specs, record.options.lora, True, compensated), storable
+                patches, shape, lora.wants_side_branch(specs, record.options.lora, True, protected), storable
             )
             patcher.patches[key] = parts.merged
         aside[name] = parts.side

@@ -12,7 +12,7 @@ import torch
 
 from ....errors import QuenchError
 from ....quant.checkpoint import Checkpoint, Entry, Hint
-from ....quant.checkpoint.comfy_layer import ComfyLayer
+from ....quant.checkpoint.comfy.layer import ComfyLayer
 from ....quant.checkpoint.entry import decoded
 from ....quant.checkpoint.floats import UNREADABLE
 from ....quant.packed import PackedWeight
@@ -45,7 +45,7 @@ class Source:
 
     @property
     def adopted(self) -> bool:
-        """Whether its codes are in a format of ComfyUI's or GGUF, whose users expect no second rounding."""
+        """Whether its codes are in a format of ComfyUI's or GGUF, whose users expect no second quantization."""
         return self.checkpoint.format not in ("float", "sdnq", "quench")
 
     @property

@@ -11,13 +11,13 @@ import torch
 
 from ....errors import QuenchError
 from ....quant.checkpoint import Checkpoint
-from ....quant.checkpoint.tensorfile import read_json
+from ....quant.storage.tensorfile import read_json
 from .architecture import Architecture, matching_class
-from .diffusers import Family, unsupported
+from .diffusers import DiffusersFamily, unsupported
 
 MARKER = "down_blocks.0.resnets.0.time_emb_proj.weight"
 
-_UNET = Family(
+_UNET = DiffusersFamily(
     MARKER,
     fixed={
         "act_fn": "silu",

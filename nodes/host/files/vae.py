@@ -10,10 +10,10 @@ import comfy.sd
 from ....errors import QuenchError
 from ....quant.checkpoint import open_checkpoint
 from ....quant.options import QuantOptions
-from ..parts import route_for_good
+from ..features.clip_vae import route_for_good
 from . import keymaps
+from .dry_run import DryRun
 from .fill import LoadOptions, fill
-from .rehearsal import Rehearsal
 from .source import Source
 
 _STOCK = "ComfyUI's Load VAE may read it; follow that with Quench Quantize VAE."
@@ -29,13 +29,13 @@ _LAYOUTS = {
 def load_vae(path: Path, options: LoadOptions) -> Any:
     file = open_checkpoint(path, "vae", options.sdnq_version, strict=False)
     rules = next((rules for key, rules in _LAYOUTS.items() if key in file.entries), ())
-    rehearsal = Rehearsal(file.path, len(file.entries))
-    tensors = rehearsal.offer(Source(file, lambda key: keymaps.renamed(key, rules)))
-    with rehearsal.explaining(_STOCK), rehearsal:
+    dry_run = DryRun(file.path, len(file.entries))
+    tensors = dry_run.offer(Source(file, lambda key: keymaps.renamed(key, rules)))
+    with dry_run.explaining(_STOCK), dry_run:
         vae = comfy.sd.VAE(tensors, metadata=file.metadata)
     if vae.first_stage_model is None:
         raise QuenchError(f"{file.path} is not a VAE that ComfyUI recognises. Choose another file.")
-    placed = rehearsal.placements(vae.first_stage_model, r"\.num_batches_tracked$", _UNUSED, _STOCK)
+    placed = dry_run.placements(vae.first_stage_model, r"\.num_batches_tracked$", _UNUSED, _STOCK)
     fill(
         vae.patcher,
         "",
@@ -43,7 +43,7 @@ def load_vae(path: Path, options: LoadOptions) -> Any:
         QuantOptions.parse(**options.given),
         options.quantize,
         vae.vae_dtype,
-        notes=rehearsal.notes,
+        notes=dry_run.notes,
     )
     route_for_good(vae.patcher)
     vae.size = None

@@ -1,1 +1,1 @@
-"""Quench Optimize with a prompt and a latent: try candidates on the user's own model and card."""
+"""Sample a MODEL or look into it, in order to learn something about it."""

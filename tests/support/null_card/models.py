@@ -26,7 +26,7 @@ import comfy.supported_models  # noqa: E402
 import comfy_aimdo.model_vbar  # noqa: E402
 
 from comfyui_quench.nodes import QuenchOptimize, QuenchQuantize, QuenchReport  # noqa: E402
-from comfyui_quench.nodes.host.latents import joined  # noqa: E402
+from comfyui_quench.nodes.host.measuring.latents import joined  # noqa: E402
 from comfyui_quench.quant.calibration import Calibration, Collector  # noqa: E402
 from comfyui_quench.quant.statistics import LayerStats  # noqa: E402
 

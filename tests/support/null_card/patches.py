@@ -39,7 +39,7 @@ def patch_kernels():
 
 
 def patch_nodes():
-    from comfyui_quench.nodes.host.weights import wrap
+    from comfyui_quench.nodes.host.patcher.weights import wrap
 
     def wrap_in_untouched_ram(*args, **kwargs):
         with mock.patch.object(torch, "zeros", torch.empty):

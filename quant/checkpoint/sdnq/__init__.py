@@ -1,0 +1,1 @@
+"""SDNQ checkpoints."""

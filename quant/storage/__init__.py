@@ -1,0 +1,1 @@
+"""Files of tensors, whatever they hold: checkpoints, calibrations or conditionings."""
