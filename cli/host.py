@@ -33,7 +33,7 @@ def find_host(named: Path | None) -> Path | None:
     return None
 
 
-def ask(host: Path | None, module: str, **settings: Any) -> dict[str, Any]:
+def ask(host: Path | None, module: str, **settings: object) -> dict[str, Any]:
     """The `report` of a module in nodes/host. Else `skipped` says why, and `failed` whether that is a fault."""
     if host is None:
         return {"skipped": "no ComfyUI was found. Name its folder with --comfyui"}

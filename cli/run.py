@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import json
 import sys
-from typing import Any
+from typing import NoReturn
 
 from tqdm import tqdm
 
@@ -65,7 +65,7 @@ class _Display:
 
     def __init__(self) -> None:
         self._stage = ""
-        self._bar: Any = None
+        self._bar: tqdm[NoReturn] | None = None
 
     def note(self, text: str) -> None:
         tqdm.write(f"Note: {text}", file=sys.stderr)
@@ -78,7 +78,7 @@ class _Display:
         if total and self._bar is None:
             pause = 0.1 if sys.stderr.isatty() else 10  # a log should not fill up
             self._bar = tqdm(total=total, initial=done, file=sys.stderr, mininterval=pause, unit="step")
-        elif total:
+        elif total and self._bar is not None:
             self._bar.total = total
             self._bar.update(done - self._bar.n)
 

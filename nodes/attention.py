@@ -1,11 +1,10 @@
 from __future__ import annotations
 
-from typing import Any
-
 from comfy_api.latest import io
 
 from ..kernels.attention import BACKENDS
 from .host.contract import require
+from .host.protocols import Patcher
 from .schema import choice, schema
 
 
@@ -31,7 +30,7 @@ class QuenchAttention(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, backend: str = "auto") -> io.NodeOutput:
+    def execute(cls, model: Patcher, backend: str = "auto") -> io.NodeOutput:
         require("attention")
         from .host.features.attention import set_attention
 

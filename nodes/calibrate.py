@@ -1,14 +1,18 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import folder_paths
 from comfy_api.latest import io, ui
 
 from .host.contract import require
 from .host.files.paths import Shelf
+from .host.protocols import Patcher
 from .schema import option, schema
+
+if TYPE_CHECKING:
+    from ..quant.calibration import Calibration
 
 FOLDER = "quench_calibrations"
 PREFIX = f"{FOLDER}/Quench"
@@ -27,7 +31,7 @@ class _Calibrations(Shelf):
 CALIBRATIONS = _Calibrations(FOLDER, ())
 
 
-def _outputs() -> list[Any]:
+def _outputs() -> list[io.Output]:
     return [
         CALIBRATION.Output("calibration", display_name="calibration", tooltip="For Quench Quantize."),
         io.String.Output("text", display_name="text", tooltip="What it holds."),
@@ -40,7 +44,7 @@ class QuenchCalibrate(io.ComfyNode):
         return schema(
             "QuenchCalibrate",
             "Quench Calibrate",
-            "Samples your prompts and measures what each layer is given. Quench Quantize then rounds with less error.",
+            "Samples your prompts and measures what each layer is given. Quench Quantize then has less error.",
             ["GPTQ", "AWQ", "SmoothQuant", "imatrix", "calibration"],
             inputs=[
                 io.Model.Input("model", tooltip="The MODEL before quantizing and before LoRAs that you will change."),
@@ -85,7 +89,7 @@ class QuenchCalibrate(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
+    def execute(cls, model: Patcher, **options: Any) -> io.NodeOutput:
         require("sampling")
         from .host.measuring.calibrate import calibrate
 
@@ -117,7 +121,7 @@ class QuenchSaveCalibration(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, calibration: Any, filename_prefix: str = PREFIX) -> io.NodeOutput:
+    def execute(cls, calibration: Calibration, filename_prefix: str = PREFIX) -> io.NodeOutput:
         require("sampling")
         from .host.measuring.calibrate import save_calibration
 

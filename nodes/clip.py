@@ -8,17 +8,18 @@ from ..kernels.dispatch import MATMULS
 from ..quant.options import QuantOptions, flag
 from .host.contract import lookup, require
 from .host.files.paths import TEXT_ENCODERS
+from .host.protocols import HostClip
 from .load import check_type, first_fault, loader_inputs, shared_inputs
 from .schema import choice, option, schema
 
 NONE = "none"
 
 
-def _matmul() -> Any:
+def _matmul() -> io.Input:
     return choice(
         "matmul",
         ("off", *(name for name in MATMULS if name != "off")),
-        "off keeps activations in float. Text encoders have outliers that the others round badly, and run only once "
+        "off keeps activations in float. Text encoders have outliers that suit the others badly, and run only once "
         "per prompt.",
     )
 
@@ -46,7 +47,9 @@ class QuenchQuantizeCLIP(io.ComfyNode):
         return check_type(weights_dtype)
 
     @classmethod
-    def execute(cls, clip: Any, matmul: str = "off", quant_embedding: bool = True, **options: Any) -> io.NodeOutput:
+    def execute(
+        cls, clip: HostClip, matmul: str = "off", quant_embedding: bool = True, **options: object
+    ) -> io.NodeOutput:
         require("quantize")
         from .host.features.clip_vae import quantize_clip
 
@@ -90,7 +93,7 @@ class QuenchLoadCLIP(io.ComfyNode):
         return first_fault(*map(TEXT_ENCODERS.check, _chosen(clip_name, clip_name2)), check_type(weights_dtype))
 
     @classmethod
-    def fingerprint_inputs(cls, clip_name: str | None = None, clip_name2: str | None = None, **_: Any) -> str:
+    def fingerprint_inputs(cls, clip_name: str | None = None, clip_name2: str | None = None, **_: object) -> str:
         return "".join(map(TEXT_ENCODERS.fingerprint, _chosen(clip_name, clip_name2)))
 
     @classmethod

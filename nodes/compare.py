@@ -5,6 +5,7 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from .host.contract import lookup, require
+from .host.protocols import Patcher
 from .schema import option, schema
 
 
@@ -42,7 +43,7 @@ class QuenchCompare(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model_a: Any, model_b: Any, *args: Any, **options: Any) -> io.NodeOutput:
+    def execute(cls, model_a: Patcher, model_b: Patcher, *args: Any, **options: Any) -> io.NodeOutput:
         require("sampling")
         from .host.measuring.compare.measure import compare
         from .host.measuring.compare.picture import as_picture, as_text

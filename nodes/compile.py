@@ -1,12 +1,11 @@
 from __future__ import annotations
 
-from typing import Any
-
 from comfy_api.latest import io
 
 from ..compile.options import BACKENDS, DYNAMIC, MODES, SCOPES, CompileOptions
 from .host.call.faults import RefusesALostCard
 from .host.contract import require
+from .host.protocols import Patcher
 from .schema import choice, option, schema
 
 
@@ -81,7 +80,7 @@ class QuenchCompile(RefusesALostCard, io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
+    def execute(cls, model: Patcher, **options: object) -> io.NodeOutput:
         require("compile")
         from .host.features.compile import compile_model
 

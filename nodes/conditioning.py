@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import folder_paths
 from comfy_api.latest import io, ui
@@ -9,6 +8,7 @@ from comfy_api.latest import io, ui
 from ..errors import QuenchError
 from .host.contract import require
 from .host.files.paths import parts_inside
+from .host.protocols import Conditioning
 from .schema import option, schema
 
 FOLDER = "conditioning"
@@ -51,7 +51,9 @@ class QuenchSaveConditioning(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, positive: Any, negative: Any = None, filename_prefix: str = PREFIX) -> io.NodeOutput:
+    def execute(
+        cls, positive: Conditioning, negative: Conditioning | None = None, filename_prefix: str = PREFIX
+    ) -> io.NodeOutput:
         require("files")
         from .host.files.conditioning import save_conditioning
 

@@ -16,12 +16,12 @@ from .schema import choice, option, schema
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 
 
-def loader_inputs() -> list[Any]:
+def loader_inputs() -> list[io.Input]:
     return [
         choice(
             "matmul",
             ("as_saved", *MATMULS),
-            "as_saved is the setting in a Quench file, and auto for any other. int8 and fp8 also round the "
+            "as_saved is the setting in a Quench file, and auto for any other. int8 and fp8 also quantize the "
             "activations, which is faster. off keeps them in float, which is closest to the original. int4 is for "
             "W4A4 weights, and is emulated on a device that lacks it.",
             advanced=False,
@@ -42,7 +42,7 @@ def loader_inputs() -> list[Any]:
     ]
 
 
-def shared_inputs(*names: str) -> list[Any]:
+def shared_inputs(*names: str) -> list[io.Input]:
     """Inputs of Quench Quantize. By name, so that one added there does not move those of another node."""
     inputs = {entry.id: entry for entry in quantize_inputs()}
     return [inputs[name] for name in names]
@@ -87,7 +87,7 @@ class QuenchLoadModel(io.ComfyNode):
         return first_fault(MODELS.check(model_name), check_type(weights_dtype))
 
     @classmethod
-    def fingerprint_inputs(cls, model_name: str | None = None, **_: Any) -> str:
+    def fingerprint_inputs(cls, model_name: str | None = None, **_: object) -> str:
         return MODELS.fingerprint(model_name)
 
     @classmethod

@@ -5,6 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .host.contract import require
+from .host.protocols import Patcher
 from .schema import option, schema
 
 
@@ -42,7 +43,7 @@ class QuenchOffload(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
+    def execute(cls, model: Patcher, **options: Any) -> io.NodeOutput:
         require("offload")
         from .host.features.offload.feature import offload_model
 

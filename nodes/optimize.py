@@ -1,12 +1,11 @@
 from __future__ import annotations
 
-from typing import Any
-
 from comfy_api.latest import io, ui
 
 from ..goals import GOALS
 from .host.call.faults import RefusesALostCard
 from .host.contract import require
+from .host.protocols import Conditioning, Latent, Patcher
 from .schema import choice, option, schema
 
 
@@ -23,8 +22,8 @@ class QuenchOptimize(RefusesALostCard, io.ComfyNode):
                 choice(
                     "goal",
                     GOALS,
-                    "balanced takes 8 bits if they fit or stream in time. fastest also rounds attention. smallest "
-                    "takes 4 bits. closest rounds only the weights, and never below 8 bits.",
+                    "balanced takes 8 bits if they fit or stream in time. fastest also quantizes attention. smallest "
+                    "takes 4 bits. closest quantizes only the weights, and never below 8 bits.",
                     advanced=False,
                 ),
                 io.Conditioning.Input(
@@ -52,7 +51,8 @@ class QuenchOptimize(RefusesALostCard, io.ComfyNode):
                     io.String,
                     "pin",
                     "",
-                    "Paste the Pin line of a result, to get those settings on any machine with no measuring.",
+                    "Paste the Pin line of a result, to get those settings on any machine with no measuring. A "
+                    "W4A4_SVD pin still needs conditioning and latent.",
                 ),
             ],
             outputs=[
@@ -65,10 +65,10 @@ class QuenchOptimize(RefusesALostCard, io.ComfyNode):
     @classmethod
     def execute(
         cls,
-        model: Any,
+        model: Patcher,
         goal: str = GOALS[0],
-        conditioning: Any = None,
-        latent: Any = None,
+        conditioning: Conditioning | None = None,
+        latent: Latent | None = None,
         max_error: float = 0.0,
         remeasure: int = 0,
         pin: str = "",

@@ -1,11 +1,10 @@
 from __future__ import annotations
 
-from typing import Any
-
 from comfy_api.latest import io
 
 from ..parallel.sizes import MOST, Sizes
 from .host.contract import require
+from .host.protocols import Patcher
 from .schema import option, schema
 
 _TOOLTIPS = {
@@ -24,8 +23,8 @@ class QuenchParallel(io.ComfyNode):
         return schema(
             "QuenchParallel",
             "Quench Parallel",
-            "Runs a Flux, Wan or Qwen-Image MODEL on several GPUs, under any sampler. The sizes multiply to the number "
-            "of GPUs. Needs Ray.",
+            "Runs an H3, LTX-2, Wan, Qwen-Image or Flux MODEL on several GPUs, under any sampler. The sizes multiply "
+            "to the number of GPUs. Needs Ray.",
             ["multi gpu", "ulysses", "ring attention", "tensor parallel", "fsdp", "ray", "distributed"],
             inputs=[
                 io.Model.Input("model", tooltip="A MODEL, quantized or not. It is left unchanged."),
@@ -37,7 +36,7 @@ class QuenchParallel(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, **sizes: Any) -> io.NodeOutput:
+    def execute(cls, model: Patcher, **sizes: object) -> io.NodeOutput:
         require("parallel")
         from .host.features.parallel.feature import set_parallel
 

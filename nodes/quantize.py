@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from typing import Any
-
 from comfy_api.latest import io
 
 from ..errors import QuenchError
@@ -11,10 +9,11 @@ from ..quant.fitting.segment import EFFORTS
 from ..quant.formats import TYPE_CHOICES, weight_type
 from ..quant.options import LORA_MODES, QuantOptions
 from .host.contract import require
+from .host.protocols import Patcher
 from .schema import choice, option, schema
 
 
-def quantize_inputs() -> list[Any]:
+def quantize_inputs() -> list[io.Input]:
     return [
         choice(
             "weights_dtype",
@@ -26,7 +25,7 @@ def quantize_inputs() -> list[Any]:
         choice(
             "matmul",
             MATMULS,
-            "int8 and fp8 also round the activations, which is faster. auto uses them where this device gains from "
+            "int8 and fp8 also quantize the activations, which is faster. auto uses them where this device gains from "
             "it. off keeps activations in float, which is closest to the original. int4 is for W4A4_SVD and int4 "
             "weights, and is emulated on a device that lacks it.",
             advanced=False,
@@ -72,13 +71,13 @@ def quantize_inputs() -> list[Any]:
         choice(
             "lora",
             LORA_MODES,
-            "merge rounds LoRAs into the weights: no cost per step, but noisy below 8 bits. side_branch runs them "
+            "merge puts LoRAs into the weights: no cost per step, but noisy below 8 bits. side_branch runs them "
             "beside the weights, exactly. auto merges at 8 bits when the layer is resident, and otherwise does not.",
         ),
         choice(
             "fit",
             EFFORTS,
-            "How hard to search for the scales. fast rounds plainly. auto does so at 6 bits and above, and searches "
+            "How hard to search for the scales. fast rounds to nearest. auto does so at 6 bits and above, and searches "
             "briefly below. best is a little closer to the original and many times slower. The size is the same.",
         ),
         choice(
@@ -127,7 +126,7 @@ class QuenchQuantize(io.ComfyNode):
             return str(error)
 
     @classmethod
-    def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
+    def execute(cls, model: Patcher, **options: object) -> io.NodeOutput:
         require("quantize")
         from .host.features.quantize import quantize_model
 

@@ -2,11 +2,11 @@ from __future__ import annotations
 
 import json
 import uuid
-from typing import Any
 
 from comfy_api.latest import io, ui
 
 from .host.contract import require
+from .host.protocols import Patcher
 from .schema import schema
 
 
@@ -30,11 +30,11 @@ class QuenchReport(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, **_: Any) -> str:
+    def fingerprint_inputs(cls, **_: object) -> str:
         return uuid.uuid4().hex  # what ran changes while the inputs do not
 
     @classmethod
-    def execute(cls, model: Any, after: Any = None) -> io.NodeOutput:
+    def execute(cls, model: Patcher, after: object = None) -> io.NodeOutput:
         require()
         from .host.features.optimize import report_choices
         from .host.measuring.report import build_report, readable

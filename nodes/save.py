@@ -1,11 +1,10 @@
 from __future__ import annotations
 
-from typing import Any
-
 from comfy_api.latest import io, ui
 
 from ..quant.options import FILE_FORMATS
 from .host.contract import require
+from .host.protocols import Patcher
 from .schema import choice, option, schema
 
 PREFIX = "diffusion_models/Quench"  # ComfyUI lists this part of the output folder among its models
@@ -44,7 +43,7 @@ class QuenchSaveModel(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, filename_prefix: str = PREFIX, format: str = "auto") -> io.NodeOutput:
+    def execute(cls, model: Patcher, filename_prefix: str = PREFIX, format: str = "auto") -> io.NodeOutput:
         require("files")
         from .host.files.save import save_model
 

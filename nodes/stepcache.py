@@ -1,11 +1,10 @@
 from __future__ import annotations
 
-from typing import Any
-
 from comfy_api.latest import io
 
 from ..stepcache.options import COEFFICIENT_SETS, METHODS, StepCacheOptions
 from .host.contract import require
+from .host.protocols import Patcher
 from .schema import choice, option, schema
 
 
@@ -61,7 +60,7 @@ class QuenchStepCache(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
+    def execute(cls, model: Patcher, **options: object) -> io.NodeOutput:
         require("step cache")
         from .host.features.stepcache.feature import cache_steps
 

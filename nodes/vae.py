@@ -9,6 +9,7 @@ from ..quant.options import QuantOptions
 from .compile import QuenchCompile
 from .host.contract import require
 from .host.files.paths import VAES
+from .host.protocols import HostVae
 from .load import check_type, first_fault, loader_inputs, shared_inputs
 from .schema import option, schema
 
@@ -34,7 +35,7 @@ class QuenchQuantizeVAE(io.ComfyNode):
         return check_type(weights_dtype)
 
     @classmethod
-    def execute(cls, vae: Any, **options: Any) -> io.NodeOutput:
+    def execute(cls, vae: HostVae, **options: object) -> io.NodeOutput:
         require("quantize")
         from .host.features.clip_vae import quantize_vae
 
@@ -65,7 +66,7 @@ class QuenchCompileVAE(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, vae: Any, **options: Any) -> io.NodeOutput:
+    def execute(cls, vae: HostVae, **options: object) -> io.NodeOutput:
         require("compile", "quantize")
         from .host.features.clip_vae import compile_vae
 
@@ -96,7 +97,7 @@ class QuenchLoadVAE(io.ComfyNode):
         return first_fault(VAES.check(vae_name), check_type(weights_dtype))
 
     @classmethod
-    def fingerprint_inputs(cls, vae_name: str | None = None, **_: Any) -> str:
+    def fingerprint_inputs(cls, vae_name: str | None = None, **_: object) -> str:
         return VAES.fingerprint(vae_name)
 
     @classmethod

@@ -5,6 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .host.contract import require
+from .host.protocols import Patcher
 from .schema import option, schema
 
 
@@ -50,7 +51,7 @@ class QuenchWarmup(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, **options: Any) -> io.NodeOutput:
+    def execute(cls, model: Patcher, **options: Any) -> io.NodeOutput:
         require("sampling")
         from .host.measuring.warmup import warm_up
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 import torch
 
@@ -32,6 +32,24 @@ def prediction_error(found: Sequence[Prediction], expected: Sequence[Prediction]
     return math.nan if any(map(math.isnan, totals)) else math.sqrt(max(totals, default=0.0) / len(expected))
 
 
+class TrialRow(TypedDict):
+    """A trial as it is stored, and as the frontend's chart reads it."""
+
+    name: str
+    settings: dict[str, str]
+    input: bool
+    chosen: bool
+    ms: float | None
+    speedup: float | None
+    steps: int
+    error: float | None
+    compile_seconds: float
+    quantize_seconds: float
+    pays_after_steps: int | None
+    weight_bytes: int | None
+    reason: str | None
+
+
 @dataclass
 class Trial:
     setting: Setting
@@ -51,7 +69,7 @@ class Trial:
         error = 1.25 * noise * math.sqrt(1 / len(self.seconds) + 1 / len(other.seconds))
         return self.time < other.time * (1 - max(LEAST_GAIN, 2.5 * error))
 
-    def row(self, reference: Trial, chosen: Trial) -> dict[str, Any]:
+    def row(self, reference: Trial, chosen: Trial) -> TrialRow:
         gain, wait = reference.time - self.time, self.compile_seconds + self.quantize_seconds
         return {
             "name": str(self.setting),
@@ -75,7 +93,7 @@ def noise_of(trials: Iterable[Trial]) -> float:
     return statistics.median(statistics.stdev(each.seconds) / each.time for each in trials if len(each.seconds) > 1)
 
 
-def table(rows: Sequence[Mapping[str, Any]]) -> str:
+def table(rows: Sequence[TrialRow]) -> str:
     """Every line starts with a bar. The frontend draws those as a table, below its chart."""
 
     def shown(value: float | None, form: str) -> str:

@@ -21,7 +21,7 @@ from ...writing import write_whole
 from ..host import find_host
 from . import attention, step
 from .device import BOUND, ceilings, check, find_device, half_dtype, hardware
-from .timing import TimingLimits, race, race_table, summarize, table
+from .timing import Benchmark, TimingLimits, race, race_table, summarize, table
 from .work import NAMES, Work, block_work, conv_work, linear_work, lineup
 
 FORMAT_VERSION = 2
@@ -56,7 +56,7 @@ def _works(device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[tu
     yield "block", functools.partial(block_work, width, rows, 512 if gpu and not quick else rows // 4, device, dtype)
 
 
-def _measure(kind: str, work: Work, rates: dict[str, float], limits: TimingLimits, quick: bool) -> dict[str, Any]:
+def _measure(kind: str, work: Work, rates: dict[str, float], limits: TimingLimits, quick: bool) -> Benchmark:
     backend = backend_for(work.inputs[0].device)
     matmul = "off" if backend.refusal("int8") else "int8"
     types = [("int8", matmul), ("uint4", matmul)]
@@ -69,7 +69,7 @@ def _measure(kind: str, work: Work, rates: dict[str, float], limits: TimingLimit
     return {"kind": kind, "title": work.title, "results": rows}
 
 
-def _write(path: Path, report: dict[str, Any]) -> None:
+def _write(path: Path, report: dict[str, object]) -> None:
     try:
         write_whole(path, f"{json.dumps(report, indent=1)}\n".encode())
     except OSError as error:
@@ -106,20 +106,20 @@ def run(args: argparse.Namespace) -> int:
             f"these kernels give wrong results on {device}, so nothing was timed: {', '.join(wrong)}. "
             f"Please report this with {args.json}."
         )
-    worst = max(found["error"] for found in checks)
+    worst = max(found["error"] or 0.0 for found in checks)
     print(f"\nAll {len(checks)} checks against the reference passed: largest error {worst:.1e}, bound {BOUND:.0e}.")
 
     rates = ceilings(device, NAMES[dtype], 128 if args.quick else 2048 if device.type == "cpu" else 8192)
     speeds = ([kind, f"{rate / 1e9:.1f}"] for kind, rate in rates.items())
     print(f"\nThe ceiling is the fastest of torch's own matmuls.\n\n{table(['Type', 'GOP/s'], speeds)}", flush=True)
-    benchmarks: list[dict[str, Any]] = []
+    benchmarks: list[Benchmark] = []
     report |= {"ceilings": {kind: rate / 1e9 for kind, rate in rates.items()}, "benchmarks": benchmarks}
-    report["attention"] = attentions = list[dict[str, Any]]()
+    report["attention"] = attentions = list[Benchmark]()
     whole: dict[str, Any] = {"skipped": "--no-step was given" if args.no_step else "the run ended before it"}
     try:
         for shape in attention.shapes(device, args.quick):
-            attentions.append(found := attention.measure(shape, device, dtype, limits._replace(seconds=10)))
-            print(f"\n{found['title']}; auto takes {found['auto']}\n\n{race_table(found['results'])}", flush=True)
+            attentions.append(raced := attention.measure(shape, device, dtype, limits._replace(seconds=10)))
+            print(f"\n{raced['title']}; auto takes {raced['auto']}\n\n{race_table(raced['results'])}", flush=True)
         for kind, make in _works(device, dtype, args.quick):
             if time.monotonic() > limits.deadline:
                 print(f"\nOut of time: {kind} was not run.")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import nn
 
@@ -12,11 +10,16 @@ from ...kernels.attention.choice import KERNELS, choose, probe
 from ...kernels.attention.kernel import Apply, AttentionKernel, Inputs
 from ...kernels.attention.ops import attention
 from ...kernels.trace import record
-from .timing import Contender, TimingLimits, race, summarize
+from .timing import Benchmark, Contender, TimingLimits, race, summarize
 from .work import NAMES
 
 Tensor = torch.Tensor
 Shape = tuple[int, int, int, int]  # heads, queries, keys, width
+
+
+class AttentionBenchmark(Benchmark):
+    auto: str
+    refused: dict[str, str]
 
 
 class Attend(nn.Module):
@@ -41,7 +44,7 @@ def shapes(device: torch.device, quick: bool) -> list[Shape]:
     return [(24, 1280, 1280, 128)] if device.type == "cpu" else [(24, 4608, 4608, 128), (20, 4096, 4096, 64)]
 
 
-def measure(shape: Shape, device: torch.device, dtype: torch.dtype, limits: TimingLimits) -> dict[str, Any]:
+def measure(shape: Shape, device: torch.device, dtype: torch.dtype, limits: TimingLimits) -> AttentionBenchmark:
     heads, queries, keys, width = shape
     sample = trials.made_up(device, dtype, heads, heads, queries, keys, width)
     inputs = sample[:3]

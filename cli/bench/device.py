@@ -7,7 +7,7 @@ import importlib.metadata
 import platform
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict
 
 import torch
 
@@ -23,6 +23,13 @@ from .timing import Clock, relative_error, timed
 
 CHECKED_TYPES = ("int8", "uint4", "int6", "uint3", "float8_e4m3fn")
 BOUND = 1e-2  # a few roundings to bfloat16
+
+
+class KernelCheck(TypedDict):
+    weights_dtype: str
+    kernel: str
+    error: float | None
+    passed: bool
 
 
 def find_device(name: str | None) -> torch.device:
@@ -83,9 +90,9 @@ def _results(backend: Backend, name: str, dtype: torch.dtype) -> dict[str, Calla
     }
 
 
-def check(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
+def check(device: torch.device, dtype: torch.dtype) -> list[KernelCheck]:
     """The device's kernels against the reference on the CPU, at odd sizes. `error` is None for a NaN."""
-    found = []
+    found: list[KernelCheck] = []
     for name in CHECKED_TYPES:
         actual, expected = (_results(side, name, dtype) for side in (backend_for(device), Backend(torch.device("cpu"))))
         for kernel in expected:

@@ -6,15 +6,16 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import torch
 from torch import nn
 
 from ...kernels.trace import Trace, recording
 
+_T = TypeVar("_T")
 Clock = Callable[[], float]
 
 _SHORTEST = 0.02  # seconds of one sample; quicker calls are repeated
@@ -52,13 +53,36 @@ class Timing:
         return statistics.median(self.samples) if self.samples else None
 
 
+class _Shares(TypedDict, total=False):
+    share_of_ceiling: float | None
+
+
+class RaceRow(_Shares):
+    name: str
+    ms: float | None
+    speedup: float | None
+    speedup_over_fp32: float | None
+    bytes_ratio: float | None
+    error: float | None
+    rounds: int
+    kernels: list[str]
+    note: str
+    failed: bool
+
+
+class Benchmark(TypedDict):
+    kind: str
+    title: str
+    results: list[RaceRow]
+
+
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     actual, expected = actual.cpu().double(), expected.cpu().double()
     return ((actual - expected).norm() / expected.norm()).item()
 
 
 def stored_bytes(module: nn.Module) -> int:
-    def size(tensor: Any) -> int:
+    def size(tensor: torch.Tensor) -> int:
         if hasattr(tensor, "__tensor_flatten__"):  # a subclass, which reports the size of the float tensor it replaces
             return sum(size(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
         return tensor.nbytes
@@ -66,7 +90,7 @@ def stored_bytes(module: nn.Module) -> int:
     return sum(size(tensor) for tensor in (*module.parameters(), *module.buffers()))
 
 
-def timed(call: Callable[[], Any], device: torch.device, clock: Clock, repeats: int = 1) -> tuple[float, Any]:
+def timed(call: Callable[[], _T], device: torch.device, clock: Clock, repeats: int = 1) -> tuple[float, _T]:
     """Seconds for each call, with the last result."""
     wait = (lambda: None) if device.type == "cpu" else (lambda: torch.accelerator.synchronize(device))
     wait()
@@ -110,7 +134,7 @@ def race(
 
 def _prepare(
     entry: Timing, contender: Contender, inputs: Sequence[torch.Tensor], expected: torch.Tensor, limits: TimingLimits
-) -> tuple[Callable[[], Any], int]:
+) -> tuple[Callable[[], torch.Tensor], int]:
     """Build and warm up. Returns the call, and how many of them make a sample."""
     module, device = contender.make(), inputs[0].device
     given = [x.to(contender.dtype) for x in inputs]
@@ -133,7 +157,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {line} |" for line in lines)
 
 
-def summarize(entries: Sequence[Timing], layers: int = 1) -> list[dict[str, Any]]:
+def summarize(entries: Sequence[Timing], layers: int = 1) -> list[RaceRow]:
     """Plain data for each of the `layers` that a call runs. The first entry is the baseline."""
     base, wide = entries[0], next((entry for entry in entries if entry.name == "fp32"), Timing(""))
 
@@ -157,7 +181,7 @@ def summarize(entries: Sequence[Timing], layers: int = 1) -> list[dict[str, Any]
     ]
 
 
-def race_table(rows: Sequence[dict[str, Any]]) -> str:
+def race_table(rows: Sequence[Mapping[str, Any]]) -> str:
     """For what `summarize` gave."""
     columns = {
         "ms": ("ms", "{:.4g}"),

@@ -44,7 +44,7 @@ def run_job(
     download: bool = False,
     progress: Progress | None = None,
     note: Note | None = None,
-    **options: Any,
+    **options: object,
 ) -> JobResult:
     """Run one request on a ComfyUI that has Quench, and write its result. Raises QuenchError if that fails.
 
@@ -80,8 +80,8 @@ def job_workflow(
     server: str | None = None,
     download: bool = False,
     note: Note | None = None,
-    **options: Any,
-) -> dict[str, Any]:
+    **options: object,
+) -> workflow.Workflow:
     """The API workflow that `run_job` would queue.
 
     With `server`, that server says what the model is and gets its links and uploads, so the workflow runs there as it
@@ -98,7 +98,7 @@ def job_workflow(
     return _workflow(Sources(settings, None, download, tell), request, "job")
 
 
-def _read(source: Source, prompt: str | None, options: dict[str, Any], note: Note) -> tuple[Config, Request]:
+def _read(source: Source, prompt: str | None, options: dict[str, object], note: Note) -> tuple[Config, Request]:
     config = Config.load(source)
     request = Request.parse(config, prompt, **options)
     for sentence in config.unused():
@@ -119,7 +119,7 @@ def _media(config: Config, output: str | os.PathLike[str] | None, note: Note) ->
     return Media(str(output), Path.cwd(), public)
 
 
-def _workflow(sources: Sources, request: Request, name: str) -> dict[str, Any]:
+def _workflow(sources: Sources, request: Request, name: str) -> workflow.Workflow:
     config = sources.config
     calibrates = config.takes_calibration and bool(config.calibration_prompt)
     parts = find_parts(sources, encodes=not request.conditioning or calibrates)
@@ -130,7 +130,7 @@ def _workflow(sources: Sources, request: Request, name: str) -> dict[str, Any]:
     return workflow.build(config, request, parts, saved, name, sources.note)
 
 
-def _collect(server: Server, saved: dict[str, Any], media: Media, job: str) -> tuple[str, str]:
+def _collect(server: Server, saved: dict[str, list[dict[str, str]]], media: Media, job: str) -> tuple[str, str]:
     (file,) = next(saved[kind] for kind in ("images", "latents", "conditioning") if kind in saved)
     try:
         data = server.download("/view", filename=file["filename"], subfolder=file["subfolder"], type=file["type"])

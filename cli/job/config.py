@@ -7,14 +7,15 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from ...errors import QuenchError
 from ...goals import GOALS
 from .reading import flattened, read_config
 from .values import Reader, choice, flag, nearest, number, place, several, text, word
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+_T = TypeVar("_T")
+Source = str | os.PathLike[str] | Mapping[str, object]
 
 TRANSPORT = (
     *("namespace", "component", "endpoint", "discovery_backend"),
@@ -47,7 +48,7 @@ FPS, SECONDS, GUIDANCE = number(1, 120), number(0.01, 3600), number(0, 100)
 STEPS, _WORKERS = number(1, 10000, whole=True), number(1, 1024, whole=True)
 
 
-def _field(default: Any, reader: Reader) -> Any:
+def _field(default: _T, reader: Reader[_T]) -> _T:
     return dataclasses.field(default=default, metadata={"reader": reader})
 
 
@@ -123,7 +124,7 @@ class Config:
             raise QuenchError(f"{path}: {error}") from None
 
     @classmethod
-    def _parse(cls, written: Mapping[str, Any], folder: Path) -> Config:
+    def _parse(cls, written: Mapping[str, object], folder: Path) -> Config:
         readers = {field.name: field.metadata["reader"] for field in dataclasses.fields(cls) if field.metadata}
         fields = flattened(written.items())
         if unknown := [name for name in fields if name not in readers and name not in TRANSPORT]:
@@ -192,5 +193,5 @@ class Config:
             raise QuenchError("media_output_http_url: write a whole URL, such as https://example.com/media.")
 
 
-def _left_out(value: Any) -> bool:
+def _left_out(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null"))

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...errors import QuenchError
 from .server import Rejected, Server, Unreachable
+from .workflow import Workflow
 
 Progress = Callable[[str, int, int], None]  # the stage, how much of it is done, and of how much (0 if unknown)
 
@@ -20,7 +21,7 @@ _ENDS = ("execution_success", "execution_error", "execution_interrupted")
 
 
 def execute(
-    server: Server, job: str, workflow: dict[str, Any], progress: Progress, note: Callable[[str], None]
+    server: Server, job: str, workflow: Workflow, progress: Progress, note: Callable[[str], None]
 ) -> dict[str, Any]:
     """The outputs, by node."""
     if not server.listen():
@@ -46,7 +47,7 @@ def execute(
     return entry["outputs"]
 
 
-def _queue(server: Server, job: str, workflow: dict[str, Any]) -> None:
+def _queue(server: Server, job: str, workflow: Workflow) -> None:
     try:
         answer = server.post("/prompt", {"prompt": workflow, "prompt_id": job, "client_id": server.client_id})
     except Rejected as error:
@@ -65,7 +66,7 @@ def _queue(server: Server, job: str, workflow: dict[str, Any]) -> None:
         raise QuenchError("\n".join(["The server refused the workflow.", *dict.fromkeys(faults)]))
 
 
-def _follow(server: Server, job: str, workflow: dict[str, Any], progress: Progress) -> dict[str, Any]:
+def _follow(server: Server, job: str, workflow: Workflow, progress: Progress) -> dict[str, Any]:
     """The history has the last word. Messages only show progress, and say when to look."""
     failures, due, pause, started = 0, 0.0, _POLL_SECONDS, False
     while True:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 from ...errors import QuenchError
 from . import models
+from .answers import ModelFacts
 from .config import Config
 from .models import Component, Preset
 from .sources import CHECKPOINTS, ENCODERS, MODELS, VAES, ModelSource, Sources, local_facts
@@ -38,6 +39,11 @@ class Parts:
     low_noise: Parts | None = None  # the same job with the model that takes the later steps
 
 
+class _Quantizing(TypedDict):
+    quant_algo: str | None
+    packed: bool
+
+
 def find_parts(sources: Sources, encodes: bool) -> Parts:
     config, source = sources.config, sources.model()
     family, facts = _ask(sources, source) if sources.server else _guess(sources, source)
@@ -54,7 +60,7 @@ def find_parts(sources: Sources, encodes: bool) -> Parts:
         stock = all(sources.describe(entry)["stock"] if sources.server else _seems_stock(entry) for entry in found)
         return Loaded(tuple(entry.name for entry in found), stock)
 
-    def stored(facts: dict[str, Any]) -> dict[str, Any]:
+    def stored(facts: ModelFacts) -> _Quantizing:
         packed = facts.get("packed", bool(facts.get("stored")))
         types = facts.get("stored") if config.quant_dynamic else facts.get("present", facts.get("stored"))
         return {"quant_algo": _algorithm(sources, types, packed) if samples else None, "packed": packed}
@@ -85,7 +91,7 @@ def _given(path: str | None) -> tuple[str, ...]:
     return (path,) if path else ()
 
 
-def _pair(sources: Sources, source: ModelSource, facts: dict[str, Any]) -> tuple[ModelSource, ModelSource]:
+def _pair(sources: Sources, source: ModelSource, facts: ModelFacts) -> tuple[ModelSource, ModelSource]:
     """Wan 2.2's models for high noise and for low noise, whichever of them was named."""
     config = sources.config
     if config.calibration_name and config.takes_calibration:
@@ -108,7 +114,7 @@ def _pair(sources: Sources, source: ModelSource, facts: dict[str, Any]) -> tuple
     return (source, other) if levels[-1].lower() == "high" else (other, source)
 
 
-def _ask(sources: Sources, source: ModelSource) -> tuple[Preset, dict[str, Any]]:
+def _ask(sources: Sources, source: ModelSource) -> tuple[Preset, ModelFacts]:
     config, facts = sources.config, sources.describe(source)
     family = models.named(config.model_family) if config.model_family else _recognised(config, source, facts)
     if family.name == "flux2" and not facts["guidance_embed"]:
@@ -116,7 +122,7 @@ def _ask(sources: Sources, source: ModelSource) -> tuple[Preset, dict[str, Any]]
     return family, facts
 
 
-def _recognised(config: Config, source: ModelSource, facts: dict[str, Any]) -> Preset:
+def _recognised(config: Config, source: ModelSource, facts: ModelFacts) -> Preset:
     if facts["needs_picture"]:
         raise QuenchError(
             f"model_path: {config.model_path} starts from a picture, and a job gives only text. Choose a T2V model."
@@ -128,7 +134,7 @@ def _recognised(config: Config, source: ModelSource, facts: dict[str, Any]) -> P
     )
 
 
-def _guess(sources: Sources, source: ModelSource) -> tuple[Preset, dict[str, Any]]:
+def _guess(sources: Sources, source: ModelSource) -> tuple[Preset, ModelFacts]:
     config, (folders, classes) = sources.config, local_facts(source)
     family = models.named(config.model_family) if config.model_family else models.guessed(*classes, config.model_path)
     if family is None:

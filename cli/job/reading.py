@@ -8,7 +8,6 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from ...errors import QuenchError
 from ...limits import check_depth
@@ -27,7 +26,7 @@ _COMMENT = r"#[^\n]*|//[^\n]*|/\*.*?(?:\*/|\Z)|```[^\n]*"  # the last is Markdow
 BACKSLASHES = "Write paths with / in place of \\, which starts an escape between double quotes."
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, object]:
     text = _text(path)
     is_json = text.lstrip().startswith("{") or (path.suffix.lower() == ".json" and "=" not in text)
     text = _outside_strings(r"\b(true|false)\b", str.lower, text)
@@ -52,7 +51,7 @@ def read_config(path: Path) -> dict[str, Any]:
     return found
 
 
-def _toml(text: str) -> dict[str, Any]:
+def _toml(text: str) -> dict[str, object]:
     bare = re.sub(_STRING, lambda string: "\n" * string[0].count("\n"), text, flags=re.DOTALL)
     for number, line in enumerate(bare.split("\n"), 1):
         if line.count(".") > _MOST_DOTS:
@@ -60,9 +59,9 @@ def _toml(text: str) -> dict[str, Any]:
     return tomllib.loads(text)
 
 
-def flattened(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+def flattened(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
     """Fields under their canonical names. Tables, such as [worker], only group them."""
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     for key, value in pairs:
         name = re.sub(r"[\s-]+", "_", str(key).strip().lstrip("-").lower())
         for field, item in (flattened(value.items()) if isinstance(value, Mapping) else {name: value}).items():

@@ -11,12 +11,12 @@ from typing import Any
 from ...errors import QuenchError
 from .config import FPS, FRAMES, GUIDANCE, SECONDS, STEPS, Config
 from .models import Preset
-from .values import nearest, number, place, text
+from .values import Reader, nearest, number, place, text
 
 DEFAULT_SEED = 42  # Dynamo's
 
 _ANY_SIZE = number(16, 10**9, whole=True)  # so that the config's limit is the one that a refusal names
-_READERS = {
+_READERS: dict[str, Reader[Any]] = {
     "negative_prompt": text,
     "size": text,
     "width": _ANY_SIZE,
@@ -46,7 +46,7 @@ class Request:
     given: frozenset[str]
 
     @classmethod
-    def parse(cls, config: Config, prompt: str | None, **options: Any) -> Request:
+    def parse(cls, config: Config, prompt: str | None, **options: object) -> Request:
         for name in options.keys() - _READERS.keys():
             raise QuenchError(f"Unknown option {name!r}.{nearest(name, _READERS)} Use {', '.join(_READERS)}.")
         given = {name: _READERS[name](name, value) for name, value in options.items() if value is not None}

@@ -65,7 +65,7 @@ class Server:
     def download(self, path: str, **query: str) -> bytes:
         return self._wait(self._request("GET", path, params=query))
 
-    def post(self, path: str, body: Any, seconds: float | None = None) -> Any:
+    def post(self, path: str, body: object, seconds: float | None = None) -> Any:
         return self._json(self._wait(asyncio.wait_for(self._request("POST", path, json=body), seconds)))
 
     def upload(self, subfolder: str, name: str, data: bytes) -> str:
@@ -82,7 +82,7 @@ class Server:
         """Wait for requests that Ctrl-C has left under way."""
         concurrent.futures.wait(self._unanswered, seconds)
 
-    def _wait(self, work: Coroutine[Any, Any, _T]) -> _T:
+    def _wait(self, work: Coroutine[object, None, _T]) -> _T:
         self._unanswered.add(future := asyncio.run_coroutine_threadsafe(work, self._loop))
         while not future.done():
             concurrent.futures.wait([future], 0.1)  # on Windows, Ctrl-C does not end a wait
@@ -130,7 +130,7 @@ class Server:
         self._reader = asyncio.ensure_future(self._read(socket))
         return True
 
-    async def _read(self, socket: Any) -> None:
+    async def _read(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         async for message in socket:
             if message.type == aiohttp.WSMsgType.TEXT:  # previews are binary
                 self.events.put(message.json())

@@ -9,11 +9,12 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ... import __version__
 from ...errors import QuenchError
 from . import hub, links
+from .answers import Catalog, ModelFacts
 from .config import Config
 from .server import Rejected, Server
 from .values import nearest
@@ -42,12 +43,12 @@ class Sources:
     def __init__(self, config: Config, server: Server | None, download: bool, note: Callable[[str], None]) -> None:
         self.config, self.server, self.download, self.note = config, server, download, note
         self.from_hub = False
-        self._catalog = _catalog(server) if server else {"names": {}, "folders": {}}
+        self._catalog: Catalog = _catalog(server) if server else {"names": {}, "folders": {}}
 
     def names(self, shelf: str) -> list[str]:
         return self._catalog["names"].get(shelf, [])
 
-    def describe(self, source: ModelSource) -> dict[str, Any]:
+    def describe(self, source: ModelSource) -> ModelFacts:
         assert self.server is not None
         try:
             return self.server.get("/quench/describe", shelf=source.shelf, name=source.name)
@@ -179,9 +180,9 @@ def local_facts(source: ModelSource) -> tuple[list[str], list[str]]:
     return [child.name for child in source.path.iterdir() if child.is_dir()], classes
 
 
-def _catalog(server: Server) -> dict[str, Any]:
+def _catalog(server: Server) -> Catalog:
     try:
-        catalog = server.get("/quench/catalog")
+        catalog: Catalog = server.get("/quench/catalog")
     except Rejected as error:
         if error.status != 404:
             raise

@@ -6,12 +6,13 @@ import difflib
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Literal, TypeVar, overload
 
 from ...errors import QuenchError
 from .reading import BACKSLASHES
 
-Reader = Callable[[str, Any], Any]
+_T = TypeVar("_T")
+Reader = Callable[[str, object], _T]
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -24,14 +25,18 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_key[near[0]]}?" if near else ""
 
 
-def flag(field: str, value: Any) -> bool:
+def flag(field: str, value: object) -> bool:
     if (truth := _TRUTH.get(str(value).strip().lower())) is None:
         raise QuenchError(f"{field}: {value!r} is neither true nor false. Write one of those.")
     return truth
 
 
-def number(lowest: float, highest: float, whole: bool = False) -> Reader:
-    def read(field: str, value: Any) -> float:
+@overload
+def number(lowest: float, highest: float, whole: Literal[True]) -> Reader[int]: ...
+@overload
+def number(lowest: float, highest: float, whole: Literal[False] = False) -> Reader[float]: ...
+def number(lowest: float, highest: float, whole: bool = False) -> Reader[float]:
+    def read(field: str, value: object) -> float:
         written = str(value).strip()
         try:
             found = int(written) if written.isdecimal() else float(written)
@@ -46,11 +51,11 @@ def number(lowest: float, highest: float, whole: bool = False) -> Reader:
     return read
 
 
-def choice(names: Iterable[str], aliases: Mapping[str, str] | None = None) -> Reader:
+def choice(names: Iterable[str], aliases: Mapping[str, str] | None = None) -> Reader[str]:
     names = tuple(names)
     known = {_key(written): name for written, name in ({name: name for name in names} | dict(aliases or {})).items()}
 
-    def read(field: str, value: Any) -> str:
+    def read(field: str, value: object) -> str:
         if (found := known.get(_key(str(value)))) is None:
             hint = nearest(str(value), names)
             raise QuenchError(f"{field}: unknown value {value!r}.{hint} Choose one of {', '.join(names)}.")
@@ -59,25 +64,25 @@ def choice(names: Iterable[str], aliases: Mapping[str, str] | None = None) -> Re
     return read
 
 
-def text(field: str, value: Any) -> str:
+def text(field: str, value: object) -> str:
     if isinstance(value, (bool, list, tuple, dict, bytes)):
         raise QuenchError(f"{field}: {value!r} is not text. Write it in quotes.")
     return str(value).strip()
 
 
-def word(field: str, value: Any) -> str:
+def word(field: str, value: object) -> str:
     return text(field, value).lower()
 
 
-def place(field: str, value: Any) -> str:
+def place(field: str, value: object) -> str:
     """A name, a path or a URL."""
     if re.search(r"[\0-\x1f]", found := text(field, value)):
         raise QuenchError(f"{field}: {value!r} holds a control character. {BACKSLASHES}")
     return found
 
 
-def several(reader: Reader, commas: bool = False) -> Reader:
-    def read(field: str, value: Any) -> tuple[Any, ...]:
+def several(reader: Reader[_T], commas: bool = False) -> Reader[tuple[_T, ...]]:
+    def read(field: str, value: object) -> tuple[_T, ...]:
         if isinstance(value, str) and commas:
             value = re.split(r"[,;\s]+", value)
         items = value if isinstance(value, (list, tuple, set)) else [value]

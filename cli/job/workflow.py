@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict
 
 from .config import ALGORITHMS, CALIBRATED, PARALLEL, Config
 from .models import H3, LTX2, Preset
 from .parts import Loaded, Parts
 from .request import Request
 
-Link = list[Any]  # a node's ID and the number of its output
+Link = list[str | int]  # a node's ID and the number of its output
 
 SAVE, REPORT, REPORT_JSON = "save", "report", "report_json"
 PREFIX = "quench-run"
@@ -24,10 +24,33 @@ _COMPILING = (
 _STOCK_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
-class Graph(dict[str, Any]):
+class WorkflowNode(TypedDict):
+    class_type: str
+    inputs: dict[str, object]
+    _meta: dict[str, str]
+
+
+Workflow = dict[str, WorkflowNode]
+
+
+class _SamplerInputs(TypedDict):
+    positive: Link
+    negative: Link
+    cfg: float
+    sampler_name: str
+    scheduler: str
+    steps: int
+
+
+class _Texts(TypedDict):
+    positive: Link
+    negative: Link
+
+
+class Graph(Workflow):
     suffix = ""  # of the keys, while a second model's nodes are added
 
-    def add(self, key: str, title: str, kind: str, /, **inputs: Any) -> Link:
+    def add(self, key: str, title: str, kind: str, /, **inputs: object) -> Link:
         key += self.suffix
         self[key] = {"class_type": kind, "inputs": inputs, "_meta": {"title": title}}
         return [key, 0]
@@ -39,14 +62,14 @@ class Graph(dict[str, Any]):
 
 def build(
     config: Config, request: Request, parts: Parts, saved: str | None, name: str, note: Callable[[str], None]
-) -> dict[str, Any]:
+) -> Workflow:
     """`saved` is the server's name for saved conditioning, and `name` is how its output file begins."""
     graph, family = Graph(), parts.family
     prefix = f"{PREFIX}/{name}"
     clip = _clip(graph, parts.encoders, parts) if parts.encoders else None
     if saved:
         positive = graph.add("text", "Loading the conditioning", "QuenchLoadConditioning", conditioning_name=saved)
-        negative = ["text", 1]
+        negative: Link = ["text", 1]
     else:
         positive = graph.add("text", "Encoding the prompt", "CLIPTextEncode", clip=clip, text=request.prompt)
         negative = _negative(graph, clip, positive, request, family)
@@ -56,7 +79,7 @@ def build(
         return dict(graph)
     _note_unused(config, request, parts, note)
     cfg = request.guidance_scale if family.guidance == "cfg" else 1.0
-    sampling: dict[str, Any] = {
+    sampling: _SamplerInputs = {
         **_guided(graph, positive, negative, request, family),
         "cfg": cfg,
         "sampler_name": config.sampler_name or family.sampler,
@@ -65,10 +88,12 @@ def build(
     }
     audio_vae = _audio_vae(graph, parts.audio_vae) if parts.audio_vae else None
     latent = _latent(graph, request, family, audio_vae)
-    texts = {"conditioning": sampling["positive"], "negative": sampling["negative"]}
-    trial: dict[str, Any] = {"clip": clip, "prompts": config.calibration_prompt} if config.calibration_prompt else texts
+    prompts: dict[str, object] = {"conditioning": sampling["positive"], "negative": sampling["negative"]}
+    trial: dict[str, object] = (
+        {"clip": clip, "prompts": config.calibration_prompt} if config.calibration_prompt else prompts
+    )
     trial |= {"latent": latent, "steps": min(request.num_inference_steps, _CALIBRATION_STEPS), "cfg": cfg}
-    warmup: dict[str, Any] = {
+    warmup: dict[str, object] = {
         "sizes": f"{request.width}x{request.height}",
         "frames": str(request.num_frames),
         "cfg": cfg,
@@ -98,7 +123,7 @@ def build(
     return dict(graph)
 
 
-def _sample(graph: Graph, models: list[Link], latent: Link, seed: int, sampling: dict[str, Any]) -> Link:
+def _sample(graph: Graph, models: list[Link], latent: Link, seed: int, sampling: _SamplerInputs) -> Link:
     if len(models) == 1:
         settings = {"model": models[0], "latent_image": latent, "seed": seed, "denoise": 1.0}
         return graph.add("sampler", "Sampling", "KSampler", **settings, **sampling)
@@ -186,21 +211,21 @@ def _negative(graph: Graph, clip: Link | None, positive: Link, request: Request,
     return graph.add("negative", "Encoding the negative", "CLIPTextEncode", clip=clip, text=request.negative_prompt)
 
 
-def _guided(graph: Graph, positive: Link, negative: Link, request: Request, family: Preset) -> dict[str, Link]:
-    texts = {"positive": positive, "negative": negative}
+def _guided(graph: Graph, positive: Link, negative: Link, request: Request, family: Preset) -> _Texts:
+    texts: _Texts = {"positive": positive, "negative": negative}
     if family.name == LTX2:
         graph.add("rate", "Preparing", "LTXVConditioning", **texts, frame_rate=request.fps)
-        return {name: ["rate", index] for index, name in enumerate(texts)}
+        return {"positive": ["rate", 0], "negative": ["rate", 1]}
     if family.guidance == "embedded":
         scale = {"guidance": request.guidance_scale}
         texts["positive"] = graph.add("guidance", "Preparing", "FluxGuidance", conditioning=positive, **scale)
     return texts
 
 
-def _model(graph: Graph, config: Config, parts: Parts, trial: dict[str, Any]) -> Link:
+def _model(graph: Graph, config: Config, parts: Parts, trial: dict[str, object]) -> Link:
     """Quench's loader quantizes as it reads, unless the float model must first sample `trial` for a calibration."""
     loaded, algorithm, title = parts.model, parts.quant_algo, "Loading the model"
-    settings: dict[str, Any] = {}
+    settings: dict[str, object] = {}
     if algorithm:
         settings = {"algorithm": algorithm} if algorithm in ALGORITHMS else {"weights_dtype": algorithm}
     takes = algorithm and config.takes_calibration

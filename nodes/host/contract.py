@@ -12,6 +12,7 @@ import pkgutil
 import re
 import threading
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -201,7 +202,7 @@ _ALSO = {
 }
 
 
-def lookup(name: str, default: Any = None) -> Any:
+def lookup(name: str, default: object = None) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
@@ -246,13 +247,13 @@ def missing(part: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*lacking, *(name for other in _ALSO.get(part, ()) for name in missing(other))]))
 
 
-def _has(owner: Any, name: str, set_later: bool) -> bool:
+def _has(owner: object, name: str, set_later: bool) -> bool:
     """What is `set_later`, on instances, shows only in the source."""
     return owner is not None and (hasattr(owner, name) or (set_later and name in _words(inspect.getmodule(owner))))
 
 
 @functools.cache
-def _words(module: Any) -> frozenset[str]:
+def _words(module: ModuleType) -> frozenset[str]:
     return frozenset(re.findall(r"""[."'](\w+)""", inspect.getsource(module)))
 
 
@@ -295,7 +296,7 @@ def preferred_attention(network: torch.nn.Module) -> str | None:
     return next((str(getattr(each, "method", "its own")) for each in choices if getattr(each, "function", None)), None)
 
 
-def pin_subset(layer: Any) -> str:
+def pin_subset(layer: torch.nn.Module) -> str:
     """Among which of its pins the host looks first for this layer's."""
     return PIN_SUBSETS[bool(vars(layer).get("_pin_state", {}).get("fast_disk"))]
 

@@ -15,6 +15,7 @@ from ....compile.host import Host, Memo
 from ....kernels.trace import Trace, recording
 from ..contract import host_version
 from ..patcher.fork import LOAD_STATE
+from ..protocols import HostModel, Options
 from .overrides import OVERRIDE, default_override, launches_on_our_stream, outside_the_graph
 from .residency import Residency
 
@@ -62,10 +63,10 @@ class ComfyHost(Host):
         self._overrides = overrides
         self._residencies = {name: Residency(block) for name, block in fetched.items()}
         self._trace = trace
-        self._options: dict[str, Any] = {}
+        self._options: Options = {}
         self._keeps_casts = False
 
-    def begin_call(self, model: Any, x: torch.Tensor, options: dict[str, Any]) -> None:
+    def begin_call(self, model: HostModel, x: torch.Tensor, options: Options) -> None:
         self.device, self.dtype, self.batch = x.device, model.get_dtype_inference(), len(x)
         self._options = {key: options[key] for key in ("multigpu_thread_device", "sample_sigmas") if key in options}
         patcher = model.current_patcher
@@ -99,7 +100,7 @@ class ComfyHost(Host):
     def is_load_state(attribute: str) -> bool:
         return attribute in LOAD_STATE or attribute.endswith(("_comfy_model_dtype", "_function"))
 
-    def simplify(self, arguments: dict[str, Any], reads: frozenset[str] | None) -> dict[str, Any]:
+    def simplify(self, arguments: dict[str, object], reads: frozenset[str] | None) -> dict[str, object]:
         options = arguments.get("transformer_options")
         if not isinstance(options, dict):
             return arguments
@@ -109,17 +110,17 @@ class ComfyHost(Host):
             options = options | {OVERRIDE: override}
         return arguments | {"transformer_options": options}
 
-    def can_cut(self, arguments: dict[str, Any], reads: frozenset[str]) -> bool:
+    def can_cut(self, arguments: dict[str, object], reads: frozenset[str]) -> bool:
         options = arguments.get("transformer_options")
         return isinstance(options, dict) and _has_foreign_attention(options) and _patches_stay_outside(options, reads)
 
     @contextlib.contextmanager
-    def cutting(self, arguments: dict[str, Any], reads: frozenset[str]) -> Iterator[dict[str, Any]]:
+    def cutting(self, arguments: dict[str, Any], reads: frozenset[str]) -> Iterator[dict[str, object]]:
         options = arguments["transformer_options"]
         with outside_the_graph(options) as override:
             yield arguments | {"transformer_options": _without_bookkeeping(options, reads) | {OVERRIDE: override}}
 
-    def graph_refusal(self, arguments: dict[str, Any], optional: bool) -> str | None:
+    def graph_refusal(self, arguments: dict[str, object], optional: bool) -> str | None:
         options = arguments.get("transformer_options")
         override = options.get(OVERRIDE) if isinstance(options, dict) else None
         if self.device.type == "cuda" and not (self._overrides and launches_on_our_stream(override)):
@@ -130,15 +131,15 @@ class ComfyHost(Host):
         return "the run has too few steps to gain" if optional and steps < _STEPS_FOR_GRAPHS else None
 
 
-def _without_bookkeeping(options: dict[str, Any], reads: frozenset[str]) -> dict[str, Any]:
+def _without_bookkeeping(options: Options, reads: frozenset[str]) -> Options:
     kept = reads.difference(_PATCHES)
     return {key: value for key, value in options.items() if key not in BOOKKEEPING or key in kept}
 
 
-def _has_foreign_attention(options: dict[str, Any]) -> bool:
+def _has_foreign_attention(options: Options) -> bool:
     return OVERRIDE in options and not getattr(options[OVERRIDE], "quench_stateless", False)
 
 
-def _patches_stay_outside(options: dict[str, Any], reads: frozenset[str]) -> bool:
+def _patches_stay_outside(options: Options, reads: frozenset[str]) -> bool:
     """A block whose code names a kind of patch may apply it itself."""
     return {kind for key in _PATCHES for kind in options.get(key, ())} <= OUTSIDE_BLOCKS - reads

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
 from ....errors import QuenchError
+from ..protocols import Executor
 
 
 class RefusesALostCard:
@@ -16,11 +17,11 @@ class RefusesALostCard:
     remedy: ClassVar[str | None] = None
 
     @classmethod
-    def validate_inputs(cls, model: Any = None) -> bool | str:
+    def validate_inputs(cls, model: object = None) -> bool | str:
         return RefusesALostCard.remedy or True
 
 
-def naming_a_lost_card(executor: Any, *args: Any, **kwargs: Any) -> Any:
+def naming_a_lost_card(executor: Executor, *args: object, **kwargs: object) -> torch.Tensor:
     """A wrapper around loading and sampling, as CUDA reports a fault at whatever call comes next."""
     from ....kernels.gpu.probe import lost_context
 

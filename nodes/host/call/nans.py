@@ -5,11 +5,12 @@ from __future__ import annotations
 import collections
 import math
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ....errors import QuenchError
+from ..protocols import Executor
 from .feature import Call
 
 Tensor = torch.Tensor
@@ -76,7 +77,7 @@ class Unread:
                     raise fault
 
 
-def refusing_nans(executor: Any, *args: Any, **kwargs: Any) -> Any:
+def refusing_nans(executor: Executor, *args: object, **kwargs: object) -> Tensor:
     """Around a sampling run, whose end waits for the card anyway. Quench Attention watches each call instead."""
     out = executor(*args, **kwargs)
     if math.isfinite(out.sum(dtype=torch.float32)):

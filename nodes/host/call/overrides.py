@@ -12,6 +12,7 @@ import comfy.ldm.modules.attention as host
 import torch
 
 from ....kernels.attention.ops import current_watch
+from ..protocols import Options
 
 OVERRIDE = "optimized_attention_override"
 
@@ -22,7 +23,7 @@ UNDERSTOOD = frozenset(
     {"scale", "enable_gqa", "low_precision_attention", "transformer_options", "_inside_attn_wrapper"}
 )
 
-_options: ContextVar[dict[str, Any]] = ContextVar("quench_transformer_options")
+_options: ContextVar[Options] = ContextVar("quench_transformer_options")
 
 Tensor = torch.Tensor
 
@@ -39,7 +40,7 @@ def replaces_attention(device: torch.device) -> bool:
     return device.type == "cpu" and host.optimized_attention is host.attention_sub_quad
 
 
-def launches_on_our_stream(override: Any) -> bool:
+def launches_on_our_stream(override: object) -> bool:
     """A CUDA graph would leave out a kernel that goes to the default stream, as SageAttention's do."""
     if override is None:
         return not _is_untraceable()
@@ -51,7 +52,7 @@ def _is_untraceable() -> bool:
     return getattr(host.optimized_attention, "__name__", None) in _UNTRACEABLE
 
 
-def _pytorch_attention(_: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _pytorch_attention(_: object, *args: object, **kwargs: object) -> Tensor:
     return host.attention_pytorch(*args, **kwargs)
 
 
@@ -101,7 +102,7 @@ def _host_attention(
 
 
 @_host_attention.register_fake
-def _(name: str, q: Tensor, k: Tensor, v: Tensor, heads: int, *rest: Any) -> Tensor:
+def _(name: str, q: Tensor, k: Tensor, v: Tensor, heads: int, *rest: object) -> Tensor:
     _, _, skip_reshape, skip_output_reshape, *_ = rest
     tokens, width = q.shape[-2], q.shape[-1] if skip_reshape else q.shape[-1] // heads
     return q.new_empty(
@@ -110,7 +111,7 @@ def _(name: str, q: Tensor, k: Tensor, v: Tensor, heads: int, *rest: Any) -> Ten
 
 
 @contextlib.contextmanager
-def outside_the_graph(options: dict[str, Any]) -> Iterator[Callable[..., Tensor]]:
+def outside_the_graph(options: Options) -> Iterator[Callable[..., Tensor]]:
     """Yields a stand-in for the override in `options`. The graph ends at it, and it is handed all of `options`."""
     token = _options.set(options)
     try:
@@ -120,6 +121,6 @@ def outside_the_graph(options: dict[str, Any]) -> Iterator[Callable[..., Tensor]
 
 
 @torch.compiler.disable
-def _uncompiled(*args: Any, **kwargs: Any) -> Tensor:
+def _uncompiled(*args: object, **kwargs: object) -> Tensor:
     options = _options.get()
     return options[OVERRIDE](*args, **kwargs | {"transformer_options": options})

@@ -26,6 +26,7 @@ from ..contract import preferred_attention, without_comfy_compiler
 from ..patcher.branches import holding_branches
 from ..patcher.detours import close_detours, open_detours
 from ..patcher.record import KEY, Record, record_of
+from ..protocols import Executor, HostModel, Patcher
 from .blocks import ComfyHost
 from .faults import naming_a_lost_card
 from .feature import ORDER, Call, Feature
@@ -42,12 +43,14 @@ class Plan:
     eager: str | None = None  # why the compiler's blocks run eagerly after all
     notes: tuple[str, ...] = ()
     features: Mapping[str, Feature] = field(default_factory=dict)
-    _layouts: weakref.WeakKeyDictionary[Any, Layout] = field(default_factory=weakref.WeakKeyDictionary, init=False)
+    _layouts: weakref.WeakKeyDictionary[HostModel, Layout] = field(
+        default_factory=weakref.WeakKeyDictionary, init=False
+    )
 
-    def __call__(self, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, executor: Executor, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if comfy.model_management.in_training:  # checkpointing recomputes outside this call, and must get the same
             return executor(x, *args, **kwargs)
-        model = executor.class_obj
+        model: HostModel = executor.class_obj
         layout = self._layout(model)
         given = dict(zip(_ARGUMENTS[1:], args, strict=False)) | kwargs
         layout.host.begin_call(model, x, given.get("transformer_options") or {})
@@ -64,7 +67,9 @@ class Plan:
                     hooks.callback(handle.remove)
             return self._through_features(executor, layout, (x, *args), kwargs)
 
-    def _through_features(self, executor: Any, layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _through_features(
+        self, executor: Executor, layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> torch.Tensor:
         if not self.features:
             return executor(*args, **kwargs)
         given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
@@ -77,7 +82,7 @@ class Plan:
             proceed = functools.partial(self.features[key].run, call, proceed)
         return proceed()
 
-    def _layout(self, model: Any) -> Layout:
+    def _layout(self, model: HostModel) -> Layout:
         """Object patches differ between the patchers of one tree, so a layout holds for one patcher."""
         patcher, layout = model.current_patcher, self._layouts.get(model)
         if patcher is None:  # outside a sampler, nothing would tell us to let go of the weights
@@ -86,7 +91,7 @@ class Plan:
             layout = self._layouts[model] = Layout(self, model.diffusion_model, patcher)
         return layout
 
-    def release(self, patcher: Any) -> None:
+    def release(self, patcher: Patcher) -> None:
         """Free what was kept on the device from one call to the next."""
         if self.compiler is not None:
             self.compiler.replayer.release(patcher.load_device)
@@ -97,7 +102,7 @@ class Plan:
 class Layout:
     """A plan applied to one module tree. It holds the network's parts, but not the host's model around them."""
 
-    def __init__(self, plan: Plan, network: nn.Module, patcher: Any) -> None:
+    def __init__(self, plan: Plan, network: nn.Module, patcher: Patcher | None) -> None:
         network = self.network = getattr(network, "_orig_mod", network)  # inside the stock compile node's wrapper
         self.patcher = weakref.ref(patcher) if patcher is not None else lambda: None
         self.trace: Trace = plan.record.trace if plan.record else {}
@@ -127,11 +132,11 @@ def fetched_whole(network: nn.Module, units: dict[str, nn.Module]) -> dict[str, 
     return {name: unit for name, unit in units.items() if name not in large}
 
 
-def plan_of(patcher: Any) -> Plan:
+def plan_of(patcher: Patcher) -> Plan:
     return next(iter(patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY)), None) or Plan()
 
 
-def change_plan(patcher: Any, **changes: Any) -> None:
+def change_plan(patcher: Patcher, **changes: Any) -> None:
     plan = dataclasses.replace(plan_of(patcher), record=record_of(patcher), **changes)
     for kind, wrapper in ((WrappersMP.APPLY_MODEL, plan), (WrappersMP.OUTER_SAMPLE, naming_a_lost_card)):
         patcher.remove_wrappers_with_key(kind, KEY)
@@ -148,7 +153,7 @@ def change_plan(patcher: Any, **changes: Any) -> None:
         patcher.add_callback_with_key(event, KEY, callback)
 
 
-def letting_nans_through(patcher: Any) -> Any:
+def letting_nans_through(patcher: Patcher) -> Patcher:
     """A clone for a caller that reports them itself."""
     out = patcher.clone()
     for keyed in out.wrappers.values():
@@ -157,18 +162,18 @@ def letting_nans_through(patcher: Any) -> Any:
     return out
 
 
-def set_feature(patcher: Any, key: str, feature: Feature | None) -> None:
+def set_feature(patcher: Patcher, key: str, feature: Feature | None) -> None:
     """Replace an earlier setting of this kind, or remove it."""
     features = {name: other for name, other in plan_of(patcher).features.items() if name != key}
     change_plan(patcher, features=features | ({key: feature} if feature else {}))
 
 
-def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
+def _sample(executor: Executor, *args: object, **kwargs: object) -> torch.Tensor:
     with without_comfy_compiler():
         return executor(*args, **kwargs)
 
 
-def _before_sampling(patcher: Any) -> None:
+def _before_sampling(patcher: Patcher) -> None:
     plan = plan_of(patcher)
     open_detours(patcher)
     if plan.compiler:
@@ -177,7 +182,7 @@ def _before_sampling(patcher: Any) -> None:
         feature.begin(patcher)
 
 
-def _after_sampling(patcher: Any) -> None:
+def _after_sampling(patcher: Patcher) -> None:
     plan = plan_of(patcher)
     close_detours(patcher)
     for feature in plan.features.values():
@@ -185,6 +190,6 @@ def _after_sampling(patcher: Any) -> None:
     plan.release(patcher)
 
 
-def _after_unloading(patcher: Any, unpatched: bool) -> None:
+def _after_unloading(patcher: Patcher, unpatched: bool) -> None:
     if unpatched:  # else a clone takes the weights over, or this one is being collected
         plan_of(patcher).release(patcher)

@@ -25,12 +25,15 @@ from torch import nn
 from ....compile.arguments import as_argument
 from ....compile.host import Memo
 from ....quant.layers import Operands
-from ..patcher.layers import HostStorage
+from ..patcher.layers import HostStorage, casts_weights, is_paged
+from ..protocols import HostLayer
 
 _ABSENT = object()
 _CONTAINERS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _FUNCTIONS = ("weight_function", "bias_function")
 _CAST_BYTES = 1 << 17
+
+_Entry = tuple[dict[str, object], str, object]  # a _Change, or the plain tuple that undoes one
 
 
 class _Change(NamedTuple):
@@ -38,7 +41,7 @@ class _Change(NamedTuple):
 
     store: dict[str, Any]
     name: str
-    value: Any
+    value: object
 
 
 class Residency:
@@ -65,7 +68,7 @@ class Residency:
                 _unpin(kept.paged)
             return
         kept = self._kept = None
-        modules: list[Any] = list(self._block.modules())
+        modules = list(self._block.modules())
         with _paging(self._block, modules, device) as settled:
             changes = [change for module in modules for change in _bind(module, device, dtype)]
             lasts = settled and _can_keep(modules, changes, keeps_casts)
@@ -82,19 +85,21 @@ class Residency:
 class _Kept:
     """What was fetched for a block, and all that it was fetched from."""
 
-    def __init__(self, modules: list[Any], changes: list[_Change], form: tuple[Any, ...], memo: Memo) -> None:
+    def __init__(
+        self, modules: list[nn.Module], changes: list[_Change], form: tuple[torch.device, torch.dtype, bool], memo: Memo
+    ) -> None:
         self.changes, self.form, self.memo = changes, form, memo
-        self.paged = [module for module in modules if "_v" in vars(module)]
+        self.paged = [module for module in modules if is_paged(module)]
         self._own = vars(modules[0])
         # Live views. They are short, and the host has too many ways to change a layer for a list of them to be safe.
-        self._views: list[Iterable[Any]] = [vars(module).values() for module in modules[1:]]
+        self._views: list[Iterable[object]] = [vars(module).values() for module in modules[1:]]
         self._views += [vars(module)[name].values() for module in modules for name in _CONTAINERS]
         self._views += [vars(module)[name] for module in modules for name in _FUNCTIONS if name in vars(module)]
         self._state = self._read()
         self._tensors = [tensor for module in modules for tensor in _held(module)]
         self._addresses = [tensor.data_ptr() for tensor in self._tensors]  # `Module.to` moves a parameter's data
 
-    def _read(self) -> list[Any]:
+    def _read(self) -> list[object]:
         own = [value for name, value in self._own.items() if name != "forward"]  # wrapped anew for each call
         return [*own, *itertools.chain.from_iterable(self._views)]
 
@@ -113,15 +118,15 @@ class _Kept:
         return True
 
 
-def _unpin(paged: Sequence[Any]) -> None:
+def _unpin(paged: Sequence[HostLayer]) -> None:
     for module in paged:
         model_vbar.vbar_unpin(module._v)
 
 
 @contextlib.contextmanager
-def _paging(block: nn.Module, modules: Sequence[Any], device: torch.device) -> Iterator[bool]:
+def _paging(block: nn.Module, modules: Sequence[nn.Module], device: torch.device) -> Iterator[bool]:
     """Yields whether the weights are where a later call will find them, if nothing is evicted."""
-    every = [module for module in modules if "_v" in vars(module)]
+    every = [module for module in modules if is_paged(module)]
     paged = [] if management.is_device_cpu(device) else [m for m in every if "_prefetch" not in vars(m)]
     stream = None
     try:
@@ -138,7 +143,7 @@ def _paging(block: nn.Module, modules: Sequence[Any], device: torch.device) -> I
             comfy.model_prefetch.cleanup_prefetched_modules(block, paged)
 
 
-def _is_settled(module: Any) -> bool:
+def _is_settled(module: HostLayer) -> bool:
     """The call that merges a patch into a page gets the weight before it is rounded, and later ones after."""
     merges = any(vars(module).get(f"{name}_lowvram_function") for name in ("weight", "bias"))
     return bool(module._prefetch["resident"] or (module._prefetch["signature"] is not None and not merges))
@@ -169,12 +174,12 @@ def _can_keep(modules: Sequence[nn.Module], changes: Sequence[_Change], keeps_ca
     return True
 
 
-def _bind(module: Any, device: torch.device, dtype: torch.dtype) -> Iterator[_Change]:
+def _bind(module: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[_Change]:
     state, fetched = vars(module), {}
     if isinstance(module, HostStorage):
         yield _Change(state, "quench_operands", _operands(module, device, dtype))
         return
-    if hasattr(module, "comfy_cast_weights"):
+    if casts_weights(module):
         if module._parameters.get("weight") is not None:
             fetched = _fetch_float(module, device, dtype)
         # One state for resident and offloaded layers, in which the host's forward only matches the input's dtype.
@@ -191,12 +196,12 @@ def _bind(module: Any, device: torch.device, dtype: torch.dtype) -> Iterator[_Ch
                 or tensor.requires_grad
             ):
                 yield _Change(module._parameters, name, nn.Parameter(as_argument(tensor), requires_grad=False))
-    for name, value in module._buffers.items():
-        if value is not None and value.device != device:
-            yield _Change(module._buffers, name, value.to(device))
+    for name, buffer in module._buffers.items():
+        if buffer is not None and buffer.device != device:
+            yield _Change(module._buffers, name, buffer.to(device))
 
 
-def _apply(changes: Sequence[_Change]) -> list[Any]:
+def _apply(changes: Sequence[_Entry]) -> list[_Entry]:
     """Returns the changes that undo these."""
     undo = [(store, name, store.get(name, _ABSENT)) for store, name, _ in changes]
     for store, name, value in changes:
@@ -218,7 +223,7 @@ def _operands(layer: HostStorage, device: torch.device, dtype: torch.dtype) -> O
     return Operands(specs, planes, bias, branch, dense)
 
 
-def _fetch_float(module: Any, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def _fetch_float(module: HostLayer, device: torch.device, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     weight, bias = module.weight, getattr(module, "bias", None)
     if not (module.comfy_cast_weights or module.weight_function or module.bias_function):
         return {}

@@ -21,6 +21,7 @@ from ..call.feature import Call, Feature
 from ..call.nans import NOT_FINITE, Fault, SamplerStep, Unread, reads_later
 from ..call.overrides import UNDERSTOOD
 from ..call.plan import plan_of, set_feature
+from ..protocols import Executor, HostGuider, Options, Patcher
 
 _ARGUMENTS = frozenset({"q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape"})
 _EXACT = ("pytorch", "basic", "sub_quad", "split", "xformers", "flash")  # the host's functions that do not round
@@ -30,7 +31,7 @@ _WRAPPER = "quench_attention"
 Tensor = torch.Tensor
 
 
-def set_attention(source: Any, backend: str) -> Any:
+def set_attention(source: Patcher, backend: str) -> Patcher:
     out = source.clone()
     set_feature(out, "attention", Attention(backend, source.load_device))
     out.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, _WRAPPER)
@@ -49,7 +50,7 @@ class Override:
         flag = "_no_upcast" if host.args.dont_upcast_attention else flag
         self.__qualname__ = f"quench_attention_{backend}{flag}"  # its name in the key of a package or a CUDA graph
 
-    def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         """An argument that is new to us may be what makes the host's function fast, or right."""
         understood = all(name in UNDERSTOOD or name in _ARGUMENTS for name in kwargs)
         return (self.attend if understood else function)(*args, **kwargs)
@@ -93,7 +94,7 @@ class Chained:
     def __init__(self, theirs: Callable[..., Tensor], ours: Override) -> None:
         self.theirs, self.ours = theirs, ours
 
-    def __call__(self, _: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, _: object, /, *args: object, **kwargs: object) -> Tensor:
         return self.theirs(self.ours.attend, *args, **kwargs)
 
 
@@ -135,7 +136,7 @@ class Attention(Feature):
         self._unread: Unread | None = None  # while a run is in progress that can be made again
         self.begin(None)
 
-    def begin(self, patcher: Any) -> None:
+    def begin(self, patcher: Patcher | None) -> None:
         self._watch = AttentionWatch({}, host_stock())
         self._choices = {self._device: choose(self._device, self.backend, self._watch.stock)} | self._overruled
         self._read: set[torch.device] = set()
@@ -187,7 +188,9 @@ class Attention(Feature):
             del out
             rewind()
 
-    def _attempt(self, call: Call, proceed: Callable[[], Tensor], theirs: Any) -> tuple[Tensor, Tensor]:
+    def _attempt(
+        self, call: Call, proceed: Callable[[], Tensor], theirs: Callable[..., Tensor] | None
+    ) -> tuple[Tensor, Tensor]:
         """The result, and the sums of all attention and of the result. Some models turn a NaN into zero."""
         device = call.x.device
         if (choice := self._choices[device]).backend != "host":
@@ -217,7 +220,7 @@ class Attention(Feature):
             remedy = f"The cause lies elsewhere: {other}run the model in bfloat16 or float32, or weaken its LoRAs."
         raise QuenchError(f"{where[0].upper()}{where[1:]}, so the image would be black. {remedy}") from None
 
-    def _note_bypass(self, theirs: Any) -> None:
+    def _note_bypass(self, theirs: Callable[..., Tensor] | None) -> None:
         why = "this model takes no attention override" if theirs is None else "another node's override replaces it"
         if self.backend != "auto" and (theirs is not None or self.backend != "sdpa"):
             remedy = "Remove Quench Attention" if theirs is None else "Remove one of the two nodes"
@@ -255,16 +258,16 @@ def _rewinder(call: Call) -> Callable[[], None]:
     return rewind
 
 
-def _empty_easycache(options: dict[str, Any]) -> None:
+def _empty_easycache(options: Options) -> None:
     """It keeps a NaN."""
     if (easy := options.get("easycache")) is not None:
         easy.reset()
         easy.relative_transformation_rate = None  # as when it was new: at the 0 that `reset` leaves, it skips all steps
 
 
-def _sample(executor: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _sample(executor: Executor, *args: object, **kwargs: object) -> Tensor:
     """Around the host's whole sampling run."""
-    guider = executor.class_obj
+    guider: HostGuider = executor.class_obj
     feature = plan_of(guider.model_patcher).features.get("attention")
     if not isinstance(feature, Attention):
         return executor(*args, **kwargs)

@@ -8,7 +8,6 @@ import dataclasses
 import logging
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -25,13 +24,14 @@ from ....quant.routing import route
 from ..call.residency import Residency
 from ..patcher.fork import fork, seal
 from ..patcher.record import record_of
+from ..protocols import HostClip, HostVae, Patcher
 from .quantize import quantize_patcher
 
 _COMPILER = "quench_compiler"  # the attachment that a compiled VAE's patcher has
 _RESIDUAL = re.compile(r"Res(net|idual)?Block")
 
 
-def quantize_clip(source: Any, options: QuantOptions, embeddings: bool) -> Any:
+def quantize_clip(source: HostClip, options: QuantOptions, embeddings: bool) -> HostClip:
     tables = token_tables(source.cond_stage_model) if embeddings else []
     out = source.clone()
     # The host runs every text encoder in float32, which T5's activations need.
@@ -55,7 +55,7 @@ def with_tables(options: QuantOptions, tables: Collection[str]) -> QuantOptions:
     return dataclasses.replace(options, overrides=(*options.overrides, *((f".{name}", "int8") for name in tables)))
 
 
-def route_for_good(patcher: Any) -> None:
+def route_for_good(patcher: Patcher) -> None:
     if record := record_of(patcher):
         # Under `auto` a VAE's convolutions stay in float: their noise would land in the picture with no step after it.
         convs = [name for name, layer in patcher.model.named_modules() if layer_kind(layer) == "conv"]
@@ -66,14 +66,14 @@ def route_for_good(patcher: Any) -> None:
             layer.quench_kernel = kernel
 
 
-def quantize_vae(source: Any, options: QuantOptions) -> Any:
+def quantize_vae(source: HostVae, options: QuantOptions) -> HostVae:
     source.throw_exception_if_invalid()
     patcher = quantize_patcher(source.patcher, options, "", source.vae_dtype)
     route_for_good(patcher)
     return _around(source, patcher)
 
 
-def compile_vae(source: Any, settings: CompileOptions) -> Any:
+def compile_vae(source: HostVae, settings: CompileOptions) -> HostVae:
     source.throw_exception_if_invalid()
     _units(source.first_stage_model, settings)
     if eager := check_device(settings, source.device):
@@ -85,7 +85,7 @@ def compile_vae(source: Any, settings: CompileOptions) -> Any:
     return _around(source, patcher)
 
 
-def _around(source: Any, patcher: Any) -> Any:
+def _around(source: HostVae, patcher: Patcher) -> HostVae:
     """A VAE like `source`, for another tree."""
     out = copy.copy(source)
     out.patcher, out.first_stage_model, out.size = patcher, patcher.model, None
@@ -123,7 +123,7 @@ class _VaeHost(Host):
 class _VaeRunner(Runner):
     host: _VaeHost
 
-    def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, block: nn.Module, /, *args: object, **kwargs: object) -> object:
         x = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)), None)
         if x is None:
             raise QuenchError(f"keys: {self.name} is not called with a tensor, so it cannot be compiled. Leave it out.")

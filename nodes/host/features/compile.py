@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from typing import Any
 
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -23,10 +22,11 @@ from ..call.overrides import replaces_attention
 from ..call.plan import change_plan, fetched_whole
 from ..patcher.record import record_of
 from ..patcher.stock_formats import traces
+from ..protocols import Patcher
 from .quantize import adopt_codes
 
 
-def compile_model(source: Any, settings: CompileOptions, optional: bool = False) -> Any:
+def compile_model(source: Patcher, settings: CompileOptions, optional: bool = False) -> Patcher:
     """If `optional`, blocks that fail to compile run eagerly, and the report says why."""
     network, device, notes = source.get_model_object("diffusion_model"), source.load_device, []
     if settings.fullgraph and record_of(source) is None and not all(map(traces, network.modules())):

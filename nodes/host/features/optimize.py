@@ -14,6 +14,7 @@ import comfy.model_management as management
 import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_api.torch_helpers.torch_compile import COMPILE_KEY, TORCH_COMPILE_KWARGS
+from torch import nn
 
 from ....compile.blocks import find_blocks
 from ....compile.options import CompileOptions
@@ -33,8 +34,9 @@ from ....quant.selection import LayerInfo, select
 from ..call.plan import change_plan, plan_of, set_feature
 from ..patcher.layers import HostStorage, host_layer_kind
 from ..patcher.quantized import weight_bytes
-from ..patcher.record import KEY, Record, record_of
+from ..patcher.record import KEY, Record, known_record, record_of
 from ..patcher.stock_formats import stored_specs
+from ..protocols import Patcher
 from .attention import OVERRIDE, set_attention
 from .compile import compile_model
 from .offload.choice import OffloadLimits
@@ -55,11 +57,15 @@ class Applied:
     model: Model
     decision: Decision
     before: Record | None
-    after: dict[str, Any]  # what carried each setting; where that has changed, a later node replaced it
+    after: dict[str, object]  # what carried each setting; where that has changed, a later node replaced it
     measured: Mapping[str, Any] | None = None  # what the report says of trials or a pin
 
 
-def optimize_model(source: Any, goal: str) -> Any:
+def _applied(patcher: Patcher) -> Applied | None:
+    return patcher.get_attachment(_ATTACHMENT)
+
+
+def optimize_model(source: Patcher, goal: str) -> Patcher:
     vars(source).pop(LAST_RESULT, None)
     try:
         return _optimize(source, one_of("goal", goal, GOALS))
@@ -72,7 +78,7 @@ def naming_this_node(error: QuenchError) -> str:
     return re.sub("Quench (Quantize|Offload)", "Quench Optimize", str(error))
 
 
-def _optimize(source: Any, goal: str) -> Any:
+def _optimize(source: Patcher, goal: str) -> Patcher:
     machine, (model, before, superseded) = machine_of(source), _start(source)
     decision = decide(goal, machine, model)
     kept = layer_options(before)
@@ -102,15 +108,15 @@ def layer_options(record: Record | None) -> dict[str, Any]:
     return {"skip": record.options.skip, "lora": record.options.lora} if record else {}
 
 
-def with_weights(source: Any, model: Model, **options: Any) -> Any:
+def with_weights(source: Patcher, model: Model, **options: Any) -> Patcher:
     """Layers that a quantized file has in float stay so."""
     rounds = (lambda layer: bool(stored_specs(layer))) if model.adopted else None
     out = quantize_model(source, QuantOptions.parse(**options), rounds)
-    record_of(out).explicit = False
+    known_record(out).explicit = False
     return out
 
 
-def with_matmul(source: Any, record: Record | None, matmul: str) -> Any:
+def with_matmul(source: Patcher, record: Record | None, matmul: str) -> Patcher:
     out = source.clone()
     if record is not None:
         if matmul != KEPT:
@@ -129,23 +135,23 @@ def noting(
     decision: Decision,
     before: Record | None,
     measured: Mapping[str, Any] | None = None,
-) -> Any:
+) -> Patcher:
     """`out`, which now knows what was chosen for it."""
     out.set_attachments(_ATTACHMENT, Applied(goal, machine, model, decision, before, carriers_of(out), measured))
     return out
 
 
-def settled_by_others(source: Any) -> frozenset[str]:
+def settled_by_others(source: Patcher) -> frozenset[str]:
     """The settings that any node has made, an earlier Quench Optimize too."""
-    record, earlier = record_of(source), source.get_attachment(_ATTACHMENT)
+    record, earlier = record_of(source), _applied(source)
     found = {name for name, carrier in carriers_of(source).items() if carrier and name not in ("weights", "matmul")}
     chosen = earlier and "weights" in _holding(source, earlier) and earlier.decision.weights.value != KEPT
     return frozenset(found | ({"weights"} if record and (record.explicit or chosen) else set()))
 
 
-def report_choices(patcher: Any) -> dict[str, Any]:
+def report_choices(patcher: Patcher) -> dict[str, Any]:
     """Empty for a MODEL that has not been through Quench Optimize."""
-    if (applied := patcher.get_attachment(_ATTACHMENT)) is None:
+    if (applied := _applied(patcher)) is None:
         return {}
     holding, choices = _holding(patcher, applied), applied.decision._asdict()
     lines = [f"Goal {applied.goal}, on {applied.machine.name}"]
@@ -164,14 +170,14 @@ def report_choices(patcher: Any) -> dict[str, Any]:
     }
 
 
-def drop_chosen_offload(patcher: Any) -> None:
+def drop_chosen_offload(patcher: Patcher) -> None:
     """For Quench Parallel, whose workers hold the blocks. An offload that the user asked for stays."""
-    applied = patcher.get_attachment(_ATTACHMENT)
+    applied = _applied(patcher)
     if applied and applied.decision.offload.value not in (KEPT, OFF):
         _remove(patcher, {"offload"}.intersection(_holding(patcher, applied)))
 
 
-def machine_of(patcher: Any) -> Machine:
+def machine_of(patcher: Patcher) -> Machine:
     device = patcher.load_device
     backend = backend_for(device)
     no_int8, no_fp8 = (backend.refusal(kind) or backend.why_not_auto(kind) for kind in ("int8", "fp8"))
@@ -182,7 +188,7 @@ def machine_of(patcher: Any) -> Machine:
     return Machine(name, device.type, *facts, no_four_bits)
 
 
-def room_for(patcher: Any) -> int | None:
+def room_for(patcher: Patcher) -> int | None:
     """Not what is free now: that depends on what ran before, and the type of the weights changes the picture."""
     if patcher.load_device == patcher.offload_device and patcher.load_device.type == "cpu":
         return None
@@ -195,26 +201,26 @@ def room_for(patcher: Any) -> int | None:
     return max(0, int(total - max(working, management.minimum_inference_memory())))
 
 
-def _start(source: Any) -> tuple[Model, Any, set[str]]:
+def _start(source: Patcher) -> tuple[Model, Record | None, set[str]]:
     """The facts and the Record without what an earlier Quench Optimize set, and the names of those settings."""
-    earlier, record, carriers = source.get_attachment(_ATTACHMENT), record_of(source), carriers_of(source)
+    earlier, record, carriers = _applied(source), record_of(source), carriers_of(source)
     holding = _holding(source, earlier) if earlier else []
-    superseded = {name for name in holding if getattr(earlier.decision, name).value != KEPT}
+    superseded = {name for name in holding if earlier and getattr(earlier.decision, name).value != KEPT}
     settled = {name for name in ("compile", "attention", "offload") if carriers[name] is not None} - superseded
-    if "weights" in superseded and record.source and record.source():
+    if earlier and record and "weights" in superseded and record.source and record.source():
         # Quantizing starts over from what that node was given, and never keeps its type.
         model = earlier.model if earlier.model.adopted else dataclasses.replace(earlier.model, bits=16, packed=False)
-    elif "weights" in superseded:  # only its codes are left
+    elif record and "weights" in superseded:  # only its codes are left
         options = dataclasses.replace(record.options, matmul="auto")
         model, record = describe(source), dataclasses.replace(record, options=options, trace=CountingTrace())
     else:
-        model, record = describe(source), earlier.before if "matmul" in superseded else record
+        model, record = describe(source), earlier.before if earlier and "matmul" in superseded else record
         if record is not None and record.explicit:
             settled.add("weights")
     return dataclasses.replace(model, settled=frozenset(settled)), record, superseded
 
 
-def _remove(patcher: Any, settings: set[str]) -> None:
+def _remove(patcher: Patcher, settings: set[str]) -> None:
     if "compile" in settings and plan_of(patcher).compiler:
         patcher.model_options.pop(TORCH_COMPILE_KWARGS, None)
         change_plan(patcher, compiler=None, eager=None, notes=())
@@ -224,7 +230,7 @@ def _remove(patcher: Any, settings: set[str]) -> None:
             patcher.patches_uuid = uuid.uuid4()  # so that the host loads the blocks that were left out
 
 
-def describe(patcher: Any) -> Model:
+def describe(patcher: Patcher) -> Model:
     network, size = patcher.get_model_object("diffusion_model"), weight_bytes(patcher)
     modules = {name: module for name, module in network.named_modules() if host_layer_kind(module)}
     weights = {name: weight for name, module in modules.items() if (weight := _plain_weight(module)) is not None}
@@ -261,12 +267,12 @@ def describe(patcher: Any) -> Model:
     )
 
 
-def _plain_weight(layer: Any) -> Any:
+def _plain_weight(layer: nn.Module) -> torch.Tensor | None:
     weight = layer._parameters.get("weight")
     return weight if is_readable(weight) and getattr(layer, "scale_weight", None) is None else None
 
 
-def carriers_of(patcher: Any) -> dict[str, Any]:
+def carriers_of(patcher: Patcher) -> dict[str, object]:
     plan, record = plan_of(patcher), record_of(patcher)
     stock = next(iter(patcher.get_wrappers(WrappersMP.APPLY_MODEL, COMPILE_KEY)), None)
     theirs = patcher.model_options.get("transformer_options", {}).get(OVERRIDE)
@@ -279,5 +285,5 @@ def carriers_of(patcher: Any) -> dict[str, Any]:
     }
 
 
-def _holding(patcher: Any, applied: Applied) -> list[str]:
+def _holding(patcher: Patcher, applied: Applied) -> list[str]:
     return [name for name, carrier in carriers_of(patcher).items() if carrier is applied.after[name]]

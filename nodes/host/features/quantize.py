@@ -30,33 +30,36 @@ from ..patcher import lora
 from ..patcher.fork import fork, seal
 from ..patcher.layers import host_layer_kind, install
 from ..patcher.quantized import keep_codes, weight_bytes
-from ..patcher.record import KEY, Record, record_of
+from ..patcher.record import KEY, Record, known_record, record_of
 from ..patcher.stock_formats import ASKS_FOR_FLOATS, host_format, packed_form, stored_specs
 from ..patcher.weights import unwrap, wrap
+from ..protocols import HostLayer, Patcher
 
 
-def quantize_model(source: Any, options: QuantOptions, rounds: Callable[[Any], bool] | None = None) -> Any:
+def quantize_model(
+    source: Patcher, options: QuantOptions, rounds: Callable[[nn.Module], bool] | None = None
+) -> Patcher:
     dtype = source.get_model_object("get_dtype_inference")()
     out = quantize_patcher(source, options, "diffusion_model", dtype, rounds=rounds)
     change_plan(out)
     return out
 
 
-def adopt_codes(source: Any, **options: Any) -> Any:
+def adopt_codes(source: Patcher, **options: Any) -> Patcher:
     """A MODEL whose layers in ComfyUI's formats run on our kernels. Nothing is rounded."""
     out = quantize_model(source, QuantOptions.parse(**options), lambda layer: False)
-    record_of(out).explicit = False
+    known_record(out).explicit = False
     return out
 
 
 def quantize_patcher(
-    source: Any,
+    source: Patcher,
     options: QuantOptions,
     root: str,
     dtype: torch.dtype,
     tables: Collection[str] = (),
-    rounds: Callable[[Any], bool] | None = None,
-) -> Any:
+    rounds: Callable[[nn.Module], bool] | None = None,
+) -> Patcher:
     """A new patcher in which the layers under `root` are packed. `dtype` is what the model computes in.
 
     `tables` names the embeddings that count as layers. If given, `rounds` says of a layer whether it may be rounded.
@@ -119,19 +122,19 @@ def quantize_patcher(
     return out
 
 
-def owner_of_fits(patcher: Any) -> Any:
+def owner_of_fits(patcher: Patcher) -> nn.Module:
     """The tree for whose life the fits of a MODEL's weights are remembered."""
     origin = vars(patcher.model).get("quench_origin")
     return (origin and origin()) or patcher.model
 
 
 def _recipe(
-    patcher: Any,
+    patcher: Patcher,
     root: str,
     layers: dict[str, LayerInfo],
-    owner: Any,
+    owner: nn.Module,
     options: QuantOptions,
-    rounds: Callable[[Any], bool] | None,
+    rounds: Callable[[nn.Module], bool] | None,
 ) -> Recipe:
     modules = {name: patcher.model.get_submodule(root).get_submodule(name) for name in layers}
     stored = {
@@ -158,7 +161,7 @@ def _inherit(record: Record, earlier: Record, requantized: Collection[str]) -> N
 
 
 def _take_over(
-    patcher: Any, record: Record, layers: Collection[str], requantized: Collection[str], dtype: torch.dtype
+    patcher: Patcher, record: Record, layers: Collection[str], requantized: Collection[str], dtype: torch.dtype
 ) -> None:
     """Give the layers in ComfyUI's formats to our kernels. Their patches stay, to run beside the codes."""
     for name in layers:
@@ -180,7 +183,7 @@ def _take_over(
 
 
 def _install_fitted(
-    patcher: Any, owner: Any, recipe: Recipe, name: str, key: str, baked: list[lora.Patch], dtype: torch.dtype
+    patcher: Patcher, owner: nn.Module, recipe: Recipe, name: str, key: str, baked: list[lora.Patch], dtype: torch.dtype
 ) -> None:
     """The weight is fitted without its patches and remembered, so that another LoRA costs no second search."""
     layer, label = patcher.model.get_submodule(key.rpartition(".")[0]), f"Layer {name}"
@@ -201,7 +204,7 @@ def _install_fitted(
             layer._parameters["weight"] = frozen(fitted)  # one buffer for the cache and the MODEL
 
 
-def _weights(patcher: Any, root: str, layers: dict[str, LayerInfo], owner: Any) -> Weights:
+def _weights(patcher: Patcher, root: str, layers: dict[str, LayerInfo], owner: nn.Module) -> Weights:
     """Without their patches, so that no choice depends on a LoRA, unless it changes a layer's shape."""
     network = patcher.model.get_submodule(root)
 
@@ -214,7 +217,7 @@ def _weights(patcher: Any, root: str, layers: dict[str, LayerInfo], owner: Any) 
     def held(name: str) -> list[torch.Tensor]:
         return [read(name)] if _reshaped(patcher, root, name, layers) else _held(network.get_submodule(name))
 
-    def layer_bytes(layer: Any) -> int:
+    def layer_bytes(layer: nn.Module) -> int:
         bias = getattr(layer, "bias", None)
         return management.module_size(layer) - (0 if bias is None else bias.nbytes)
 
@@ -230,23 +233,23 @@ def _key(root: str, name: str) -> str:
     return ".".join(filter(None, (root, name, "weight")))
 
 
-def _reshaped(patcher: Any, root: str, name: str, layers: dict[str, LayerInfo]) -> bool:
+def _reshaped(patcher: Patcher, root: str, name: str, layers: dict[str, LayerInfo]) -> bool:
     """Whether a patch changes the layer's shape."""
     return layers[name].shape != tuple(patcher.model.get_submodule(root).get_submodule(name).weight.shape)
 
 
-def adopt(patcher: Any, record: Record) -> None:
+def adopt(patcher: Patcher, record: Record) -> None:
     """Make a patcher whose tree has quantized layers into a quantized MODEL."""
     patcher.set_attachments(KEY, record)
     keep_codes(patcher)
     seal(patcher)
 
 
-def _float_fork(source: Any) -> tuple[Any, Any]:
+def _float_fork(source: Patcher) -> tuple[Patcher, Patcher]:
     """Quantizing again starts over from the float MODEL, while something else still keeps that in memory."""
     earlier = record_of(source)
-    base = earlier and earlier.source and earlier.source()
-    if not base:
+    base = earlier.source() if earlier and earlier.source else None
+    if not earlier or not base:
         return source, fork(source)
     out = fork(base, source)
     for key, count in earlier.baked.items():
@@ -254,7 +257,7 @@ def _float_fork(source: Any) -> tuple[Any, Any]:
     return base, out
 
 
-def _candidates(patcher: Any, record: Record, tables: Collection[str]) -> dict[str, LayerInfo]:
+def _candidates(patcher: Patcher, record: Record, tables: Collection[str]) -> dict[str, LayerInfo]:
     layers = {}
     for name, module in patcher.model.get_submodule(record.root).named_modules():
         if (kind := "linear" if name in tables else host_layer_kind(module)) is None:
@@ -267,20 +270,20 @@ def _candidates(patcher: Any, record: Record, tables: Collection[str]) -> dict[s
     return layers
 
 
-def is_readable(weight: Any) -> bool:
+def is_readable(weight: object) -> bool:
     if isinstance(weight, QuantizedTensor):
         return True
     return type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
 
 
-def _held(layer: Any) -> list[torch.Tensor]:
+def _held(layer: HostLayer) -> list[torch.Tensor]:
     """The tensors that `_float_weight` decodes."""
     weight = layer.weight
     parts = [weight._qdata, *vars(weight._params).values()] if isinstance(weight, QuantizedTensor) else [weight]
     return [part for part in (*parts, getattr(layer, "pre_quant_scale", None)) if isinstance(part, torch.Tensor)]
 
 
-def _float_weight(layer: Any, key: str, patches: list[lora.Patch], device: torch.device) -> torch.Tensor:
+def _float_weight(layer: HostLayer, key: str, patches: list[lora.Patch], device: torch.device) -> torch.Tensor:
     """Earlier patches that are to be merged go in before quantizing, so that there is only one quantization."""
     weight = layer.weight.detach().to(device)
     if isinstance(weight, QuantizedTensor):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import comfy.latent_formats
 import comfy.model_base
@@ -14,21 +15,51 @@ import torch
 
 from ....errors import QuenchError
 from ....quant.storage.tensorfile import dtype_name
+from ..protocols import HostConfig, HostModel
 from .settings import check_settings
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
 
 
+class ModelConfig(HostConfig, Protocol):
+    """An instance of one of comfy.supported_models.models."""
+
+    latent_format: Any  # a class, which each instance replaces by an instance of it
+    unet_config: dict[str, object]
+    sampling_settings: dict[str, object]
+    supported_inference_dtypes: list[torch.dtype]
+
+    def __init__(self, unet_config: Mapping[str, object]) -> None: ...
+    def set_inference_dtype(
+        self, dtype: torch.dtype, manual_cast_dtype: torch.dtype | None, device: torch.device
+    ) -> None: ...
+    def get_model(self, state_dict: dict[str, torch.Tensor], prefix: str) -> BuiltModel: ...
+    def process_unet_state_dict(self, state_dict: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]: ...
+
+
+class _ModelSampling(Protocol):
+    sigmas: torch.Tensor
+
+
+class BuiltModel(HostModel, Protocol):
+    """A BaseModel, with what a file must say of it."""
+
+    model_config: ModelConfig
+    model_type: enum.Enum
+    model_sampling: _ModelSampling
+    latent_format: object
+
+
 @dataclass(frozen=True)
 class Architecture:
-    cls: Any  # one of comfy.supported_models.models
+    cls: type[ModelConfig]
     settings: Mapping[str, Any]  # its unet_config
     model_type: str | None = None  # this and the rest: None or empty for the host's own choice
     latent_format: str | None = None
-    sampling: Mapping[str, Any] = field(default_factory=dict)
+    sampling: Mapping[str, object] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: Any) -> Architecture:
+    def of(cls, model: BuiltModel) -> Architecture:
         config = model.model_config
         if type(config) not in comfy.supported_models.models:
             raise QuenchError(
@@ -39,7 +70,7 @@ class Architecture:
         latent_format = type(model.latent_format).__name__
         return cls(type(config), settings, model.model_type.name, latent_format, config.sampling_settings)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {
             "class": self.cls.__name__,
             "unet_config": _encoded(dict(self.settings)),
@@ -68,7 +99,7 @@ class Architecture:
         weight_dtype: torch.dtype | None,
         parameters: int,
         asked: str = "auto",
-    ) -> Any:
+    ) -> BuiltModel:
         """The host's model, in the dtype that was asked for, or as its own loader chooses. Call it in a `DryRun`."""
         check_settings(self.settings)
         check_settings(self.sampling)
@@ -96,7 +127,9 @@ class Architecture:
         return model
 
 
-def matching_class(settings: Mapping[str, Any], tensors: Mapping[str, torch.Tensor] | None = None) -> Any:
+def matching_class(
+    settings: Mapping[str, object], tensors: Mapping[str, torch.Tensor] | None = None
+) -> type[ModelConfig] | None:
     return next((cls for cls in comfy.supported_models.models if cls.matches(settings, tensors)), None)
 
 
@@ -107,7 +140,7 @@ def _latent_formats() -> dict[str, type]:
     }
 
 
-def _encoded(value: Any) -> Any:
+def _encoded(value: object) -> object:
     """JSON has no tuples and no dtypes, and models tell tuples from lists."""
     if isinstance(value, dict):
         return {name: _encoded(item) for name, item in value.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import comfy.sd
 import folder_paths
@@ -14,6 +14,7 @@ from ....quant.checkpoint import Checkpoint, list_components, open_checkpoint
 from ....quant.options import QuantOptions, one_of
 from ....quant.storage.tensorfile import read_json, reading
 from ..features.clip_vae import route_for_good, token_tables, with_tables
+from ..protocols import HostClip
 from . import keymaps, llama_cpp
 from .dry_run import DryRun
 from .fill import LoadOptions, fill
@@ -71,14 +72,14 @@ _PIPELINES = {
 }
 
 
-def load_clip(paths: list[Path], clip_type: str, options: LoadOptions) -> Any:
+def load_clip(paths: list[Path], clip_type: str, options: LoadOptions) -> HostClip:
     files = [
         open_checkpoint(path, part, options.sdnq_version, strict=False) for path in paths for part in _components(path)
     ]
     kind = comfy.sd.CLIPType[_clip_type(clip_type, files).upper()]
     dry_run = DryRun(" with ".join(str(file.path) for file in files), sum(len(file.entries) for file in files))
     # The host loads a CLIP at once if it starts on its load device. With an index, the CPU never counts as that.
-    settings: dict[str, Any] = {"initial_device": torch.device("cpu", 1)}
+    settings: dict[str, object] = {"initial_device": torch.device("cpu", 1)}
     if any(map(needs_operations, files)):
         settings["custom_operations"] = file_operations()
     with dry_run.explaining(_REMEDY):
@@ -118,7 +119,7 @@ def _source(file: Checkpoint) -> Source:
     return Source(file, lambda key: keymaps.renamed(key, rules))
 
 
-def _sizes(file: Checkpoint) -> dict[str, Any]:
+def _sizes(file: Checkpoint) -> dict[str, object]:
     config = file.config | (file.config.get("text_config") or {})
     config |= config.get("rope_parameters") or {}
     if "d_model" in config and "dense_act_fn" not in config:  # older T5 configs

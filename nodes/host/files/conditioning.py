@@ -12,6 +12,7 @@ import torch
 from ....errors import QuenchError
 from ....quant.storage.atomic import new_file
 from ....quant.storage.tensorfile import Stored, parse_object, read_header, total_bytes, write_tensors
+from ..protocols import Conditioning
 from .paths import write_numbered
 
 FORMAT_VERSION = 1
@@ -20,7 +21,7 @@ _KEY = "quench.conditioning"
 _AGAIN = "Save it again with Quench Save Conditioning."
 
 
-def save_conditioning(positive: Any, negative: Any, prefix: str) -> Path:
+def save_conditioning(positive: Conditioning, negative: Conditioning | None, prefix: str) -> Path:
     tensors: dict[str, torch.Tensor] = {}
     sides = {"positive": positive} | ({} if negative is None else {"negative": negative})
     record = {side: _encoded(value, side, tensors) for side, value in sides.items()}
@@ -39,7 +40,7 @@ def save_conditioning(positive: Any, negative: Any, prefix: str) -> Path:
     return write_numbered(prefix, write)
 
 
-def load_conditioning(path: Path) -> tuple[Any, Any]:
+def load_conditioning(path: Path) -> tuple[Conditioning, Conditioning]:
     """The positive and the negative, which is all zeros if none was saved."""
     stored, metadata = read_header(path)
     if _KEY not in metadata:
@@ -56,12 +57,12 @@ def load_conditioning(path: Path) -> tuple[Any, Any]:
     return positive, [[torch.zeros_like(text), _without_pooled(extras)] for text, extras in positive]
 
 
-def _without_pooled(extras: dict[str, Any]) -> dict[str, Any]:
+def _without_pooled(extras: dict[str, object]) -> dict[str, object]:
     pooled = extras.get("pooled_output")
     return extras | ({"pooled_output": torch.zeros_like(pooled)} if isinstance(pooled, torch.Tensor) else {})
 
 
-def _encoded(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
+def _encoded(value: object, name: str, tensors: dict[str, torch.Tensor]) -> object:
     """JSON for `value`, in which each tensor is replaced by its name in `tensors`."""
     if isinstance(value, torch.Tensor):
         tensors[key := str(len(tensors))] = value
@@ -79,7 +80,7 @@ def _encoded(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
     )
 
 
-def _decoded(value: Any, stored: dict[str, Stored]) -> Any:
+def _decoded(value: object, stored: dict[str, Stored]) -> Any:
     """Uses up `stored`: each tensor is named once, so the result takes no more memory than the file."""
     if isinstance(value, list):
         return [_decoded(item, stored) for item in value]
@@ -92,7 +93,7 @@ def _decoded(value: Any, stored: dict[str, Stored]) -> Any:
     return {key: _decoded(item, stored) for key, item in value["dict"].items()}
 
 
-def _side(record: dict[str, Any], side: str, stored: dict[str, Stored], path: Path) -> Any:
+def _side(record: dict[str, object], side: str, stored: dict[str, Stored], path: Path) -> Conditioning:
     try:
         entries = _decoded(record[side], stored)
         sound = entries and all(isinstance(text, torch.Tensor) and isinstance(more, dict) for text, more in entries)
@@ -109,7 +110,7 @@ def _side(record: dict[str, Any], side: str, stored: dict[str, Stored], path: Pa
     return entries
 
 
-def _not_finite(value: Any, name: str = "") -> str | None:
+def _not_finite(value: object, name: str = "") -> str | None:
     """The name of the first such part. A mask that is added to attention has -inf where it hides a token."""
     if isinstance(value, (dict, list, tuple)):
         parts = value.items() if isinstance(value, dict) else (("", item) for item in value)

@@ -8,16 +8,17 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import comfy.model_detection
 import torch
 from torch import nn
 
 from ....errors import QuenchError
-from .architecture import Architecture, matching_class
+from .architecture import Architecture, BuiltModel, matching_class
 from .dry_run import DryRun, slots_of
 
+_T = TypeVar("_T")
 Tensors = Mapping[str, torch.Tensor]
 
 _PREFIX = "model.diffusion_model."
@@ -37,14 +38,14 @@ class Undetectable(QuenchError):
     """The text completes "ComfyUI's loader ..."."""
 
 
-class _Watched(dict[str, Any]):
+class _Watched(dict[str, _T]):
     """Notes the keys that are read."""
 
-    def __init__(self, items: Mapping[str, Any]) -> None:
+    def __init__(self, items: Mapping[str, _T]) -> None:
         super().__init__(items)
         self.read: set[str] = set()
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> _T:
         self.read.add(key)
         return super().__getitem__(key)
 
@@ -86,7 +87,7 @@ def _is_mixed(layer: nn.Module) -> bool:
     return any(cls.__qualname__.startswith("mixed_precision_ops.") for cls in type(layer).__mro__)
 
 
-def _detect(tensors: Tensors, metadata: Mapping[str, str]) -> dict[str, Any] | None:
+def _detect(tensors: Tensors, metadata: Mapping[str, str]) -> dict[str, object] | None:
     with contextlib.suppress(Exception):  # the host has no error type of its own for tensors that do not fit
         return comfy.model_detection.detect_unet_config(tensors, "", metadata=metadata)
     return None
@@ -113,7 +114,7 @@ def _markers(saved: Architecture) -> dict[str, torch.Tensor]:
     return {name: torch.zeros(0) for name in names + ["ztsnr"] * bool(saved.sampling.get("zsnr"))}
 
 
-def _build(architecture: Architecture, tensors: Tensors) -> Any:
+def _build(architecture: Architecture, tensors: Tensors) -> BuiltModel:
     dry_run = DryRun("This MODEL", len(tensors))
     try:
         with dry_run.explaining(), dry_run:
@@ -125,8 +126,8 @@ def _build(architecture: Architecture, tensors: Tensors) -> Any:
 def _difference(ours: nn.Module, theirs: nn.Module) -> str | None:
     """The models are compared, and not their settings, of which either side may leave out those at their default."""
 
-    def facts(root: nn.Module) -> dict[str, Any]:
-        found: dict[str, Any] = {f"shape of {key}": slot.shape for key, slot in slots_of(root).items()}
+    def facts(root: nn.Module) -> dict[str, object]:
+        found: dict[str, object] = {f"shape of {key}": slot.shape for key, slot in slots_of(root).items()}
         for path, module in root.named_modules():
             found |= {f"{path}.{name}".lstrip("."): _plain(value) for name, value in vars(module).items()}
         return found
@@ -135,7 +136,7 @@ def _difference(ours: nn.Module, theirs: nn.Module) -> str | None:
     return next((name for name in first | second if first.get(name) != second.get(name)), None)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """As JSON would give it back, or `...` for what JSON cannot hold."""
     if isinstance(value, (list, tuple)):
         items = [_plain(item) for item in value]

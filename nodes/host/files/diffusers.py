@@ -18,11 +18,11 @@ class DiffusersFamily:
     marker: str  # how a key begins that only this layout has
     rules: keymaps.Rules = ()
     # The host's detection fixes these at the published sizes. Each comes from config.json, where that has it.
-    settings: Mapping[str, str | Callable[[Config], Any]] = field(default_factory=dict)
+    settings: Mapping[str, str | Callable[[Config], object]] = field(default_factory=dict)
     fixed: Config = field(default_factory=dict)  # entries of config.json for which the host has no setting
     host_class: str | None = None  # where the host would take an unpublished size for another family
 
-    def host_settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
+    def host_settings(self, checkpoint: Checkpoint) -> dict[str, object]:
         config, found = checkpoint.config, {}
         for name, value in self.fixed.items():
             if config.get(name, value) != value:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ _DAMAGED = "It may be damaged, or a variant that ComfyUI does not know."
 class Slot(NamedTuple):
     """A parameter or a saved buffer."""
 
-    module: Any
+    module: nn.Module
     name: str
 
     @property
@@ -105,7 +105,9 @@ class DryRun(TorchFunctionMode):
         for source in dict.fromkeys(source for source, _, _ in self._offered.values()):
             source.refuse_unreadable()
 
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if func in _FACTORIES:
             self._allowed -= 1

@@ -19,9 +19,10 @@ from ....quant.checkpoint.entry import Value
 from ....quant.checkpoint.export import Export
 from ....quant.checkpoint.native import Progress
 from ....quant.safeguards import FLOAT_ACTIVATIONS, PROTECTED, REMARKS
-from ..patcher.record import record_of
+from ..patcher.record import known_record, record_of
 from ..patcher.stock_formats import ASKS_FOR_FLOATS
 from ..patcher.weights import is_packed, unwrap
+from ..protocols import Patcher
 from . import detection
 from .architecture import Architecture
 from .dry_run import Slot
@@ -42,7 +43,7 @@ class ModelExport:
 
     def __init__(
         self,
-        patcher: Any,
+        patcher: Patcher,
         slots: Mapping[str, Slot],
         entries: Mapping[str, Entry],
         sampled: Callable[[str], Value],
@@ -99,7 +100,7 @@ class ModelExport:
         by_rows = stored.group == stored.shape[1] and encoding(stored.dtype).bits == 8
         if key not in self._found.quantizable or (isinstance(self._slots[key].module, nn.Embedding) and not by_rows):
             return "place for this kind of layer"
-        why = record_of(self._patcher).exact.get(key.removesuffix(".weight"), ASKS_FOR_FLOATS)
+        why = known_record(self._patcher).exact.get(key.removesuffix(".weight"), ASKS_FOR_FLOATS)
         if self._merger and not stored.algorithm and why != ASKS_FOR_FLOATS:  # a calibration has found them harmful
             return FLOAT_INPUTS
         if not needs_one_scale(stored):

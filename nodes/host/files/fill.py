@@ -33,6 +33,7 @@ from ..patcher.layers import host_layer_kind, install
 from ..patcher.record import Record
 from ..patcher.stock_formats import ASKS_FOR_FLOATS
 from ..patcher.weights import allocate
+from ..protocols import Patcher
 from .dry_run import Destination, Slot, slots_of
 from .operations import is_bank, load_bank
 
@@ -42,7 +43,7 @@ AS_SAVED = "as_saved"
 @dataclass(frozen=True)
 class LoadOptions:
     quantize: bool
-    given: dict[str, Any]  # of QuantOptions, without those that are as saved
+    given: dict[str, object]  # of QuantOptions, without those that are as saved
     sdnq_version: str | None
 
     @classmethod
@@ -58,7 +59,7 @@ class LoadOptions:
 
 
 def fill(
-    patcher: Any,
+    patcher: Patcher,
     root: str,
     placed: Mapping[str, Destination],
     options: QuantOptions,
@@ -165,7 +166,7 @@ def _read(at: Destination, layer: LayerInfo | None) -> torch.Tensor | PackedWeig
 
 
 def _weights(
-    patcher: Any,
+    patcher: Patcher,
     placed: Mapping[str, Destination],
     layers: Mapping[str, LayerInfo],
     stored: Mapping[str, tuple[Spec, ...]],
@@ -208,7 +209,7 @@ def _why_exact(name: str, at: Destination, unseen: PackedWeight | None) -> str |
     return None
 
 
-def _prepare(patcher: Any, placed: Mapping[str, Destination], recipe: Recipe | None, matmul: str) -> None:
+def _prepare(patcher: Patcher, placed: Mapping[str, Destination], recipe: Recipe | None, matmul: str) -> None:
     """Refuse an impossible matmul before reading, not in the sampler; and make room to round on the device."""
     specs = recipe.specs if recipe else {}
     stored = [spec for at in placed.values() for entry in at.source.entries(at.name) for spec in entry.specs]

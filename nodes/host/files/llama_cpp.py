@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -21,7 +21,7 @@ class _Absent(nn.Module):
         super().__init__()
         self.message = message
 
-    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def forward(self, *args: object, **kwargs: object) -> NoReturn:
         raise QuenchError(self.message)
 
 
@@ -51,7 +51,7 @@ def keep_half_floats(placed: Iterable[Destination]) -> None:
         half = stored.dtype in (torch.float16, torch.bfloat16) and not stored.stored_type
         casts = slot.name == "weight" and getattr(slot.module, "comfy_cast_weights", False)
         if half and casts and slot.dtype == torch.float32 and "general.architecture" in source.checkpoint.metadata:
-            slot.module.weight_comfy_model_dtype = stored.dtype
+            setattr(slot.module, f"{slot.name}_comfy_model_dtype", stored.dtype)
 
 
 def _has_tower(file: Checkpoint) -> bool:

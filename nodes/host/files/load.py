@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import comfy.model_detection
 import comfy.model_management as management
@@ -18,6 +18,7 @@ from ....quant.checkpoint import Checkpoint, Hint, open_checkpoint
 from ....quant.options import QuantOptions
 from ..call.plan import change_plan
 from ..patcher.layers import host_layer_kind
+from ..protocols import Patcher
 from . import loras, unet
 from .architecture import Architecture, matching_class
 from .diffusers import family_of
@@ -34,7 +35,7 @@ _MARKERS = ("v_pred", "ztsnr", "edm_mean", "edm_std", "edm_vpred.sigma_max", "ed
 _UNUSED = rf"^({'|'.join(_MARKERS)}|__\w+__|model_sampling\..*|.*\.comfy_attention\.config)$"
 
 
-def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
+def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Patcher:
     checkpoint = open_checkpoint(path, None, options.sdnq_version, strict=False)
     dry_run = DryRun(checkpoint.path, len(checkpoint.entries))
     saved = checkpoint.settings if checkpoint.version else {}
@@ -77,7 +78,7 @@ def load_model(path: Path, options: LoadOptions, dtype: str = "auto") -> Any:
     return patcher
 
 
-def recognise(checkpoint: Checkpoint, saved: Any) -> tuple[Source, Architecture]:
+def recognise(checkpoint: Checkpoint, saved: Mapping[str, object] | None) -> tuple[Source, Architecture]:
     names = _without_prefix(checkpoint)
     if saved is not None:
         architecture = Architecture.from_json(saved, checkpoint.path)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from comfy.weight_adapter import adapters
@@ -20,9 +20,18 @@ _CLASSES = {cls.name: cls for cls in adapters}
 _BEFORE_FORMAT_3 = {"kind": "lora", "tensors": ["up", "down"]}
 
 
-def export_loras(patches: Mapping[str, list[lora.Patch]]) -> tuple[list[dict[str, Any]], dict[str, torch.Tensor]]:
+class SavedLora(TypedDict):
+    key: str
+    strength: float
+    alpha: float | None
+    offset: tuple[int, ...] | None
+    kind: str
+    tensors: list[str]
+
+
+def export_loras(patches: Mapping[str, list[lora.Patch]]) -> tuple[list[SavedLora], dict[str, torch.Tensor]]:
     """The header's list, and the tensors that go with it."""
-    records: list[dict[str, Any]] = []
+    records: list[SavedLora] = []
     tensors: dict[str, torch.Tensor] = {}
     for key, found in patches.items():
         lora.check_finite(found, key)
@@ -31,19 +40,24 @@ def export_loras(patches: Mapping[str, list[lora.Patch]]) -> tuple[list[dict[str
             alpha = None if (alpha := fields.pop("alpha", None)) is None else float(alpha)
             fields = {name: value for name, value in fields.items() if value is not None}
             tensors |= {f"{PREFIX}{len(records)}.{name}": value for name, value in fields.items()}
-            record = {"key": key, "strength": float(strength), "alpha": alpha, "offset": offset}
-            records.append(record | {"kind": kind, "tensors": list(fields)})
+            records.append(
+                SavedLora(key=key, strength=float(strength), alpha=alpha, offset=offset, kind=kind, tensors=[*fields])
+            )
     return records, tensors
 
 
-def import_loras(checkpoint: Checkpoint, records: list[Any], slots: Mapping[str, Slot]) -> dict[str, list[lora.Patch]]:
+def import_loras(
+    checkpoint: Checkpoint, records: list[dict[str, Any]], slots: Mapping[str, Slot]
+) -> dict[str, list[lora.Patch]]:
     patches: dict[str, list[lora.Patch]] = {}
     records = [_BEFORE_FORMAT_3 | record for record in records]
     names = {f"{PREFIX}{number}.{part}" for number, record in enumerate(records) for part in record["tensors"]}
     if odd := names ^ {key for key in checkpoint.entries if key.startswith(PREFIX)}:
         raise QuenchError(f"{checkpoint.path}: the LoRA tensor {min(odd)} is missing or leftover. Copy the file again.")
     for number, record in enumerate(records):
-        fields: dict[str, Any] = {part: checkpoint.read_dense(f"{PREFIX}{number}.{part}") for part in record["tensors"]}
+        fields: dict[str, torch.Tensor | float | None] = {
+            part: checkpoint.read_dense(f"{PREFIX}{number}.{part}") for part in record["tensors"]
+        }
         fields["alpha"] = None if record["alpha"] is None else float(record["alpha"])
         offset = None if record["offset"] is None else tuple(int(value) for value in record["offset"])
         weights = tuple(map(fields.get, FIELDS[record["kind"]]))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import comfy.lora
 import comfy.utils
 import torch
+from torch import nn
 
 from ....kernels.spec import Spec
 from ....quant.checkpoint.comfy.write import has_one_scale, needs_one_scale
@@ -19,6 +19,7 @@ from ..patcher import lora
 from ..patcher.fork import fork
 from ..patcher.record import Record
 from ..patcher.weights import unwrap
+from ..protocols import Patcher
 
 _NOTES = {
     "before": "{} layers have their LoRAs and other patches merged before rounding.",
@@ -38,13 +39,13 @@ _NOTES = {
 class Merger:
     """Keys are the patcher's. `patcher` has a tree of its own, with unpatched weights."""
 
-    def __init__(self, patcher: Any, record: Record) -> None:
+    def __init__(self, patcher: Patcher, record: Record) -> None:
         self._patcher, self._record = patcher, record
-        self._base: Any = record.source and record.source()
+        self._base: Patcher | None = record.source() if record.source else None
         self._done: dict[str, str] = {}
 
     @functools.cached_property
-    def _floats(self) -> Any:
+    def _floats(self) -> nn.Module | None:
         return fork(self._base, node="Quench Save Model").model if self._base else None
 
     def has_floats(self, key: str) -> bool:
@@ -57,7 +58,7 @@ class Merger:
         patches: list[lora.Patch] = self._patcher.patches.get(key, [])
         if self.has_floats(key):
             weight = comfy.utils.get_attr(self._floats, key).detach()
-            if count := self._record.baked.get(key):
+            if self._base and (count := self._record.baked.get(key)):
                 patches = self._base.patches.get(key, [])[:count] + self._record.baked_later[key] + patches
             weight = weight.to(self._patcher.load_device, torch.float32, copy=True)
         else:

@@ -38,7 +38,7 @@ def file_operations() -> Any:
     class MoEExperts(stock):
         bias: nn.Parameter | None
 
-        def __init__(self, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> None:
+        def __init__(self, *args: object, dtype: torch.dtype | None = None, **kwargs: object) -> None:
             super().__init__(*args, **kwargs)
             self.factory_kwargs["dtype"] = dtype
             self.weight = nn.Parameter(torch.empty(self._orig_shape, dtype=dtype), requires_grad=False)
@@ -48,7 +48,7 @@ def file_operations() -> Any:
         _load_from_state_dict = nn.Module._load_from_state_dict
 
     class Linear(comfy.ops.manual_cast.Linear):
-        def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        def _load_from_state_dict(self, state: dict[str, torch.Tensor], prefix: str, *args: object) -> None:
             if getattr(state.get(key := f"{prefix}weight"), PADDED, False):
                 state[key] = state[key][: self.out_features, : self.in_features]
             super()._load_from_state_dict(state, prefix, *args)

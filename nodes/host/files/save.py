@@ -6,7 +6,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import comfy.lora
 import comfy.model_management as management
@@ -23,8 +23,10 @@ from ....quant.safeguards import FLOAT_ACTIVATIONS, PROTECTED, REMARKS
 from ..call.plan import Plan, plan_of
 from ..patcher import hooks, lora
 from ..patcher.fork import fork
-from ..patcher.record import KEY, Record, record_of
+from ..patcher.layers import HostStorage
+from ..patcher.record import KEY, Record, known_record, record_of
 from ..patcher.weights import is_packed, unwrap
+from ..protocols import Patcher
 from .architecture import Architecture
 from .detection import Undetectable
 from .dry_run import DryRun, Slot, slots_of
@@ -37,7 +39,7 @@ _HOST_SCALES = ("input_scale", "pre_quant_scale")  # of the host's quantized Lin
 
 
 def save_model(
-    source: Any, prefix: str, format: str = "quench", tell: Callable[[str], None] = logging.info
+    source: Patcher, prefix: str, format: str = "quench", tell: Callable[[str], None] = logging.info
 ) -> tuple[Path, list[str]]:
     """The file, and what it could not hold. `tell` gets each sentence on its format and on what was done."""
     format = one_of("format", format, FILE_FORMATS)
@@ -107,10 +109,10 @@ def _numbered(prefix: str, write: Callable[..., None]) -> Path:
     return write_numbered(prefix, functools.partial(write, progress=bar.update_absolute))
 
 
-def _settings(record: Record | None) -> dict[str, Any]:
+def _settings(record: Record | None) -> dict[str, object]:
     if record is None:
         return {}
-    settings: dict[str, Any] = {"matmul": record.options.matmul, "lora": record.options.lora}
+    settings: dict[str, object] = {"matmul": record.options.matmul, "lora": record.options.lora}
     for field, texts in (FLOAT_ACTIVATIONS, record.exact), (REMARKS, record.remarks):
         settings[field] = {f"{name}.weight": text for name, text in texts.items()}
     if record.protected:
@@ -118,13 +120,13 @@ def _settings(record: Record | None) -> dict[str, Any]:
     return settings
 
 
-def _changes_weights(patcher: Any) -> Iterator[str]:
+def _changes_weights(patcher: Patcher) -> Iterator[str]:
     yield from ("a bypass LoRA" if key == "bypass_lora" else f"the injection {key!r}" for key in patcher.injections)
     yield from (f"the object patch {key!r}" for key in patcher.object_patches if key.split(".")[0] == ROOT)
     yield from (f"the weight wrapper on {key}" for key in list(patcher.weight_wrapper_patches)[:1])
 
 
-def _left_out(patcher: Any) -> Iterator[str]:
+def _left_out(patcher: Patcher) -> Iterator[str]:
     """Settings of the workflow, which the same nodes can apply to the loaded model."""
     yield from (f"the object patch {key!r}" for key in patcher.object_patches)
     yield from (f"the patch on {key}" for key in patcher.patches if not key.startswith(f"{ROOT}."))
@@ -148,7 +150,7 @@ def _left_out(patcher: Any) -> Iterator[str]:
         yield "the loader's fast fp8 setting"
 
 
-def _weights_only(source: Any) -> Any:
+def _weights_only(source: Patcher) -> Patcher:
     """A tree of our own, without the patches that another MODEL may have in the shared one right now."""
     bare = source.clone()
     bare.object_patches, bare.wrappers, bare.additional_models = {}, {}, {}
@@ -156,7 +158,7 @@ def _weights_only(source: Any) -> Any:
     return fork(bare)
 
 
-def _drop_ignored_patches(patcher: Any) -> list[str]:
+def _drop_ignored_patches(patcher: Patcher) -> list[str]:
     """Returns their keys. The host patches no buffer, and no parameter of a module whose children have parameters.
 
     Under dynamic VRAM it patches only its own kinds of layer.
@@ -173,7 +175,7 @@ def _drop_ignored_patches(patcher: Any) -> list[str]:
     return [key.removeprefix(f"{ROOT}.") for key in ignored]
 
 
-def _checked_slots(patcher: Any, architecture: Architecture) -> dict[str, Slot]:
+def _checked_slots(patcher: Patcher, architecture: Architecture) -> dict[str, Slot]:
     """Build the model as the loader will, so that no file is written that it would refuse."""
     slots = slots_of(patcher.model.diffusion_model)
     slots = {key: slot for key, slot in slots.items() if slot.name not in _HOST_SCALES}
@@ -196,18 +198,18 @@ def _checked_slots(patcher: Any, architecture: Architecture) -> dict[str, Slot]:
     return slots
 
 
-def _set_loras_aside(patcher: Any, slots: dict[str, Slot]) -> dict[str, list[lora.Patch]]:
+def _set_loras_aside(patcher: Patcher, slots: dict[str, Slot]) -> dict[str, list[lora.Patch]]:
     """Take the adapters of packed layers out of the patcher. What stays is merged, as the sampler would merge it."""
     shapes = {f"{ROOT}.{key}": slot.shape for key, slot in slots.items() if is_packed(slot.tensor)}
     if not (shapes := {key: shape for key, shape in shapes.items() if patcher.patches.get(key)}):
         return {}
-    aside, record = {}, record_of(patcher)
+    aside, record = {}, known_record(patcher)
     large = lora.too_large(patcher.patches, shapes, record.options.lora)
     for key, shape in shapes.items():
         patches, name = patcher.patches.pop(key), key.removeprefix(f"{ROOT}.")
         parts = lora.split(patches, shape, side_branch=True)
         if parts.merged:
-            specs, protected = slots[name].module.quench_specs, key in record.protected
+            specs, protected = cast(HostStorage, slots[name].module).quench_specs, key in record.protected
             storable = key not in large and not any(function for *_, function in patches)
             parts = lora.split(
                 patches, shape, lora.wants_side_branch(specs, record.options.lora, True, protected), storable
@@ -217,13 +219,15 @@ def _set_loras_aside(patcher: Any, slots: dict[str, Slot]) -> dict[str, list[lor
     return aside
 
 
-def _entry(key: str, slot: Slot, patcher: Any) -> Entry:
+def _entry(key: str, slot: Slot, patcher: Patcher) -> Entry:
     if not is_packed(slot.tensor):
         return Entry(slot.shape, slot.dtype)
-    return Entry.of(unwrap(slot.tensor), slot.tensor.dtype, key.removesuffix(".weight") not in record_of(patcher).exact)
+    return Entry.of(
+        unwrap(slot.tensor), slot.tensor.dtype, key.removesuffix(".weight") not in known_record(patcher).exact
+    )
 
 
-def _value(key: str, slot: Slot, patcher: Any, entry: Entry) -> torch.Tensor | PackedWeight:
+def _value(key: str, slot: Slot, patcher: Patcher, entry: Entry) -> torch.Tensor | PackedWeight:
     value = patcher.patch_weight_to_device(f"{ROOT}.{key}", device_to=patcher.load_device, return_weight=True)
     if entry.packed:
         return unwrap(value)

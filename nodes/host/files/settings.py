@@ -16,13 +16,13 @@ _POSITIVE = re.compile(r"(patch(_size|_spatial|_temporal)?(_t)?|theta|shift|mult
 _NOT_NEGATIVE = re.compile(r"(^|_)(eps|dims?|lens|size|ratio|scale|theta)($|_)")
 
 
-def check_settings(settings: Mapping[str, Any]) -> None:
+def check_settings(settings: Mapping[str, object]) -> None:
     """Raises ValueError, for the caller to name the file."""
     for name, value in settings.items():
         _check(str(name), value)
 
 
-def _check(name: str, value: Any) -> None:
+def _check(name: str, value: object) -> None:
     if isinstance(value, Mapping):
         check_settings(value)
     elif isinstance(value, (list, tuple)):

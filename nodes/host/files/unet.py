@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict
 
 import comfy.model_detection
 import comfy.supported_models
@@ -38,6 +38,11 @@ _UNET = DiffusersFamily(
 _MIDDLES = {None: -2, "UNetMidBlock2D": -1}
 
 
+class _Predicting(TypedDict, total=False):
+    model_type: str
+    sampling: dict[str, bool]
+
+
 def unet_architecture(checkpoint: Checkpoint, tensors: Mapping[str, torch.Tensor]) -> Architecture:
     _UNET.host_settings(checkpoint)
     # Pruned models give a depth for each layer of a level, and the host has tables of the published ones.
@@ -55,11 +60,11 @@ def unet_architecture(checkpoint: Checkpoint, tensors: Mapping[str, torch.Tensor
     return Architecture(cls, settings, **_schedule(checkpoint))
 
 
-def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
+def _settings(checkpoint: Checkpoint) -> dict[str, object]:
     config = checkpoint.config
     widths = config["block_out_channels"]
 
-    def by_level(value: Any) -> list[Any]:
+    def by_level(value: int | list[int]) -> list[int]:
         return value if isinstance(value, list) else [value] * len(widths)
 
     def depths(blocks: list[str], extra: int) -> list[int]:
@@ -98,7 +103,7 @@ def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _schedule(checkpoint: Checkpoint) -> dict[str, Any]:
+def _schedule(checkpoint: Checkpoint) -> _Predicting:
     """What a UNet predicts is not in its weights, but in the scheduler of its pipeline."""
     path = checkpoint.files[0].parent.parent / "scheduler" / "scheduler_config.json"
     scheduler = read_json(path) if path.is_file() else {}

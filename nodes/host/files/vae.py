@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import comfy.sd
 
@@ -11,6 +10,7 @@ from ....errors import QuenchError
 from ....quant.checkpoint import open_checkpoint
 from ....quant.options import QuantOptions
 from ..features.clip_vae import route_for_good
+from ..protocols import HostVae
 from . import keymaps
 from .dry_run import DryRun
 from .fill import LoadOptions, fill
@@ -26,7 +26,7 @@ _LAYOUTS = {
 }
 
 
-def load_vae(path: Path, options: LoadOptions) -> Any:
+def load_vae(path: Path, options: LoadOptions) -> HostVae:
     file = open_checkpoint(path, "vae", options.sdnq_version, strict=False)
     rules = next((rules for key, rules in _LAYOUTS.items() if key in file.entries), ())
     dry_run = DryRun(file.path, len(file.entries))

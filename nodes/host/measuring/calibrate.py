@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import comfy.model_management as management
 import comfy.sample
@@ -18,10 +18,18 @@ from ....quant.options import whole_number
 from ..call.feature import Call, Feature
 from ..call.plan import set_feature
 from ..files.paths import write_numbered
+from ..protocols import Conditioning, Latent, Patcher
 from .latents import starting_point
 from .observe import observable
 
 _PARTIAL = ("area", "mask", "start_percent", "end_percent", "clip_start_percent", "clip_end_percent")
+
+
+class PromptEncoder(Protocol):
+    """A CLIP."""
+
+    def tokenize(self, text: str) -> object: ...
+    def encode_from_tokens_scheduled(self, tokens: object) -> Conditioning: ...
 
 
 class CalibrationFeature(Feature):
@@ -32,17 +40,17 @@ class CalibrationFeature(Feature):
         with self.collector.watching(call.network):
             return proceed()
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> dict[str, object]:
         return {"summary": "Calibrating."}
 
 
 def calibrate(
-    model: Any,
-    clip: Any = None,
+    model: Patcher,
+    clip: PromptEncoder | None = None,
     prompts: str = "",
-    conditioning: Any = None,
-    negative: Any = None,
-    latent: Any = None,
+    conditioning: Conditioning | None = None,
+    negative: Conditioning | None = None,
+    latent: Latent | None = None,
     steps: int = 8,
     cfg: float = 1.0,
     sigmas: torch.Tensor | None = None,
@@ -61,7 +69,7 @@ def calibrate(
     start = starting_point(model, latent)
     progress = comfy.utils.ProgressBar(steps * len(positives))
 
-    def stepped(*_: Any) -> None:
+    def stepped(*_: object) -> None:
         management.throw_exception_if_processing_interrupted()
         progress.update(1)
 
@@ -91,13 +99,13 @@ def save_calibration(calibration: Calibration, prefix: str) -> Path:
     return write_numbered(prefix, calibration.save)
 
 
-def _watched(model: Any, collector: Collector) -> Any:
+def _watched(model: Patcher, collector: Collector) -> Patcher:
     out = observable(model)
     set_feature(out, "calibration", CalibrationFeature(collector))
     return out
 
 
-def _prompts(clip: Any, prompts: str, conditioning: Any) -> list[Any]:
+def _prompts(clip: PromptEncoder | None, prompts: str, conditioning: Conditioning | None) -> list[Conditioning]:
     """One conditioning for each prompt. All are encoded first, so that the host swaps its models only once."""
     lines = [line.strip() for line in prompts.splitlines() if line.strip()]
     if lines and clip is None:
@@ -107,15 +115,15 @@ def _prompts(clip: Any, prompts: str, conditioning: Any) -> list[Any]:
             "Quench Calibrate has no prompt. Connect clip and write one prompt per line, or connect conditioning."
         )
     given = [[[text, {k: v for k, v in extra.items() if k not in _PARTIAL}]] for text, extra in conditioning or ()]
-    return given + [_encode(clip, line) for line in lines]
+    return given if clip is None else given + [_encode(clip, line) for line in lines]
 
 
-def _encode(clip: Any, text: str) -> Any:
+def _encode(clip: PromptEncoder, text: str) -> Conditioning:
     management.throw_exception_if_processing_interrupted()
     return clip.encode_from_tokens_scheduled(clip.tokenize(text))
 
 
-def _blank(positive: Any) -> Any:
+def _blank(positive: Conditioning) -> Conditioning:
     """The prompt zeroed out. What else it carries, such as a start image, stays."""
     text, extra = positive[0]
     pooled = extra.get("pooled_output")

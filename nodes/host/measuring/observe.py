@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from comfy.patcher_extension import WrappersMP
 from comfy_api.torch_helpers.torch_compile import COMPILE_KEY
 
 from ....parallel.sizes import Sizes
 from ..call.plan import change_plan, plan_of, set_feature
 from ..features.parallel.feature import set_parallel
+from ..protocols import Patcher
 
 _STOCK_CACHES = ("easycache", "lazycache")
 
 
-def uncached(model: Any) -> Any:
+def uncached(model: Patcher) -> Patcher:
     """A clone that skips no step."""
     out = model.clone()
     for kind in list(out.wrappers):
@@ -25,7 +24,7 @@ def uncached(model: Any) -> Any:
     return out
 
 
-def observable(model: Any) -> Any:
+def observable(model: Patcher) -> Patcher:
     """A clone that calls every layer on every step, in this process and uncompiled."""
     out = set_parallel(uncached(model), Sizes())
     out.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, COMPILE_KEY)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import math
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from comfy_kitchen.tensor import QuantizedTensor
+from torch import nn
 
 from ....compile.history import History, Process
 from ....kernels.dispatch import EMULATED
@@ -15,15 +16,31 @@ from ....kernels.trace import AFTER
 from ..call.blocks import CPU_ATTENTION
 from ..call.feature import ORDER
 from ..call.plan import Layout, plan_of
-from ..patcher.layers import host_layer_kind
+from ..patcher.layers import HostStorage, host_layer_kind
 from ..patcher.record import Record
+from ..protocols import Patcher
 
 FORMAT_VERSION = 1
 
 _IDLE = "no step has called it; before the steps, as for a text refiner, it decodes its weight"
 
 
-def build_report(patcher: Any) -> dict[str, Any]:
+class _QuantizedLayerRow(TypedDict, total=False):
+    algorithm: str
+    bytes: int
+    fused: str
+    remark: str
+    lora: str
+
+
+class LayerRow(_QuantizedLayerRow):
+    name: str
+    weights_dtype: str
+    kernel: str | None
+    reason: str | None
+
+
+def build_report(patcher: Patcher) -> dict[str, Any]:
     plan = plan_of(patcher)
     network = patcher.get_model_object("diffusion_model")
     layout = Layout(plan, network, patcher)
@@ -59,22 +76,23 @@ def build_report(patcher: Any) -> dict[str, Any]:
     }
 
 
-def _layer(name: str, module: Any, layout: Layout, record: Record | None, patcher: Any) -> dict[str, Any]:
+def _layer(name: str, module: nn.Module, layout: Layout, record: Record | None, patcher: Patcher) -> LayerRow:
     if record is None or name not in layout.routes:
         weight = getattr(module, "weight", None)
         dtype = module.quant_format if isinstance(weight, QuantizedTensor) else getattr(weight, "dtype", None)
         why = record.skipped.get(name, "it is not quantized") if record else "no Quench node quantized this MODEL"
         return {"name": name, "weights_dtype": str(dtype).removeprefix("torch."), "kernel": "host", "reason": why}
     key = f"diffusion_model.{name}.weight"
+    layer = cast(HostStorage, layout.routes[name].layer)
     kernel: str | None
     kernel, reason = record.trace.get(name) or (None, _IDLE if record.trace else "it has not run yet")
     if key in patcher.weight_wrapper_patches:
         kernel, reason = "host", "another node's weight wrapper needs the float weight"
-    entry = {
+    entry: LayerRow = {
         "name": name,
-        "weights_dtype": "+".join(dict.fromkeys(spec.dtype for spec in module.quench_specs)),
-        "algorithm": module.quench_specs[0].algorithm or "none",
-        "bytes": module.weight.nbytes,
+        "weights_dtype": "+".join(dict.fromkeys(spec.dtype for spec in layer.quench_specs)),
+        "algorithm": layer.quench_specs[0].algorithm or "none",
+        "bytes": layer.weight.nbytes,
         "kernel": kernel,
         "reason": layout.routes[name].reason or reason,
     }
@@ -88,7 +106,7 @@ def _layer(name: str, module: Any, layout: Layout, record: Record | None, patche
     return entry
 
 
-def _four_bits(layout: Layout, record: Record) -> dict[str, Any]:
+def _four_bits(layout: Layout, record: Record) -> dict[str, object]:
     """Empty unless some weights are made for 4-bit activations. Rows that no call has shown are the calibration's."""
     specs = {name: route.layer.quench_specs for name, route in layout.routes.items()}
     if not any(spec.four_bits for each in specs.values() for spec in each):
@@ -105,7 +123,7 @@ def _four_bits(layout: Layout, record: Record) -> dict[str, Any]:
     return {"four_bits": {"share": share, "emulated": emulated, "summary": summary}}
 
 
-def _type_of(layer: dict[str, Any]) -> str:
+def _type_of(layer: LayerRow) -> str:
     return layer["weights_dtype"] if layer.get("algorithm", "none") == "none" else layer["algorithm"]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from typing import Any
 
 import comfy.sample
 import comfy.utils
@@ -15,7 +14,8 @@ from ....errors import QuenchError
 from ....families import AUDIO
 from ....quant.options import whole_number
 from ....quant.patterns import split_patterns
-from .latents import joined, noise_for, starting_point
+from ..protocols import Conditioning, Latent, Patcher
+from .latents import joined, latent_form, noise_for, starting_point
 
 MAX_STEPS = 10_000  # the stock sampler's. The host does not check a number that comes through a link
 MAX_SHAPES = 1024
@@ -29,13 +29,13 @@ _TEXT_LAYERS = ("txt_in", "text_embedding.0", "context_embedder", "cap_embedder.
 
 
 def warm_up(
-    model: Any,
+    model: Patcher,
     steps: int = 1,
     sizes: str = "1024x1024",
     frames: str = "1",
     cfg: float = 1.0,
-    conditioning: Any = None,
-    latent: dict[str, Any] | None = None,
+    conditioning: Conditioning | None = None,
+    latent: Latent | None = None,
 ) -> None:
     whole_number("steps", steps, 0, f"0 (none) or a number of steps up to {MAX_STEPS:,}", MAX_STEPS)
     if not math.isfinite(cfg):
@@ -59,16 +59,16 @@ def warm_up(
         )
 
 
-def _empty_latent(model: Any, shape: tuple[int, ...]) -> dict[str, Any]:
+def _empty_latent(model: Patcher, shape: tuple[int, ...]) -> Latent:
     network, video = model.get_model_object("diffusion_model"), torch.zeros(shape)
     if (audio := AUDIO.get(type(network).__name__)) is None:
         return {"samples": video}
-    frames = (shape[2] - 1) * model.get_model_object("latent_format").temporal_downscale_ratio + 1
+    frames = (shape[2] - 1) * latent_form(model).temporal_downscale_ratio + 1
     return {"samples": joined([video, torch.zeros(1, *audio(network, frames))])}
 
 
-def _latent_shapes(model: Any, sizes: str, frames: str) -> list[tuple[int, ...]]:
-    form = model.get_model_object("latent_format")
+def _latent_shapes(model: Patcher, sizes: str, frames: str) -> list[tuple[int, ...]]:
+    form = latent_form(model)
     if form.latent_dimensions not in (2, 3):
         raise QuenchError("latent: sizes and frames describe only images and videos. Connect the latent to sample.")
     areas = _numbers("sizes", sizes, r"(\d+)\s*[x\u00d7*]\s*(\d+)", form.spacial_downscale_ratio, "1024x1024, 832x480")
@@ -105,7 +105,7 @@ def _numbers(field: str, text: str, pattern: str, lowest: int, example: str) -> 
     return list(dict.fromkeys(found))
 
 
-def _text_width(model: Any) -> int:
+def _text_width(model: Patcher) -> int:
     config, layers = model.model.model_config.unet_config, dict(model.model.diffusion_model.named_modules())
     widths = [getattr(layers.get(name), "in_features", None) for name in _TEXT_LAYERS] + [
         *map(config.get, _WIDTH_SETTINGS)
@@ -115,6 +115,6 @@ def _text_width(model: Any) -> int:
     raise QuenchError("conditioning: no blank prompt is known for this model. Connect a real one to Quench Warmup.")
 
 
-def _pooled_width(model: Any) -> int:
+def _pooled_width(model: Patcher) -> int:
     config = model.model.model_config.unet_config
     return config.get("vec_in_dim") or (2048 if config.get("adm_in_channels") == 2048 else 1280)

@@ -6,17 +6,18 @@ Only the form of a term is known here. Its values are read off the host's own me
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
 
 import comfy.lora
 import torch
 from comfy.weight_adapter import WeightAdapterBase
 
 from ....kernels.stack import Term
+from ..protocols import Patch
 
 Tensor = torch.Tensor
-Patch = tuple[Any, ...]  # the host's: strength, adapter, strength of the weight, offset, function
+Fields = dict[str, Any]  # an adapter's tensors, numbers and shapes, or None for those that it lacks
 
 # What an adapter's `weights` hold, by the adapter's name in the host. Saved files have these names.
 FIELDS = {
@@ -31,9 +32,9 @@ FIELDS = {
 _OVERSAMPLING = 8  # directions beyond its rank, without which a sketch of a matrix is ill-conditioned
 
 
-def parts_of(adapter: Any) -> tuple[str, dict[str, Any]]:
+def parts_of(adapter: object) -> tuple[str, Fields]:
     """Its kind and its fields. Both are empty for a model merge, and for what another pack or a later host brings."""
-    kind, values = "", tuple[Any, ...]()
+    kind, values = "", tuple[object, ...]()
     if isinstance(adapter, WeightAdapterBase) and type(adapter).__module__.startswith("comfy.weight_adapter"):
         kind, values = adapter.name, adapter.weights
     elif isinstance(adapter, tuple) and (len(adapter) == 1 or (len(adapter) == 2 and isinstance(adapter[0], str))):
@@ -76,7 +77,9 @@ def terms_of(patch: Patch, shape: tuple[int, ...]) -> tuple[Term, ...] | None:
     return (dense,) if partial or sum(map(math.prod, terms[-1].shapes)) >= math.prod(size) else tuple(terms)
 
 
-def _form(kind: str, fields: dict[str, Any], rows: int, columns: int, taps: int) -> tuple[Any, Any] | None:
+def _form(
+    kind: str, fields: Fields, rows: int, columns: int, taps: int
+) -> tuple[Literal["kronecker", "rows", "low_rank"], tuple[tuple[int, ...], ...]] | None:
     """The kind and the shapes of the term that holds the adapter without its DoRA."""
     if kind == "lokr":
         left, right = (fields["w1_a"], fields["w1_b"]) if fields["w1"] is None else [fields["w1"]] * 2
@@ -122,12 +125,14 @@ def tensors_of(patches: Sequence[Patch], weight: Tensor) -> Iterator[list[Tensor
         part.copy_(merged)
 
 
-def _merged(weight: Tensor, strength: float, adapter: Any, function: Any = None) -> Tensor:
+def _merged(
+    weight: Tensor, strength: float, adapter: object, function: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
     copy = weight.clone(memory_format=torch.contiguous_format)
     return comfy.lora.calculate_weight([(strength, adapter, 1.0, None, function)], copy, "a quantized layer")
 
 
-def _without_dora(adapter: Any) -> Any:
+def _without_dora(adapter: WeightAdapterBase) -> WeightAdapterBase:
     return type(adapter)(adapter.loaded_keys, tuple((parts_of(adapter)[1] | {"dora_scale": None}).values()))
 
 

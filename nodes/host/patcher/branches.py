@@ -8,19 +8,28 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import Protocol
 
 import comfy_aimdo.model_vbar as paging
 import comfy_aimdo.torch
 import torch
-from torch import nn
 
+from ..protocols import HostModel
 from . import lora
-
-Loras = Mapping[Any, list[lora.Patch]]  # by layer; layers.py imports this file
 
 _ALIGNMENT = 512  # that of torch's own allocations, which compiled code counts on
 _EVERYTHING = 1 << 62
+
+
+class Branched(Protocol):
+    """A quantized layer; layers.py imports this file."""
+
+    weight: torch.Tensor
+    quench_branch: torch.Tensor
+    quench_pages: PagedBranches | None
+
+
+Loras = Mapping[Branched, list[lora.Patch]]
 
 
 class PagedBranches:
@@ -33,7 +42,7 @@ class PagedBranches:
     def __init__(self, loras: Loras, device: torch.device) -> None:
         self.held = 0  # by how many
         self._device, self._identity, self._size = device, _identity(loras, device), 0
-        self._places: weakref.WeakKeyDictionary[Any, tuple[int, list[lora.Patch]]] = weakref.WeakKeyDictionary()
+        self._places: weakref.WeakKeyDictionary[Branched, tuple[int, list[lora.Patch]]] = weakref.WeakKeyDictionary()
         for layer, patches in loras.items():
             self._places[layer] = self._size, patches
             size = lora.branch_bytes(patches, layer.weight)
@@ -98,7 +107,7 @@ class PagedBranches:
 
 
 @contextlib.contextmanager
-def holding_branches(model: nn.Module) -> Iterator[None]:
+def holding_branches(model: HostModel) -> Iterator[None]:
     """Around a call of the model. Not around a run: between its steps, comfy-aimdo warns of every page that is held."""
     if (pages := vars(model).get("quench_pages")) is None:
         yield

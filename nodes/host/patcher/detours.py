@@ -7,30 +7,33 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
 from ....quant.tree import Copies
+from ..protocols import Patcher
 
 _KEY = "quench_detours"
 
 
 class _OldTree(NamedTuple):
-    model: weakref.ref[Any]
+    model: weakref.ref[nn.Module]
     layers: list[tuple[weakref.ref[nn.Module], str]]  # with their paths
 
 
 class _Detour:
     """Ahead of an old layer's class. It yields to the old MODEL if that samples too, as under a guider for two."""
 
-    _quench_detour: tuple[Any, weakref.ref[Any], type]  # the new layer, the old model and the layer's own class
+    _quench_detour: tuple[
+        nn.Module, weakref.ref[nn.Module], type
+    ]  # the new layer, the old model and the layer's own class
 
-    def _twin(self) -> Any:
+    def _twin(self) -> nn.Module | None:
         twin, model, _ = self._quench_detour
         return twin if getattr(model(), "current_patcher", None) is None else None
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         twin = self._twin()
         return super().forward(*args, **kwargs) if twin is None else twin(*args, **kwargs)  # type: ignore[misc]
 
@@ -47,13 +50,13 @@ class _CastingDetour(_Detour):
     def comfy_cast_weights(self, value: bool) -> None:
         vars(self)["comfy_cast_weights"] = value
 
-    def forward_comfy_cast_weights(self, *args: Any, **kwargs: Any) -> Any:
+    def forward_comfy_cast_weights(self, *args: object, **kwargs: object) -> object:
         if (twin := self._twin()) is None:
             return super().forward_comfy_cast_weights(*args, **kwargs)  # type: ignore[misc]
         return type(twin).forward(twin, *args, **kwargs)  # not a patch on it, which may be the caller
 
 
-def remember(patcher: Any, model: nn.Module, copies: Copies) -> None:
+def remember(patcher: Patcher, model: nn.Module, copies: Copies) -> None:
     """`model` is a tree from which the patcher's was copied."""
     paths = {id(module): path for path, module in patcher.model.named_modules()}
     layers = [
@@ -65,7 +68,7 @@ def remember(patcher: Any, model: nn.Module, copies: Copies) -> None:
     patcher.set_attachments(_KEY, (*trees, _OldTree(weakref.ref(model), layers)))
 
 
-def open_detours(patcher: Any) -> None:
+def open_detours(patcher: Patcher) -> None:
     if not (trees := patcher.get_attachment(_KEY)):
         return
     twins = dict(patcher.model.named_modules())
@@ -77,7 +80,7 @@ def open_detours(patcher: Any) -> None:
                 layer.__class__ = _with_detour(type(layer))  # type: ignore[arg-type]
 
 
-def close_detours(patcher: Any) -> None:
+def close_detours(patcher: Patcher) -> None:
     for tree in patcher.get_attachment(_KEY) or ():
         for reference, _ in tree.layers:
             if isinstance(layer := reference(), _Detour):

@@ -7,8 +7,7 @@ import dataclasses
 import enum
 import itertools
 import uuid
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import comfy.model_management
 import comfy.model_patcher
@@ -17,6 +16,7 @@ import torch
 from torch import nn
 
 from ....quant.tree import Copies, copy_tree, frozen, rebind
+from ..protocols import Books, Patcher
 from . import detours
 from .hooks import copy_before_hooks
 from .layers import HostStorage
@@ -48,10 +48,8 @@ LOAD_STATE = frozenset(
 
 _SHARED = (torch.Tensor, enum.Enum, comfy.model_patcher.ModelPatcher)
 
-Books = tuple[dict[str, Any], dict[str, Any], dict[str, Any], set[str]]  # the patcher's backups, and what it pinned
 
-
-def fork(base: Any, settings: Any = None, node: str = "Quench Quantize") -> Any:
+def fork(base: Patcher, settings: Patcher | None = None, node: str = "Quench Quantize") -> Patcher:
     """A MODEL with the unpatched weights of `base`, and the patches and options of `settings` (default: `base`).
 
     Call `seal` once its layers are final.
@@ -75,7 +73,7 @@ def fork(base: Any, settings: Any = None, node: str = "Quench Quantize") -> Any:
     return out
 
 
-def seal(patcher: Any) -> None:
+def seal(patcher: Patcher) -> None:
     """Count the weights again, and let the host copy them: the inherited factory would reload the float file."""
     patcher.size = 0
     copy_before_hooks(patcher)
@@ -83,7 +81,9 @@ def seal(patcher: Any) -> None:
     patcher.cached_patcher_init = (_reinit, (*patcher.get_clone_model_override(), *devices))
 
 
-def _reinit(model: Any, books: Books, load: torch.device, offload: torch.device, disable_dynamic: bool = False) -> Any:
+def _reinit(
+    model: nn.Module, books: Books, load: torch.device, offload: torch.device, disable_dynamic: bool = False
+) -> Patcher:
     cls = comfy.model_patcher.ModelPatcher if disable_dynamic else comfy.model_patcher.CoreModelPatcher
     out = cls(_copy_model(model, books, {}, offload)[id(model)], load, offload)
     if not out.is_dynamic():
@@ -91,15 +91,17 @@ def _reinit(model: Any, books: Books, load: torch.device, offload: torch.device,
     return out
 
 
-def _copy_model(model: Any, books: Books, hook_backup: dict[str, Any], device: torch.device) -> Copies:
+def _copy_model(
+    model: nn.Module, books: Books, hook_backup: Mapping[str, tuple[torch.Tensor, torch.device]], device: torch.device
+) -> Copies:
     """Another MODEL's patches may be in the shared tree right now, so read through the backups."""
     weights, buffers, objects, _ = books
     buffers = {key: value for key, value in buffers.items() if key.rpartition(".")[0] not in objects}  # a patch's own
-    originals = {key: entry[0] for key, entry in hook_backup.items()}
+    originals: dict[str, object] = {key: entry[0] for key, entry in hook_backup.items()}
     originals |= {key: entry.weight for key, entry in weights.items()} | buffers | objects
     with _ejected(model):
         copies = copy_tree(model, originals, LOAD_STATE.__contains__)
-    settings: dict[int, Any] = {}
+    settings: dict[int, object] = {}
     for path, module in copies[id(model)].named_modules():
         _own_settings(vars(module), f"{path}." if path else "", objects, settings)
     for module in copies.values():
@@ -117,7 +119,7 @@ def _copy_model(model: Any, books: Books, hook_backup: dict[str, Any], device: t
 
 
 @contextlib.contextmanager
-def _ejected(*models: Any) -> Iterator[None]:
+def _ejected(*models: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for loaded in comfy.model_management.current_loaded_models:
             if loaded.model is not None and any(loaded.model.model is model for model in models):
@@ -125,7 +127,9 @@ def _ejected(*models: Any) -> Iterator[None]:
         yield
 
 
-def _own_settings(state: dict[str, Any], prefix: str, originals: dict[str, Any], copies: dict[int, Any]) -> None:
+def _own_settings(
+    state: dict[str, object], prefix: str, originals: dict[str, object], copies: dict[int, object]
+) -> None:
     """Object patches reach into a module's objects of settings too, as Flux KV Cache does into `params`."""
     for name, value in state.items():
         if callable(value) or isinstance(value, _SHARED) or not hasattr(value, "__dict__"):

@@ -1,30 +1,32 @@
 """Keep hook LoRAs out of tensors that a forked MODEL does not own."""
 
+# mypy: disable-error-code="safe-super"
 from __future__ import annotations
-
-from typing import Any
 
 import comfy.utils
 
+from ..protocols import Patch, Patcher
 from .layers import HostStorage
-from .mixins import mix_in
+from .mixins import PatcherMixin, mix_in
 
 KEY = "quench_hooks"
 
 
-class CopiesBeforeHooks:
+class CopiesBeforeHooks(PatcherMixin):
     """The host writes hooks into float tensors. A fork's are the input MODEL's too, or a file mapped read-only."""
 
-    def patch_hook_weight_to_device(self, hooks: Any, combined_patches: dict[str, Any], key: str, **kwargs: Any) -> Any:
+    def patch_hook_weight_to_device(
+        self, hooks: object, combined_patches: dict[str, list[Patch]], key: str, **kwargs: object
+    ) -> None:
         _own(self, key)
-        return super().patch_hook_weight_to_device(hooks, combined_patches, key, **kwargs)  # type: ignore[misc]
+        return super().patch_hook_weight_to_device(hooks, combined_patches, key, **kwargs)
 
-    def patch_cached_hook_weights(self, cached_weights: Any, key: str, **kwargs: Any) -> Any:
+    def patch_cached_hook_weights(self, cached_weights: object, key: str, **kwargs: object) -> None:
         _own(self, key)
-        return super().patch_cached_hook_weights(cached_weights, key, **kwargs)  # type: ignore[misc]
+        return super().patch_cached_hook_weights(cached_weights, key, **kwargs)
 
 
-def _own(patcher: Any, key: str) -> None:
+def _own(patcher: Patcher, key: str) -> None:
     layer, name = comfy.utils.resolve_attr(patcher.model, key)
     weight = getattr(layer, name)
     if getattr(weight, "quench_own", False) or (isinstance(layer, HostStorage) and name == "weight"):
@@ -37,5 +39,5 @@ def _own(patcher: Any, key: str) -> None:
         patcher.pin_weight_to_device(key)
 
 
-def copy_before_hooks(patcher: Any) -> None:
+def copy_before_hooks(patcher: Patcher) -> None:
     mix_in(patcher, CopiesBeforeHooks, KEY)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 import comfy.ops
 import torch
@@ -17,32 +17,33 @@ from ....quant.layers import Operands, Storage, layer_kind, quantized_class
 from ....quant.packed import PackedWeight
 from ....quant.tree import frozen
 from ..contract import OwnForward
+from ..protocols import HostLayer
 from . import lora
 from .branches import PagedBranches
 from .weights import Exported, cut, moved, over, wrap
 
-Fetched = tuple[Any, torch.Tensor | None]  # a weight, packed unless a patch made it float, and a bias
-Loans = list[tuple[Callable[..., None], tuple[Any, ...]]]  # the calls that give back what a fetch has borrowed
+Fetched = tuple[
+    QuantizedTensor | torch.Tensor, torch.Tensor | None
+]  # a weight, packed unless a patch made it float, and a bias
+Loans = list[tuple[Callable[..., None], tuple[object, ...]]]  # the calls that give back what a fetch has borrowed
 
 
-class HostStorage(OwnForward, Storage):
+class HostStorage(OwnForward, Storage, HostLayer):
     quench_frameworks = ("torch.nn.", "comfy.ops")
     comfy_cast_weights = False
 
-    _parameters: dict[str, Any]
+    _parameters: dict[str, Any]  # it has a `weight`, and that is packed
     weight: QuantizedTensor
-    bias: torch.Tensor | None
-    weight_function: list[Any]
-    bias_function: list[Any]
     quench_branch: torch.Tensor  # its own even when empty: the compiler notices a tensor that two layers share
     quench_loras: Mapping[str, list[lora.Patch]] = {}  # what is in the branch, by where it came from
+    quench_resident: bool  # once its patches are settled
     quench_pages: PagedBranches | None = None  # if set, the branch may be read only while these are held
 
     @property
     def quench_specs(self) -> tuple[Spec, ...]:
         return load_specs(self.weight._params.specs)
 
-    def quench_fetch(self, device: torch.device, dtype: torch.dtype, borrow: bool = True) -> tuple[Operands, Any]:
+    def quench_fetch(self, device: torch.device, dtype: torch.dtype, borrow: bool = True) -> tuple[Operands, Loans]:
         """`borrow` lets the host lend a transfer buffer, which its next fetch may overwrite."""
         comfy.ops.run_every_op()
         weight, bias = self._parameters["weight"], self._parameters.get("bias")
@@ -104,29 +105,32 @@ class HostStorage(OwnForward, Storage):
         every = [patch for patches in self.quench_loras.values() for patch in patches]
         self.quench_branch = lora.packed(every, self.weight, device, work)
 
-    def convert_weight(self, weight: torch.Tensor, **_: Any) -> torch.Tensor:
+    def convert_weight(self, weight: torch.Tensor, **_: object) -> torch.Tensor:
         return weight.to(torch.float32).dequantize() if isinstance(weight, QuantizedTensor) else weight
 
-    def set_weight(self, weight: torch.Tensor, seed: int = 0, return_weight: bool = False, **_: Any) -> Any:
+    def set_weight(
+        self, weight: torch.Tensor, seed: int = 0, return_weight: bool = False, **_: object
+    ) -> QuantizedTensor | None:
         merged = self.weight.requantize_from_float(weight, stochastic_rounding=seed)
         merged = over(merged._qdata, merged._params, self.weight.dtype)
         if return_weight:
             return merged
         self.weight = frozen(merged)  # never in place: the host's backup, and other MODELs, hold the old buffer
+        return None
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return nn.Module.state_dict(self, *args, **kwargs)  # type: ignore[call-overload] # past the host's quantized Linear
+        return nn.Module.state_dict(self, *args, **kwargs)  # past the host's quantized Linear
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)  # type: ignore[arg-type]
+    def _save_to_state_dict(self, destination: dict[str, torch.Tensor], prefix: str, keep_vars: bool) -> None:
+        nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
         destination[prefix + "weight"] = Exported.of(self.weight, None if self.quench_pages else self.quench_branch)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> HostStorage:
         """torch moves a parameter by assigning to `.data`, which would leave the buffer behind."""
         weight = self._parameters["weight"]
         self._parameters["weight"] = None
         try:
-            nn.Module._apply(self, fn, recurse)  # type: ignore[arg-type]
+            nn.Module._apply(self, fn, recurse)
             if self.quench_pages is None:
                 self.quench_branch = fn(self.quench_branch)
             buffer, dtype = moved(weight._qdata, fn), fn(torch.empty(0, dtype=weight.dtype)).dtype
@@ -137,6 +141,15 @@ class HostStorage(OwnForward, Storage):
         return self
 
 
+def casts_weights(module: nn.Module) -> TypeGuard[HostLayer]:
+    return hasattr(module, "comfy_cast_weights")
+
+
+def is_paged(module: nn.Module) -> TypeGuard[HostLayer]:
+    """Whether dynamic VRAM has given it an address."""
+    return "_v" in vars(module)
+
+
 def host_layer_kind(module: nn.Module) -> str | None:
     """The host's quantized Linear is not an nn.Linear."""
     mixed = any(cls.__module__ == "comfy.ops" and cls.__name__ == "Linear" for cls in type(module).__mro__)
@@ -144,7 +157,7 @@ def host_layer_kind(module: nn.Module) -> str | None:
 
 
 def install(
-    layer: Any, packed: PackedWeight, dtype: torch.dtype, device: torch.device, buffer: torch.Tensor | None = None
+    layer: nn.Module, packed: PackedWeight, dtype: torch.dtype, device: torch.device, buffer: torch.Tensor | None = None
 ) -> None:
     """Turn `layer` into a quantized layer on `device`, in place. `dtype` is what the model computes in."""
     for name in ("input_scale", "pre_quant_scale"):  # of the host's quantized Linear
@@ -154,4 +167,4 @@ def install(
     layer.__class__ = quantized_class(type(layer), HostStorage, packed.specs[0].kind)
     layer._parameters["weight"] = frozen(wrap(packed, dtype, device, buffer))
     vars(layer).update(weight_function=[], bias_function=[], quench_loras={})
-    layer.quench_set_branch("load", [], device)
+    cast(HostStorage, layer).quench_set_branch("load", [], device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from comfy.weight_adapter.lora import LoRAAdapter
@@ -14,7 +14,8 @@ from ....kernels.branch import Factors, branch_length, pack_branch, pack_stack, 
 from ....kernels.encodings import encoding
 from ....kernels.spec import Spec
 from ....kernels.stack import Term
-from .adapters import Patch, parts_of, tensors_of, terms_of
+from ..protocols import Patch
+from .adapters import parts_of, tensors_of, terms_of
 
 MOST_BYTES = 2 * 10**9  # that `auto` spends on branches that are about as large as their weights
 
@@ -100,7 +101,7 @@ def _terms(patches: Sequence[Patch], shape: tuple[int, ...]) -> tuple[Term, ...]
     return tuple(term for patch in patches for term in terms_of(patch, shape) or ())
 
 
-def _is_finite(value: Any) -> bool:
+def _is_finite(value: object) -> bool:
     if not isinstance(value, torch.Tensor):
         return not isinstance(value, float) or math.isfinite(value)
     if "quench_finite" not in vars(value):  # hooks are patched in at every step

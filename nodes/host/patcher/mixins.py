@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 from comfy.patcher_extension import CallbacksMP
 
+from ..protocols import Patcher
 
-def mix_in(patcher: Any, mixin: type, key: str) -> None:
+# The base of a mixin, so that it is checked as the patcher that it will be part of. Its file turns off
+# `safe-super`, as `super()` reaches the host's method and not the protocol's empty one.
+if TYPE_CHECKING:
+    PatcherMixin = Patcher
+else:
+    PatcherMixin = object
+
+
+def mix_in(patcher: Patcher, mixin: type, key: str) -> None:
     """For its clones too: the host makes some of those from its own class. `key` names the callback."""
 
-    def on_clone(source: Any, clone: Any) -> None:
+    def on_clone(source: Patcher | None, clone: Patcher) -> None:
         if not isinstance(clone, mixin):
             clone.__class__ = _mixed(mixin, clone.__class__)
 

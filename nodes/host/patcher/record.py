@@ -5,12 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import MutableMapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from ....kernels.trace import CountingTrace
 from ....quant.options import QuantOptions
 from ....quant.recipe import Recipe
 from ....quant.statistics import LayerStats
+from ..protocols import Patch, Patcher
 
 KEY = "quench"  # of our wrapper, callback and attachment
 
@@ -30,10 +30,10 @@ class Record(Shared):
     notes: list[str] = field(default_factory=list)
     protected: set[str] = field(default_factory=set)  # keys of calibrated or adopted codes, which a merge spoils
     baked: dict[str, int] = field(default_factory=dict)  # weight key -> patches that went in before quantizing
-    baked_later: dict[str, list[Any]] = field(default_factory=dict)  # those of them that the float MODEL lacks
+    baked_later: dict[str, list[Patch]] = field(default_factory=dict)  # those of them that the float MODEL lacks
     loras: dict[str, str] = field(default_factory=dict)  # weight key -> how later patches were last applied
     trace: CountingTrace = field(default_factory=CountingTrace)
-    source: weakref.ref[Any] | None = None  # the float MODEL; weak, so that its memory can be freed
+    source: weakref.ref[Patcher] | None = None  # the float MODEL; weak, so that its memory can be freed
     adopted: bool = False  # it has codes from one of ComfyUI's formats, or from GGUF
     explicit: bool = False  # made by Quench Quantize, and not by a loader or Quench Optimize
     # By layer name, for merging a LoRA before a save; weak, as they can take gigabytes.
@@ -47,6 +47,11 @@ class Record(Shared):
         self.stats.update({name: stats for name in recipe.specs if (stats := recipe.stats(name))})
 
 
-def record_of(patcher: Any) -> Any:
-    """The MODEL's Record, or None if it is not quantized."""
+def record_of(patcher: Patcher) -> Record | None:
+    """None if the MODEL is not quantized."""
+    return patcher.get_attachment(KEY)
+
+
+def known_record(patcher: Patcher) -> Record:
+    """Of a MODEL that is known to be quantized."""
     return patcher.get_attachment(KEY)

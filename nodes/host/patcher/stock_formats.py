@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
+from torch import nn
 
 from ....errors import QuenchError
 from ....kernels.encodings import encoding
@@ -21,7 +21,7 @@ from .weights import is_packed
 ASKS_FOR_FLOATS = "the checkpoint asks for float activations"
 
 
-def host_format(layer: Any, name: str = "", weight: Any = None) -> ComfyLayer | None:
+def host_format(layer: nn.Module, name: str = "", weight: torch.Tensor | None = None) -> ComfyLayer | None:
     """None for floats, and for a format that only the host knows. `weight` stands in for the layer's own."""
     weight = layer._parameters.get("weight") if weight is None else weight
     if not isinstance(weight, QuantizedTensor) or is_packed(weight) or getattr(weight._params, "transposed", False):
@@ -41,13 +41,13 @@ def packed_form(found: ComfyLayer) -> PackedWeight:
     return packed
 
 
-def traces(layer: Any) -> bool:
+def traces(layer: nn.Module) -> bool:
     """Whether a graph can hold the layer. comfy-kitchen's matmuls of narrow integers break it."""
     found = host_format(layer) if hasattr(layer, "quant_format") else None
     return found is None or not has_integer_values(found.spec.dtype) or encoding(found.spec.dtype).bits == 8
 
 
-def stored_specs(layer: Any) -> tuple[Spec, ...]:
+def stored_specs(layer: nn.Module) -> tuple[Spec, ...]:
     """How a layer is quantized, by us or by the host; empty if it is not."""
     if isinstance(layer, HostStorage):
         return layer.quench_specs

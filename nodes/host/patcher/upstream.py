@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from collections.abc import Mapping
 
 import comfy.model_base
 import comfy.model_patcher
@@ -15,6 +15,7 @@ from torch import nn
 from ....errors import QuenchError
 from ....quant.references import holds, rebound
 from ....quant.tree import Copies
+from ..protocols import Patcher
 from .record import Shared
 
 # Many patches close over the whole MODEL only to read its settings. detours.py serves those that call its layers.
@@ -24,7 +25,7 @@ _KEYED = ("wrappers", "callbacks")
 _ON_MODULES = ("forward", "_forward_hooks", "_forward_pre_hooks")
 
 
-def carry_over(patcher: Any, copies: Copies, node: str) -> None:
+def carry_over(patcher: Patcher, copies: Copies, node: str) -> None:
     """Point the patches at the new tree. The input MODEL keeps its own."""
     for wrapper in patcher.get_wrappers(WrappersMP.APPLY_MODEL, COMPILE_KEY):
         keys = inspect.getclosurevars(wrapper).nonlocals.get("compiled_module_dict")
@@ -58,7 +59,7 @@ def carry_over(patcher: Any, copies: Copies, node: str) -> None:
         store[key] = value
 
 
-def has_patches(patcher: Any) -> bool:
+def has_patches(patcher: Patcher) -> bool:
     """Whether other nodes have left it any code that could call a layer."""
     options = patcher.model_options | patcher.model_options.get("transformer_options", {})
     found = [value for key, value in options.items() if key not in ("transformer_options", TORCH_COMPILE_KWARGS)]
@@ -71,11 +72,11 @@ def has_patches(patcher: Any) -> bool:
     )
 
 
-def _theirs(keyed: dict[Any, Any]) -> list[Any]:
+def _theirs(keyed: Mapping[str, object]) -> list[str]:
     return [key for key in keyed if key != COMPILE_KEY and not str(key).startswith("quench")]
 
 
-def _maker(patch: Any) -> str:
+def _maker(patch: object) -> str:
     """The nodes that are defined beside a patch, or beside the first function or object in it."""
     import nodes
 

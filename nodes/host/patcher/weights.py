@@ -47,13 +47,13 @@ class PackedLayout(QuantizedLayout):
 
     @classmethod
     def quantize(
-        cls, tensor: torch.Tensor, previous: PackedWeight, stochastic_rounding: int | None = 0, **_: Any
+        cls, tensor: torch.Tensor, previous: PackedWeight, stochastic_rounding: int | None = 0, **_: object
     ) -> tuple[torch.Tensor, PackedParams]:
         result = wrap(refit(tensor, previous, stochastic_rounding or 0, "A patched layer"), tensor.dtype)
         return result._qdata, result._params
 
     @classmethod
-    def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, Any]:
+    def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, PackedWeight]:
         return {"previous": unwrap(qtensor)}
 
     @classmethod
@@ -97,7 +97,7 @@ class Exported(QuantizedTensor):
         """Floats, for who asks in order to write them, as Extract and Save LoRA does."""
         return self.dequantize().contiguous(*args, **kwargs)
 
-    def _copy_with(self, *args: Any, **kwargs: Any) -> Exported:
+    def _copy_with(self, *args: object, **kwargs: object) -> Exported:
         return Exported.of(super()._copy_with(*args, **kwargs), self._branch)
 
 

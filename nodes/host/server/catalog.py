@@ -6,13 +6,13 @@ import collections
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import comfy.model_detection
 import folder_paths
 import torch
 
 from .... import __version__
+from ....cli.job.answers import Catalog, ModelFacts
 from ....cli.job.links import machine_id
 from ....errors import QuenchError
 from ....quant.checkpoint import Entry, list_components, open_checkpoint
@@ -29,7 +29,7 @@ _SHELVES = {shelf.folder: shelf for shelf in (MODELS, TEXT_ENCODERS, VAES)}
 _CHECKPOINTS = Shelf("checkpoints", ())
 
 
-def catalog() -> dict[str, Any]:
+def catalog() -> Catalog:
     names: dict[str, list[str]] = {name: shelf.names() for name, shelf in _SHELVES.items()} | {"checkpoints": []}
     return {
         "format_version": FORMAT_VERSION,
@@ -41,7 +41,7 @@ def catalog() -> dict[str, Any]:
     }
 
 
-def describe(shelf: str, name: str) -> dict[str, Any]:
+def describe(shelf: str, name: str) -> ModelFacts:
     """`stock` says that one of ComfyUI's own loaders should read it.
 
     `stored` names the quantized type of a diffusion model, and `packed` says that it has scales, as a cast has not.
@@ -66,10 +66,10 @@ def describe(shelf: str, name: str) -> dict[str, Any]:
     folders = [name for name in list_components(path) if any((path / name).glob("*.safetensors"))]
     parts = _parts(list(file.entries)) if stock else folders
     stored = _stored(entry for name in source.parts for entry in source.entries(name))
-    return _facts(architecture, stock=stock, components=parts, **stored)
+    return _facts(architecture, {"stock": stock, "components": parts, **stored})
 
 
-def _facts(architecture: Architecture, **more: Any) -> dict[str, Any]:
+def _facts(architecture: Architecture, more: ModelFacts) -> ModelFacts:
     latent = architecture.cls.latent_format
     return {
         "class": architecture.cls.__name__,
@@ -81,7 +81,7 @@ def _facts(architecture: Architecture, **more: Any) -> dict[str, Any]:
     }
 
 
-def _stored(entries: Iterable[Entry]) -> dict[str, Any]:
+def _stored(entries: Iterable[Entry]) -> ModelFacts:
     """The type and algorithm of most quantized weights, whether those are packed, and the types of all."""
     counts: collections.Counter[tuple[frozenset[str], bool]] = collections.Counter()
     for entry in entries:
@@ -105,7 +105,7 @@ def _parts(keys: list[str]) -> list[str]:
     return [part for part, starts in prefixes.items() if any(key.startswith(starts) for key in keys)]
 
 
-def _in_a_format_of_the_hosts(path: Path) -> dict[str, Any] | None:
+def _in_a_format_of_the_hosts(path: Path) -> ModelFacts | None:
     """Facts about a file in a quantized format that Quench does not read, and a newer ComfyUI may."""
     try:
         open_checkpoint(path)
@@ -125,7 +125,8 @@ def _in_a_format_of_the_hosts(path: Path) -> dict[str, Any] | None:
         raise QuenchError(f"{path} is not a diffusion model that ComfyUI recognises. Choose another file.")
     packed = any(key.endswith((".comfy_quant", ".weight_scale")) for key in inside)  # or only its text encoder is
     types = ["a format of ComfyUI's"] if packed else []
-    return _facts(Architecture(cls, settings), stock=True, stored=types, packed=packed, components=_parts([*stored]))
+    more: ModelFacts = {"stock": True, "stored": types, "packed": packed, "components": _parts([*stored])}
+    return _facts(Architecture(cls, settings), more)
 
 
 def _stock_reads_part(path: Path) -> bool:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import importlib
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
 from ....errors import QuenchError
+
+if TYPE_CHECKING:
+    from aiohttp import web
 
 _QUESTIONS = {"/quench/catalog": ("catalog", ()), "/quench/describe": ("describe", ("shelf", "name"))}
 
@@ -24,16 +27,16 @@ def add_routes() -> None:
             table.get(path)(_handler(function, fields))
 
 
-def _handler(function: str, fields: tuple[str, ...]) -> Callable[[Any], Any]:
+def _handler(function: str, fields: tuple[str, ...]) -> Callable[[web.Request], Awaitable[web.Response]]:
     from aiohttp import web
 
-    def answer(arguments: list[str]) -> Any:
+    def answer(arguments: list[str]) -> object:
         from ..contract import require
 
         require("files")
         return getattr(importlib.import_module(".catalog", __package__), function)(*arguments)
 
-    async def handle(request: Any) -> Any:
+    async def handle(request: web.Request) -> web.Response:
         try:
             return web.json_response(await asyncio.to_thread(answer, [request.query.get(name, "") for name in fields]))
         except QuenchError as error:

@@ -20,6 +20,7 @@ from .....quant.options import gigabytes, whole_number
 from ...call.feature import Call, Feature
 from ...call.plan import set_feature
 from ...patcher.fork import fork, seal
+from ...protocols import Patcher
 from .choice import OffloadLimits
 from .placement import RAM, Placement, leave_blocks_out, placement_of
 from .prefetch import Prefetcher
@@ -31,12 +32,12 @@ _MERGES = (
 )
 
 
-def offload_model(source: Any, resident_blocks: int = 0, resident_gb: float = 0.0) -> Any:
+def offload_model(source: Patcher, resident_blocks: int = 0, resident_gb: float = 0.0) -> Patcher:
     whole_number("resident_blocks", resident_blocks, 0, "0 or a number of blocks")
     return offload_within(source, OffloadLimits(resident_blocks, gigabytes("resident_gb", resident_gb)))
 
 
-def offload_within(source: Any, limits: OffloadLimits) -> Any:
+def offload_within(source: Patcher, limits: OffloadLimits) -> Patcher:
     if not find_blocks(source.get_model_object("diffusion_model")):
         raise QuenchError(
             "This model has no repeated blocks to stream. Remove Quench Offload: ComfyUI offloads by layer."
@@ -61,9 +62,9 @@ class Offload(Feature):
         self._reason: str | None = None  # why it is slower than it could be, or does nothing
         self._called = False  # whether a block was, in this run
         # Kept for a run, as a CUDA graph reads its weights by address. Each GPU has a patcher.
-        self._buffers: weakref.WeakKeyDictionary[Any, list[torch.Tensor]] = weakref.WeakKeyDictionary()
+        self._buffers: weakref.WeakKeyDictionary[Patcher, list[torch.Tensor]] = weakref.WeakKeyDictionary()
 
-    def begin(self, patcher: Any) -> None:
+    def begin(self, patcher: Patcher) -> None:
         self._called = False
 
     def run(self, call: Call, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -82,7 +83,7 @@ class Offload(Feature):
         with contextlib.ExitStack() as stack:
             fetching = self._fetcher(patcher, streamed, stack)
 
-            def carried(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            def carried(name: str, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
                 seen[name], self._called = None, True
                 with fetching(name):
                     return forward(*args, **kwargs)
@@ -97,7 +98,7 @@ class Offload(Feature):
         return result
 
     def _fetcher(
-        self, patcher: Any, streamed: dict[str, nn.Module], stack: contextlib.ExitStack
+        self, patcher: Patcher, streamed: dict[str, nn.Module], stack: contextlib.ExitStack
     ) -> Callable[[str], contextlib.AbstractContextManager[None]]:
         """What goes around the block of that name, in this call."""
         if not patcher.is_dynamic():
@@ -108,7 +109,7 @@ class Offload(Feature):
             self._reason = _MERGES
         return lambda name: _prefetching(streamed.get(name), patcher.load_device)
 
-    def end(self, patcher: Any) -> None:
+    def end(self, patcher: Patcher) -> None:
         self._buffers.pop(patcher, None)
 
     def report(self) -> dict[str, Any]:

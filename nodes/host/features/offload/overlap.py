@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import comfy.model_management as management
 import torch
@@ -36,7 +35,7 @@ def link_of(device: torch.device) -> Link | None:
     return Link(_BANDWIDTH, _EFFICIENCY * peak, int(ram), int(management.MAX_PINNED_MEMORY))
 
 
-def operations(network: Any, layers: Mapping[str, LayerInfo], latent_side: int) -> float:
+def operations(network: torch.nn.Module, layers: Mapping[str, LayerInfo], latent_side: int) -> float:
     """Of the blocks' matmuls on the tokens of a square picture. Attention and text come on top, which is the margin."""
     patch = getattr(network, "patch_size", None)
     side = patch[-1] if isinstance(patch, (tuple, list)) else patch

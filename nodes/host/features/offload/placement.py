@@ -1,10 +1,11 @@
 """Have the host load a MODEL without its streamed blocks."""
 
+# mypy: disable-error-code="safe-super"
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import comfy.memory_management
 import comfy.model_management as management
@@ -17,9 +18,10 @@ from .....compile.blocks import find_blocks
 from .....errors import QuenchError
 from .....quant.tree import frozen
 from ...call.plan import plan_of
-from ...patcher.layers import HostStorage
-from ...patcher.mixins import mix_in
-from .choice import resident_blocks
+from ...patcher.layers import HostStorage, casts_weights
+from ...patcher.mixins import PatcherMixin, mix_in
+from ...protocols import HostLayer, LoadEntry, Patcher
+from .choice import OffloadLimits, resident_blocks
 
 KEY = "quench_offload"
 RAM = torch.device("cpu")
@@ -35,10 +37,16 @@ class Placement(NamedTuple):
         return 2 * max(self.streamed.values(), default=0)
 
 
-def movable(block: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+class _Limited(Protocol):
+    """The Offload feature; feature.py imports this file."""
+
+    limits: OffloadLimits
+
+
+def movable(block: nn.Module, prefix: str = "") -> Iterator[tuple[str, HostLayer]]:
     """The layers that can fetch their own weights, and so also work when something calls them outside their block."""
     for name, layer in block.named_modules(prefix=prefix):
-        if hasattr(layer, "comfy_cast_weights") and not _has_layers(layer):
+        if casts_weights(layer) and not _has_layers(layer):
             yield name, layer
 
 
@@ -46,16 +54,16 @@ def _has_layers(module: nn.Module) -> bool:
     return any(list(child.parameters()) for child in module.children())
 
 
-def placement_of(patcher: Any) -> Placement:
+def placement_of(patcher: Patcher) -> Placement:
     """It is settled late, as quantizing and LoRAs may follow the node."""
-    feature = plan_of(patcher).features.get("offload")
+    feature = cast("_Limited | None", plan_of(patcher).features.get("offload"))
     key = (patcher.patches_uuid, feature)
     if vars(patcher).get("_quench_placement", (None,))[0] != key:
-        patcher._quench_placement = (key, _place(patcher, feature))
-    return patcher._quench_placement[1]
+        vars(patcher)["_quench_placement"] = (key, _place(patcher, feature))
+    return vars(patcher)["_quench_placement"][1]
 
 
-def _place(patcher: Any, feature: Any) -> Placement:
+def _place(patcher: Patcher, feature: _Limited | None) -> Placement:
     blocks = find_blocks(patcher.model.diffusion_model)
     if feature is None or patcher.load_device == RAM:
         return Placement(tuple(blocks), {}, patcher.model_size())
@@ -71,42 +79,40 @@ def _place(patcher: Any, feature: Any) -> Placement:
     return Placement(tuple(blocks), streamed, fixed + sum(sizes[name] for name in resident))
 
 
-def _streamed_layers(patcher: Any) -> Iterator[tuple[str, Any]]:
+def _streamed_layers(patcher: Patcher) -> Iterator[tuple[str, HostLayer]]:
     for name in placement_of(patcher).streamed:
         yield from movable(patcher.model.diffusion_model.get_submodule(name), f"diffusion_model.{name}")
 
 
-class LeavesBlocksOut:
+class LeavesBlocksOut(PatcherMixin):
     """Mixed in ahead of the patcher's own class."""
 
-    model: Any
-
-    def partially_load(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def partially_load(self, *args: Any, **kwargs: Any) -> int | None:
         try:
             placement_of(self)  # now, as a quantized MODEL hides its LoRAs while it loads
         except QuenchError:
             self.detach()  # the host has already stopped tracking what a sibling left on the device
             raise
-        return super().partially_load(*args, **kwargs)  # type: ignore[misc]
+        return super().partially_load(*args, **kwargs)
 
     def load(
-        self: Any,
-        device_to: Any = None,
+        self,
+        device_to: torch.device | None = None,
         lowvram_model_memory: float = 0,
         force_patch_weights: bool = False,
         full_load: bool = False,
-        **kwargs: Any,
-    ) -> Any:
+        **kwargs: object,
+    ) -> None:
         if self.is_dynamic():
             _refuse_pages(self)
         elif reserved := placement_of(self).buffer_bytes:
             lowvram_model_memory = math.inf if full_load else max(lowvram_model_memory - reserved, 0.1)
             full_load = False  # that would move the whole model
-        return super().load(device_to, lowvram_model_memory, force_patch_weights, full_load, **kwargs)  # type: ignore[misc]
+        return super().load(device_to, lowvram_model_memory, force_patch_weights, full_load, **kwargs)
 
-    def _load_list(self: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    def _load_list(self, *args: object, **kwargs: object) -> list[LoadEntry]:
         hidden = {} if self.is_dynamic() else dict(_streamed_layers(self))
-        return [entry for entry in super()._load_list(*args, **kwargs) if entry[-3] not in hidden]  # type: ignore[misc]
+        return [entry for entry in super()._load_list(*args, **kwargs) if entry[-3] not in hidden]
 
 
 class _NoPages:
@@ -124,7 +130,7 @@ class _NoPages:
         pass
 
 
-def _refuse_pages(patcher: Any) -> None:
+def _refuse_pages(patcher: Patcher) -> None:
     """Other streamed blocks take a new range: gaps in the old one waste pages, and it is no longer than the card."""
     layers = [layer for layer in patcher.model.modules() if "_v" in vars(layer)]
     streamed = {layer for _, layer in _streamed_layers(patcher)}
@@ -138,7 +144,7 @@ def _refuse_pages(patcher: Any) -> None:
         vars(layer).setdefault("_v", (_NoPages(), 0, 0))
 
 
-def _settle_in_ram(patcher: Any, device: torch.device, *_: Any) -> None:
+def _settle_in_ram(patcher: Patcher, device: torch.device, *_: object) -> None:
     """Patch each streamed layer once, exactly as if it stayed on the device, and then put it away."""
     if patcher.is_dynamic() or not placement_of(patcher).streamed:
         return
@@ -175,7 +181,7 @@ def _bring_the_rest(model: nn.Module, device: torch.device) -> None:
             module._parameters.update({name: frozen(value.to(device)) for name, value in own if value.device != device})
 
 
-def leave_blocks_out(patcher: Any) -> None:
+def leave_blocks_out(patcher: Patcher) -> None:
     mix_in(patcher, LeavesBlocksOut, KEY)
     patcher.remove_callbacks_with_key(CallbacksMP.ON_LOAD, KEY)
     patcher.add_callback_with_key(CallbacksMP.ON_LOAD, KEY, _settle_in_ram)

@@ -13,18 +13,19 @@ import torch
 from torch import nn
 
 from .....quant.tree import frozen
+from ...protocols import Patcher
 from .placement import movable
 
 
 class _Free(NamedTuple):
     buffer: torch.Tensor
-    since: Any  # an event, or None if the transfer stream has nothing to wait for
+    since: torch.Event | None  # None if the transfer stream has nothing to wait for
 
 
 class _Load(NamedTuple):
     name: str
     buffer: torch.Tensor
-    arrived: Any  # an event, or None without a stream
+    arrived: torch.Event | None  # None without a stream
 
 
 class Prefetcher:
@@ -34,7 +35,7 @@ class Prefetcher:
     so it is sent just after a block has been queued, into a buffer that this block does not read.
     """
 
-    def __init__(self, blocks: Mapping[str, nn.Module], patcher: Any, buffers: list[torch.Tensor]) -> None:
+    def __init__(self, blocks: Mapping[str, nn.Module], patcher: Patcher, buffers: list[torch.Tensor]) -> None:
         """`blocks` are in the order in which they are expected to run. It fills `buffers`, or uses them again."""
         self._patcher, self._device, self._buffers = patcher, patcher.load_device, buffers
         self._order = list(blocks)
@@ -42,7 +43,7 @@ class Prefetcher:
         self._upcoming = collections.deque(self._order)
         self._loads: collections.deque[_Load] = collections.deque()
         self._free: collections.deque[_Free] = collections.deque()
-        self._stream: Any = None
+        self._stream: torch.Stream | None = None
         self._started = False
 
     @contextlib.contextmanager
@@ -107,7 +108,7 @@ class Prefetcher:
 
     def _send(self) -> None:
         name, (buffer, since) = self._upcoming.popleft(), self._free.popleft()
-        if since is not None:
+        if since is not None and self._stream is not None:
             self._stream.wait_event(since)
         non_blocking = management.device_supports_non_blocking(self._device)
         management.cast_to_gathered(self._weights(name), buffer, non_blocking, self._stream)

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import comfy.model_management as management
 from torch import nn
 
 from .....parallel.sizes import Mesh
+from ...protocols import HostModel, Patcher
 from . import shipping
 from .loading import EVERYTHING
 
-_sampling: list[Any] = []  # module trees
+_sampling: list[HostModel] = []  # module trees
 
 
-def _loaded(model: Any) -> list[Any]:
+def _loaded(model: HostModel) -> list[object]:
     return [each for each in management.current_loaded_models if each.real_model and each.real_model() is model]
 
 
-def make_room(patcher: Any, blocks: Mapping[str, nn.Module], grid: Mesh, shape: Sequence[int]) -> None:
+def make_room(patcher: Patcher, blocks: Mapping[str, nn.Module], grid: Mesh, shape: Sequence[int]) -> None:
     if management.is_device_cpu(patcher.load_device):
         return
     needed = max(patcher.memory_required(shape), management.minimum_inference_memory())
@@ -33,7 +33,7 @@ def make_room(patcher: Any, blocks: Mapping[str, nn.Module], grid: Mesh, shape: 
 
 
 @contextlib.contextmanager
-def sampling(model: Any) -> Iterator[None]:
+def sampling(model: HostModel) -> Iterator[None]:
     """The workers keep this tree's blocks, whatever the host unloads meanwhile."""
     _sampling.append(model)
     try:
@@ -42,12 +42,12 @@ def sampling(model: Any) -> Iterator[None]:
         _sampling.pop()
 
 
-def on_detach(patcher: Any, unloaded: bool) -> None:
+def on_detach(patcher: Patcher, unloaded: bool) -> None:
     if patcher.model not in _sampling and (unloaded or _is_crowded_out(patcher)):
         shipping.recall(patcher.model)
 
 
-def _is_crowded_out(patcher: Any) -> bool:
+def _is_crowded_out(patcher: Patcher) -> bool:
     """Whether it has left the host's list for a clone without workers, whose blocks would not fit beside theirs."""
     if _loaded(patcher.model) or not shipping.is_shipped(patcher.model):  # as when a clone has only been freed
         return False

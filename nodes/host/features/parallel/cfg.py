@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Protocol, cast
 
 import comfy.model_management as management
 import comfy.samplers
@@ -13,16 +13,26 @@ import torch
 from comfy.patcher_extension import WrappersMP
 
 from .....parallel.interleave import Interleaver
+from .....parallel.sizes import Sizes
 from ...call.plan import plan_of
 from ...patcher.record import KEY
+from ...protocols import Conds, Executor, Options, SamplingModel
 
 _AROUND_A_PASS = (WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
 
 
-def side_by_side(executor: Any, model: Any, conds: list[Any], x: torch.Tensor, sigma: Any, options: Any) -> Any:
+class _Sized(Protocol):
+    """The Parallel feature; feature.py imports this file."""
+
+    sizes: Sizes
+
+
+def side_by_side(
+    executor: Executor, model: SamplingModel, conds: Conds, x: torch.Tensor, sigma: torch.Tensor, options: Options
+) -> list[torch.Tensor]:
     """The host joins the passes in one batch only if their prompts are equally long and its own card has the room."""
     features = plan_of(model.current_patcher).features
-    feature: Any = features.get("parallel")
+    feature = cast("_Sized | None", features.get("parallel"))
     given = [index for index, cond in enumerate(conds) if cond]
     if feature is None or feature.sizes.cfg_size == 1 or len(given) < 2 or _may_keep_state(options):
         return executor(model, conds, x, sigma, options)
@@ -42,14 +52,14 @@ def side_by_side(executor: Any, model: Any, conds: list[Any], x: torch.Tensor, s
     return [results[index in replicas[1]][index] for index in range(len(conds))]
 
 
-def _hosts_first(conds: list[Any], x: torch.Tensor, sigma: torch.Tensor) -> int | None:
+def _hosts_first(conds: Conds, x: torch.Tensor, sigma: torch.Tensor) -> int | None:
     """The pass with which the host would start: the last of those that can share a batch with the first."""
     entries = ((index, entry) for index, cond in enumerate(conds) for entry in cond or () if "default" not in entry)
     ready = [(index, own) for index, entry in entries if (own := comfy.samplers.get_area_and_mult(entry, x, sigma))]
     return max((index for index, own in ready if comfy.samplers.can_concat_cond(own, ready[0][1])), default=None)
 
 
-def _may_keep_state(options: dict[str, Any]) -> bool:
+def _may_keep_state(options: Options) -> bool:
     """Whether another node's code runs in a pass, and might be confused by a second one."""
     inner = options.get("transformer_options", {})
     keyed = (each for kind in _AROUND_A_PASS for each in inner.get("wrappers", {}).get(kind, {}).items())
@@ -57,5 +67,5 @@ def _may_keep_state(options: dict[str, Any]) -> bool:
     return foreign or is_patched(inner) or bool({"model_function_wrapper", "registered_hooks"} & options.keys())
 
 
-def is_patched(options: dict[str, Any]) -> bool:
+def is_patched(options: Options) -> bool:
     return any(patches for kind in ("patches", "patches_replace") for patches in options.get(kind, {}).values())

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from typing import NoReturn, TypeGuard, cast
 
 import comfy.model_management
 from torch import nn
@@ -16,11 +16,13 @@ from .....compile.blocks import denoiser_lists, find_blocks, holder_of
 from .....compile.swap import wrapped
 from .....errors import QuenchError
 from .....families import anatomy_of
+from .....families.record import Anatomy
 from .....parallel.shards import check_groups, slice_of
 from .....parallel.sizes import Mesh, Sizes
 from ...call.blocks import OUTSIDE_BLOCKS
 from ...call.plan import STOCK_COMPILES, Layout, Plan
 from ...patcher.layers import HostStorage, host_layer_kind
+from ...protocols import HostLayer, Options, Patcher
 from ..attention import OVERRIDE, Override
 from ..quantize import is_readable
 from .foreign import patched_forward, patches_on, replaced_code
@@ -29,7 +31,7 @@ ROOT = "diffusion_model."
 _NODES = {"offload": "Quench Offload", "calibration": "Quench Calibrate"}
 
 
-def blocks_of(patcher: Any) -> dict[str, nn.Module]:
+def blocks_of(patcher: Patcher) -> dict[str, nn.Module]:
     """Those that go to the workers. A refiner of the text stays in the server."""
     network = patcher.get_model_object("diffusion_model")
     network = getattr(network, "_orig_mod", network)
@@ -43,8 +45,13 @@ def blocks_of(patcher: Any) -> dict[str, nn.Module]:
     return {name: block for name, block in find_blocks(network).items() if anatomy_of(block)}
 
 
+def known_anatomy(block: nn.Module) -> Anatomy:
+    """Of a block from `blocks_of`, which takes only those that have one."""
+    return cast(Anatomy, anatomy_of(block))
+
+
 def grid_for(blocks: Mapping[str, nn.Module], sizes: Sizes) -> Mesh:
-    anatomies: dict[str, Any] = {name: anatomy_of(block) for name, block in blocks.items()}
+    anatomies = {name: known_anatomy(block) for name, block in blocks.items()}
     heads = (operator.attrgetter(path)(block) for name, block in blocks.items() for path in anatomies[name].heads)
     grid = sizes.grid(math.gcd(*heads))
     for name, block in blocks.items():
@@ -56,8 +63,12 @@ def grid_for(blocks: Mapping[str, nn.Module], sizes: Sizes) -> Mesh:
     return grid
 
 
-def linears(block: nn.Module) -> dict[str, Any]:
-    return {name: layer for name, layer in block.named_modules() if host_layer_kind(layer) == "linear"}
+def linears(block: nn.Module) -> dict[str, HostLayer]:
+    return {name: layer for name, layer in block.named_modules() if _is_linear(layer)}
+
+
+def _is_linear(module: nn.Module) -> TypeGuard[HostLayer]:
+    return host_layer_kind(module) == "linear"
 
 
 def block_of(key: str, blocks: Mapping[str, nn.Module]) -> str | None:
@@ -65,7 +76,7 @@ def block_of(key: str, blocks: Mapping[str, nn.Module]) -> str | None:
     return holder_of(key.removeprefix(ROOT), blocks) if key.startswith(ROOT) else None
 
 
-def check_company(patcher: Any, plan: Plan, layout: Layout, blocks: Mapping[str, nn.Module], grid: Mesh) -> None:
+def check_company(patcher: Patcher, plan: Plan, layout: Layout, blocks: Mapping[str, nn.Module], grid: Mesh) -> None:
     """The other nodes on the MODEL, which may come later than ours."""
     for key in plan.features.keys() & _NODES.keys():
         raise QuenchError(
@@ -85,7 +96,7 @@ def check_company(patcher: Any, plan: Plan, layout: Layout, blocks: Mapping[str,
     check_options(patcher.model_options.get("transformer_options", {}))
 
 
-def check_options(options: Mapping[str, Any]) -> None:
+def check_options(options: Options) -> None:
     for kind, patches in (*options.get("patches", {}).items(), *options.get("patches_replace", {}).items()):
         if patches and kind not in OUTSIDE_BLOCKS:
             each = patches.values() if isinstance(patches, dict) else patches
@@ -113,7 +124,7 @@ class Guard:
         for what in patches_on(self._parts):
             raise _stays(what)
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise _stays(f"Code that calls the layers of {self.name} in the place of its forward")
 
 
@@ -133,7 +144,7 @@ def _check_compiling(plan: Plan, layout: Layout) -> None:
         raise QuenchError(f"Quench Parallel's workers cannot use {what}. Turn that off in Quench Compile.")
 
 
-def _attached(patcher: Any, blocks: Mapping[str, nn.Module]) -> Iterator[str]:
+def _attached(patcher: Patcher, blocks: Mapping[str, nn.Module]) -> Iterator[str]:
     inside = functools.partial(block_of, blocks=blocks)
     if patcher.get_additional_models_with_key("multigpu"):
         yield "The multi-GPU node's copy of the model"
@@ -148,7 +159,7 @@ def _attached(patcher: Any, blocks: Mapping[str, nn.Module]) -> Iterator[str]:
     yield from replaced_code(blocks.values())
 
 
-def _name(patch: Any) -> str:
+def _name(patch: object) -> str:
     return getattr(patch, "__qualname__", type(patch).__name__).replace(".<locals>", "")
 
 

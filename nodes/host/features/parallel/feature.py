@@ -29,6 +29,7 @@ from ...call.blocks import BOOKKEEPING
 from ...call.feature import Call, Feature
 from ...call.plan import Layout, plan_of, set_feature
 from ...patcher.record import KEY
+from ...protocols import Executor, Patcher
 from ..attention import OVERRIDE
 from ..optimize import drop_chosen_offload
 from . import card, shipping
@@ -40,9 +41,12 @@ _COUNTS = ("weight_bytes_sent", "patch_bytes_sent", "round_trips", "bytes_to_wor
 _KEY = f"{KEY}_parallel"  # the plan replaces the wrappers and callbacks that have its own key
 
 
-def set_parallel(source: Any, sizes: Sizes) -> Any:
+def set_parallel(source: Patcher, sizes: Sizes) -> Patcher:
     out, feature = source.clone(), None
-    wrappers = {WrappersMP.OUTER_SAMPLE: _sample, WrappersMP.CALC_COND_BATCH: side_by_side}
+    wrappers: dict[str, Callable[..., object]] = {
+        WrappersMP.OUTER_SAMPLE: _sample,
+        WrappersMP.CALC_COND_BATCH: side_by_side,
+    }
     for kind in wrappers:
         out.remove_wrappers_with_key(kind, _KEY)
     out.remove_callbacks_with_key(CallbacksMP.ON_DETACH, _KEY)
@@ -61,9 +65,9 @@ def set_parallel(source: Any, sizes: Sizes) -> Any:
     return out
 
 
-def _sample(executor: Any, noise: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _sample(executor: Executor, noise: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
     """Around the whole run: a ControlNet that needs its VAE has the host load the MODEL again in the first step."""
-    patcher = executor.class_obj.model_patcher
+    patcher: Patcher = executor.class_obj.model_patcher
     if not isinstance(feature := plan_of(patcher).features.get("parallel"), Parallel):
         return executor(noise, *args, **kwargs)
     blocks = blocks_of(patcher)
@@ -85,7 +89,7 @@ class Parallel(Feature):
         self._workers: list[dict[str, Any]] = []
         self._notes: list[str] = []
 
-    def begin(self, patcher: Any) -> None:
+    def begin(self, patcher: Patcher) -> None:
         self._start_counting()
         plan, blocks = plan_of(patcher), blocks_of(patcher)
         grid, layout = grid_for(blocks, self.sizes), Layout(plan, patcher.model.diffusion_model, patcher)
@@ -159,7 +163,7 @@ class Parallel(Feature):
             watch.ran.update(dict.fromkeys(ran))
             attention.checksum_on(call.x.device).add_(checksum)
 
-    def end(self, patcher: Any) -> None:
+    def end(self, patcher: Patcher) -> None:
         idle = sum(not worker["programs"] for worker in self._workers)
         if self._run is not None and 0 < idle < len(self._workers):
             self._notes.append(
@@ -183,7 +187,7 @@ class Parallel(Feature):
         }
 
 
-def _record(recorder: Recorder, guard: Guard, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _record(recorder: Recorder, guard: Guard, _: object, /, *args: object, **kwargs: object) -> object:
     arguments, anatomy = by_name(guard.block, args, kwargs)[1], anatomy_of(guard.block)
     assert anatomy is not None
     options = arguments.get("transformer_options") or {}

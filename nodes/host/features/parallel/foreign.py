@@ -17,7 +17,7 @@ from .....quant.tree import is_own_method
 
 
 def patched_forward(name: str, module: nn.Module) -> Iterator[str]:
-    forward: Any = vars(module).get("forward")
+    forward = vars(module).get("forward")
     while isinstance(forward, functools.partial) and _is_ours(forward.func):
         forward = forward.args[-1]  # what one of our wrappers has wrapped
     if is_runner(forward):
@@ -26,7 +26,7 @@ def patched_forward(name: str, module: nn.Module) -> Iterator[str]:
         yield f"A patch of {name}.forward"
 
 
-def _is_ours(function: Any) -> bool:
+def _is_ours(function: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith("comfyui_quench.")
 
 
@@ -44,7 +44,7 @@ def replaced_code(blocks: Iterable[nn.Module]) -> Iterator[str]:
     classes = {cls for block in blocks for module in block.modules() for cls in type(module).__mro__}
     host = os.path.dirname(comfy.model_management.__file__) + os.sep
     packs = tuple(os.path.join(folder, "") for folder in folder_paths.get_folder_paths("custom_nodes"))
-    waiting: list[Any] = []
+    waiting: list[types.FunctionType] = []
     for cls in classes:
         if cls.__module__.startswith("comfy.") and "forward" in vars(cls):
             waiting.append(vars(cls)["forward"])
@@ -55,7 +55,7 @@ def replaced_code(blocks: Iterable[nn.Module]) -> Iterator[str]:
     while waiting:
         function = waiting.pop()
         for name in function.__code__.co_names:
-            called = function.__globals__.get(name)
+            called: Any = function.__globals__.get(name)
             if (file := _file_of(called)).startswith(packs):
                 yield f"Another pack's {function.__globals__['__name__']}.{name} ({file})"
             elif file.startswith(host) and called not in seen:
@@ -63,5 +63,5 @@ def replaced_code(blocks: Iterable[nn.Module]) -> Iterator[str]:
                 waiting.append(called)
 
 
-def _file_of(function: Any) -> str:
+def _file_of(function: object) -> str:
     return function.__code__.co_filename if isinstance(function, types.FunctionType) else "not a function"

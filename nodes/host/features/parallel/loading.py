@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import comfy.model_management as management
+import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from ...patcher.quantized import weight_bytes
 from ...patcher.weights import is_packed
+from ...protocols import HostLayer, LoadEntry, Patcher
 from .checks import ROOT, block_of, linears
 from .packing import travelling_format
 
@@ -24,7 +25,7 @@ def block_bytes(blocks: Mapping[str, nn.Module]) -> int:
     return sum(management.module_size(block) for block in blocks.values())
 
 
-def decoded_layers(blocks: Mapping[str, nn.Module]) -> list[Any]:
+def decoded_layers(blocks: Mapping[str, nn.Module]) -> list[HostLayer]:
     """Those in a quantized format that only the host knows, which workers cannot cut."""
     layers = (layer for block in blocks.values() for layer in linears(block).values())
     foreign = (layer for layer in layers if isinstance(layer.weight, QuantizedTensor) and not is_packed(layer.weight))
@@ -32,21 +33,26 @@ def decoded_layers(blocks: Mapping[str, nn.Module]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def without_blocks(patcher: Any, blocks: Mapping[str, nn.Module]) -> Iterator[None]:
+def without_blocks(patcher: Patcher, blocks: Mapping[str, nn.Module]) -> Iterator[None]:
     """The module tree stays whole, so that later nodes, and MODELs that share it, see nothing of this."""
     cls, size, identity = type(patcher), weight_bytes(patcher), patcher.patches_uuid
 
     def stays(key: str) -> bool:
         return block_of(key, blocks) is None or key.startswith(_READ_BY_THE_STEP_CACHE)
 
-    def load_list(*args: Any, **kwargs: Any) -> list[Any]:
-        return [entry for entry in cls._load_list(patcher, *args, **kwargs) if stays(entry[-3])]  # type: ignore[attr-defined]
+    def load_list(*args: object, **kwargs: object) -> list[LoadEntry]:
+        return [entry for entry in cls._load_list(patcher, *args, **kwargs) if stays(entry[-3])]
 
-    def load(device_to: Any = None, lowvram_model_memory: float = 0, full_load: bool = False, **kwargs: Any) -> Any:
+    def load(
+        device_to: torch.device | None = None,
+        lowvram_model_memory: float = 0,
+        full_load: bool = False,
+        **kwargs: object,
+    ) -> None:
         everything = patcher.patches
         patcher.patches = {key: patches for key, patches in everything.items() if stays(key)}
         try:  # never a full load, which moves the whole tree
-            return cls.load(patcher, device_to, EVERYTHING if full_load else lowvram_model_memory, **kwargs)  # type: ignore[attr-defined]
+            return cls.load(patcher, device_to, EVERYTHING if full_load else lowvram_model_memory, **kwargs)
         finally:
             patcher.patches = everything
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Hashable
-from typing import Any
 
 import comfy.float
 import comfy.lora
@@ -14,7 +13,6 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import nn
 
 from .....errors import QuenchError
-from .....families import anatomy_of
 from .....kernels import ops
 from .....kernels.spec import dump_specs
 from .....parallel.shards import (
@@ -35,18 +33,19 @@ from .....quant.tree import copy_tree, frozen
 from ...call.blocks import ComfyHost
 from ...call.plan import Layout
 from ...patcher import lora
-from ...patcher.record import record_of
+from ...patcher.record import known_record
 from ...patcher.stock_formats import host_format, packed_form
 from ...patcher.weights import is_packed, unwrap
-from .checks import ROOT, linears
+from ...protocols import HostLayer, Patcher
+from .checks import ROOT, known_anatomy, linears
 
 
-def travelling_format(layer: Any, weight: Any = None) -> ComfyLayer | None:
+def travelling_format(layer: HostLayer, weight: torch.Tensor | None = None) -> ComfyLayer | None:
     """Of a layer in one of the host's formats that goes to the workers packed."""
     return found if (found := host_format(layer, weight=weight)) and found.specs else None
 
 
-def travelling_dtype(layer: Any, weight: torch.Tensor, compute: torch.dtype) -> torch.dtype:
+def travelling_dtype(layer: HostLayer, weight: torch.Tensor, compute: torch.dtype) -> torch.dtype:
     """Of a weight that travels as floats. Under dynamic VRAM it has the file's dtype, whatever the loader chose."""
     if isinstance(weight, QuantizedTensor):
         return compute
@@ -57,9 +56,9 @@ def travelling_dtype(layer: Any, weight: torch.Tensor, compute: torch.dtype) -> 
 class Packer:
     """Plain LoRAs always run as side branches here, so that changing them sends no weight again."""
 
-    def __init__(self, patcher: Any, name: str, block: nn.Module, tp: int) -> None:
+    def __init__(self, patcher: Patcher, name: str, block: nn.Module, tp: int) -> None:
         self._patcher, self._name, self._block, self._tp = patcher, name, block, tp
-        self._anatomy: Any = anatomy_of(block)
+        self._anatomy = known_anatomy(block)
         self._dtype, self._layers = patcher.model.get_dtype_inference(), linears(block)
         self._formats = {
             path: travelling_format(each, self._original(self.key(path))) for path, each in self._layers.items()
@@ -116,11 +115,11 @@ class Packer:
     def _slice(self, path: str, rank: int) -> Slice:
         return slice_of(self._block, self._anatomy, path, self._layers[path].weight.shape, rank, self._tp)
 
-    def _split(self, path: str, layer: Any) -> lora.Split:
-        merges = is_packed(layer.weight) and record_of(self._patcher).options.lora == "merge"
+    def _split(self, path: str, layer: HostLayer) -> lora.Split:
+        merges = is_packed(layer.weight) and known_record(self._patcher).options.lora == "merge"
         return lora.split(self._patcher.patches.get(self.key(path), []), tuple(layer.weight.shape), not merges)
 
-    def _original(self, key: str) -> Any:
+    def _original(self, key: str) -> torch.Tensor:
         backup = self._patcher.backup.get(key)
         return comfy.utils.get_attr(self._patcher.model, key) if backup is None else backup.weight
 

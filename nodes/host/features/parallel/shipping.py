@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import comfy.cli_args
 import comfy.model_management as management
@@ -19,9 +19,13 @@ from .....parallel.pool import POOL, Job
 from .....parallel.sizes import Mesh
 from ...call.plan import Layout, Plan
 from ...patcher.weights import is_packed
+from ...protocols import HostModel, Patch, Patcher
 from .checks import linears
 from .loading import block_bytes
 from .packing import Packer, travelling_dtype, travelling_format
+
+if TYPE_CHECKING:
+    from .....parallel.worker import WorkerHooks
 
 _GRACE_SECONDS = 30  # the host frees a node's old MODEL before it makes the new one
 _keys, _lock = itertools.count(), threading.RLock()
@@ -31,7 +35,7 @@ poll = management.throw_exception_if_processing_interrupted
 
 class _Sent(NamedTuple):
     merges: Hashable
-    patches: Any  # which `merges` names by identity
+    patches: list[list[Patch]]  # which `merges` names by identity
     specs: list[dict[str, str]]
 
 
@@ -40,21 +44,21 @@ class Shipment:
     """The blocks of one module tree on the workers."""
 
     form: Hashable
-    owner: weakref.ref[Any]
+    owner: weakref.ref[object]
     key: int = field(default_factory=_keys.__next__)
     weights: dict[str, _Sent] = field(default_factory=dict)
     rest: Hashable = None  # for which patches and plan the rest of the blocks was sent
 
 
-_shipments: dict[weakref.ref[Any], Shipment] = {}
+_shipments: dict[weakref.ref[HostModel], Shipment] = {}
 
 
-def hooks_factory() -> Callable[[], Any]:
+def hooks_factory() -> Callable[[], WorkerHooks]:
     """A closure, which travels by value: ComfyUI must be found and set up before any of our nodes is imported."""
     folder, flags = str(Path(comfy.cli_args.__file__).parents[1]), pickle.dumps(vars(comfy.cli_args.args))
     name = f"{__package__}.worker_hooks"
 
-    def factory() -> Any:
+    def factory() -> WorkerHooks:
         import importlib
         import sys
 
@@ -65,7 +69,7 @@ def hooks_factory() -> Callable[[], Any]:
     return factory
 
 
-def adopt(model: Any, owner: object) -> None:
+def adopt(model: HostModel, owner: object) -> None:
     """The workers keep the tree's weights for as long as `owner` lives, and a little longer."""
     weakref.finalize(owner, _sweep_later).atexit = False
     with _lock:
@@ -73,16 +77,16 @@ def adopt(model: Any, owner: object) -> None:
             shipment.owner = weakref.ref(owner)
 
 
-def is_shipped(model: Any) -> bool:
+def is_shipped(model: HostModel) -> bool:
     return weakref.ref(model) in _shipments
 
 
-def must_travel(model: Any, blocks: Mapping[str, nn.Module], grid: Mesh) -> bool:
+def must_travel(model: HostModel, blocks: Mapping[str, nn.Module], grid: Mesh) -> bool:
     shipment = _shipments.get(weakref.ref(model))
     return shipment is None or shipment.form != _form(model, grid) or len(shipment.weights) < len(blocks)
 
 
-def recall(model: Any) -> None:
+def recall(model: HostModel) -> None:
     """Returns when the memory is free, as the host is about to measure it."""
     _drop(lambda tree, _: tree is model, wait=True)
 
@@ -98,13 +102,13 @@ def _sweep_later() -> None:
         timer.start()
 
 
-def _drop(chosen: Callable[[Any, Shipment], bool], wait: bool = False) -> None:
+def _drop(chosen: Callable[[HostModel | None, Shipment], bool], wait: bool = False) -> None:
     with _lock:
         for tree in [tree for tree, shipment in _shipments.items() if chosen(tree(), shipment)]:
             POOL.tell("drop", _shipments.pop(tree).key, wait=wait)
 
 
-def share_of(model: Any, blocks: Mapping[str, nn.Module], grid: Mesh) -> int:
+def share_of(model: HostModel, blocks: Mapping[str, nn.Module], grid: Mesh) -> int:
     """The bytes of weights on one worker, roughly."""
     whole, dtype = block_bytes(blocks), model.get_dtype_inference()
     for layer in (layer for block in blocks.values() for layer in linears(block).values()):
@@ -114,12 +118,12 @@ def share_of(model: Any, blocks: Mapping[str, nn.Module], grid: Mesh) -> int:
     return (whole // grid.fsdp + gathered) // grid.tp
 
 
-def _form(model: Any, grid: Mesh) -> Hashable:
+def _form(model: HostModel, grid: Mesh) -> Hashable:
     return POOL.epoch, grid.workers, grid.tp, grid.fsdp, model.get_dtype_inference()
 
 
 def ship(
-    patcher: Any, plan: Plan, layout: Layout, blocks: Mapping[str, nn.Module], grid: Mesh, owner: object
+    patcher: Patcher, plan: Plan, layout: Layout, blocks: Mapping[str, nn.Module], grid: Mesh, owner: object
 ) -> tuple[int, dict[str, int]]:
     """Returns the key under which the workers hold the blocks, and the bytes that were sent."""
     model, sent = patcher.model, {"weight_bytes_sent": 0, "patch_bytes_sent": 0}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .....families.record import Anatomy
 from .....kernels.attention.ops import AttentionWatch, watching
 from .....parallel.collectives import JOINED, WHOLE, Attend, shared_attention
+from ...protocols import Options
 from ..attention import OVERRIDE, Override, host_stock
 
 
@@ -27,7 +28,7 @@ class _Shared:
 
     def __call__(
         self,
-        _: Any,
+        _: object,
         /,
         q: Tensor,
         k: Tensor,
@@ -38,7 +39,7 @@ class _Shared:
         attn_precision: torch.dtype | None = None,
         skip_reshape: bool = False,
         low_precision_attention: bool = True,
-        transformer_options: Any = None,
+        transformer_options: Options | None = None,
         _inside_attn_wrapper: bool = True,
     ) -> Tensor:
         if not skip_reshape:
@@ -55,7 +56,7 @@ _shared = functools.cache(_Shared)
 class _Keyed:
     quench_override: _Shared
 
-    def forward(self, *args: Any, transformer_options: dict[str, Any], **kwargs: Any) -> Any:
+    def forward(self, *args: object, transformer_options: Options, **kwargs: object) -> object:
         options = transformer_options | {OVERRIDE: self.quench_override}
         return super().forward(*args, transformer_options=options, **kwargs)  # type: ignore[misc]
 
@@ -75,7 +76,7 @@ class ComfyWorkerHooks:
         return given | {"transformer_options": given.get("transformer_options", {}) | {OVERRIDE: _shared(JOINED)}}
 
     @contextlib.contextmanager
-    def attention(self, backend: str | None, device: torch.device, status: dict[str, Any]) -> Iterator[Attend]:
+    def attention(self, backend: str | None, device: torch.device, status: dict[str, object]) -> Iterator[Attend]:
         def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, precise: bool) -> Tensor:
             default = host.optimized_attention if mask is None else host.optimized_attention_masked
             function = default if backend is None else Override(backend).attend

@@ -13,13 +13,14 @@ from .....compile.blocks import denoiser_lists
 from .....errors import QuenchError
 from .....stepcache.options import StepCacheOptions
 from ...call.feature import Call
+from ...protocols import HostConfig
 
 _FLUX_CONFIGS = ("Flux", "FluxInpaint", "FluxSchnell")
 _I2V_BY_SIZE = "wan_i2v"  # the 480P and 720P files differ only in their values
 _LATENT_720P = 640 * 960 // 64  # between the two sizes
 
 
-def choose(config: Any, network: nn.Module, settings: StepCacheOptions) -> tuple[str | None, str | None]:
+def choose(config: HostConfig, network: nn.Module, settings: StepCacheOptions) -> tuple[str | None, str | None]:
     """TeaCache's coefficients, or None for first_block; and why `auto` took that."""
     if settings.method == "first_block":
         return None, None
@@ -42,7 +43,7 @@ def choose(config: Any, network: nn.Module, settings: StepCacheOptions) -> tuple
     return nearest, None
 
 
-def _published(config: Any, network: Any) -> tuple[str | None, str | None, bool]:
+def _published(config: HostConfig, network: Any) -> tuple[str | None, str | None, bool]:
     """The kind of indicator, the nearest coefficients, and whether the model's shape is theirs alone."""
     kind, shape = type(config).__name__, config.unet_config
     if kind in _FLUX_CONFIGS and hasattr(next(iter(network.double_blocks), None), "img_mod"):

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ from .....stepcache.run import CacheRun
 from .....stepcache.schedule import Schedule
 from ...call.feature import Call, Feature
 from ...call.plan import plan_of, set_feature
+from ...protocols import Conds, Executor, HostModel, Patcher, SamplingModel
 from .choice import caveat_of, check_company, choose, for_latent, model_refusal
 from .parts import Ranges, note_controls, parts_of
 from .room import with_room
@@ -31,7 +32,7 @@ from .room import with_room
 _WRAPPER = "quench_step_cache"
 
 
-def cache_steps(source: Any, settings: StepCacheOptions) -> Any:
+def cache_steps(source: Patcher, settings: StepCacheOptions) -> Patcher:
     out, feature = source.clone(), None
     if settings.threshold:
         network = source.get_model_object("diffusion_model")
@@ -62,8 +63,10 @@ class StepCache(Feature):
     def __init__(self, settings: StepCacheOptions, coefficients: str | None, reason: str | None) -> None:
         self.settings, self.coefficients, self.reason = settings, coefficients, reason
         self.refusal: str | None = None
-        self._samplings: weakref.WeakKeyDictionary[Any, _Sampling] = weakref.WeakKeyDictionary()  # one for each GPU
-        self._last: dict[str, Any] = {}
+        self._samplings: weakref.WeakKeyDictionary[HostModel, _Sampling] = (
+            weakref.WeakKeyDictionary()
+        )  # one for each GPU
+        self._last: dict[str, object] = {}
         self.ranges: Ranges = {}
 
     def refuse(self, why: str) -> None:
@@ -71,7 +74,7 @@ class StepCache(Feature):
             raise QuenchError(f"Quench Step Cache cannot skip steps, as {why}. Remove the node.")
         logging.warning("Quench: no step is skipped, as %s.", why)
 
-    def begin(self, patcher: Any) -> None:
+    def begin(self, patcher: Patcher) -> None:
         self._last = {}
         if not self.refusal:
             self._samplings[patcher.model] = _Sampling()
@@ -120,14 +123,14 @@ class StepCache(Feature):
             return
         seen: list[torch.Tensor] = []
 
-        def keep(forward: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        def keep(forward: Callable[..., torch.Tensor], *args: object, **kwargs: object) -> torch.Tensor:
             seen.append(forward(*args, **kwargs))
             return seen[-1]
 
         with wrapped(network.time_projection if self.settings.use_ret_steps else network.time_embedding, keep):
             yield lambda *_: seen[0]
 
-    def end(self, patcher: Any) -> None:
+    def end(self, patcher: Patcher) -> None:
         sampling, self.ranges = self._samplings.pop(patcher.model, None), {}
         if sampling is None or (run := sampling.run) is None:
             return
@@ -170,14 +173,17 @@ def _modulated_input(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return torch.addcmul(modulation.shift[:, :1], block.img_norm1(given["img"]), 1 + modulation.scale[:, :1])
 
 
-def _note_controls(executor: Any, model: Any, conds: list[Any], *args: Any, **kwargs: Any) -> Any:
+def _note_controls(
+    executor: Executor, model: SamplingModel, conds: Conds, *args: object, **kwargs: object
+) -> list[torch.Tensor]:
     if isinstance(feature := plan_of(model.current_patcher).features.get("step_cache"), StepCache):
         note_controls(conds, feature.ranges)
     return executor(model, conds, *args, **kwargs)
 
 
-def _leave_room(executor: Any, patcher: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
+def _leave_room(executor: Executor, patcher: Patcher, shape: Sequence[int], *args: object, **kwargs: Any) -> object:
     feature = plan_of(patcher).features.get("step_cache")
     if isinstance(feature, StepCache) and not feature.refusal:
-        shape = with_room(patcher.model, shape, kwargs.get("model_options") or {}, feature.settings.extrapolate)
+        larger = with_room(patcher.model, shape, kwargs.get("model_options") or {}, feature.settings.extrapolate)
+        return executor(patcher, larger, *args, **kwargs)
     return executor(patcher, shape, *args, **kwargs)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 
 from ...call.feature import Call
+from ...protocols import Conds
 
 Ranges = dict[Hashable, list[list[float]]]  # for each conditioning, the sigmas at which its ControlNets start and end
 
 
-def note_controls(conds: list[Any], ranges: Ranges) -> None:
+def note_controls(conds: Conds, ranges: Ranges) -> None:
     """The model gets only the sum of a chain of ControlNets, which does not show that one has started or ended."""
     for cond in (cond for group in conds for cond in group or ()):
         if cond.get("uuid") not in ranges:

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from comfy.context_windows import IndexListContextHandler
 
 from .....compile.blocks import denoiser_lists
+from ...protocols import HostModel, Options
 
 
-def with_room(model: Any, shape: Sequence[int], options: dict[str, Any], extrapolate: bool) -> Sequence[float]:
+def with_room(model: HostModel, shape: Sequence[int], options: Options, extrapolate: bool) -> Sequence[float]:
     """The host fills the card with weights up to its estimate for a latent, so it is told of a larger one."""
     network = model.diffusion_model
     width = next(filter(None, (getattr(network, name, None) for name in ("dim", "hidden_size", "inner_dim"))), None)
     if not isinstance(width, int) or (len(shape) <= 3 and shape[1] != 1):
         return shape
     # A patch of 2 x 2 is a token. A packed latent has one channel, and the first layer takes a token's values.
-    each = 4 if len(shape) > 3 else next(m.in_features for m in network.modules() if hasattr(m, "in_features"))
+    each = (
+        4 if len(shape) > 3 else next(cast(int, m.in_features) for m in network.modules() if hasattr(m, "in_features"))
+    )
     one, kept, axis, depth = list(shape), list(shape), 0, 1 + extrapolate
     handler = options.get("context_handler")
     if isinstance(handler, IndexListContextHandler) and math.prod(shape[handler.dim :][:1]) > handler.context_length:

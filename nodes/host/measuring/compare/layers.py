@@ -5,28 +5,31 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...patcher.layers import host_layer_kind
+from ...protocols import Patcher
 from ..observe import observable
 
 _ROWS = 48  # enough for the kernels to quantize activations as they do in a real call
 _SIDE = 12  # of the crop that a convolution gets
 
 
-def layer_errors(a: Any, b: Any, one_step: Callable[[Any], object]) -> dict[str, float]:
+def layer_errors(a: Patcher, b: Patcher, one_step: Callable[[Patcher], object]) -> dict[str, float]:
     """Relative error by layer, in the order in which they run. The two MODELs need not fit on the card together."""
     seen: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
     errors: dict[str, float] = {}
 
-    def note(name: str, layer: Any, x: torch.Tensor) -> None:
+    def note(name: str, layer: nn.Module, x: torch.Tensor) -> None:
         if name not in seen and x.numel():
             part = _part(x, layer)
             seen[name] = part.cpu(), layer.forward(part).cpu()
 
-    def judge(name: str, layer: Any, x: torch.Tensor) -> None:
+    def judge(name: str, layer: nn.Module, x: torch.Tensor) -> None:
         if name in seen and name not in errors and _part(x, layer).shape == seen[name][0].shape:
             actual, expected = layer.forward(seen[name][0].to(x)).float().cpu(), seen[name][1].float()
             if actual.shape == expected.shape:
@@ -42,7 +45,9 @@ def layer_errors(a: Any, b: Any, one_step: Callable[[Any], object]) -> dict[str,
     return errors
 
 
-def _hook(visit: Callable[[str, Any, torch.Tensor], None], name: str, layer: Any, args: tuple[Any, ...]) -> None:
+def _hook(
+    visit: Callable[[str, nn.Module, torch.Tensor], None], name: str, layer: nn.Module, args: tuple[object, ...]
+) -> None:
     if args and type(args[0]) is torch.Tensor:
         visit(name, layer, args[0])
 
@@ -53,5 +58,5 @@ def _part(x: torch.Tensor, layer: Any) -> torch.Tensor:
         return rows[:: max(1, len(rows) // _ROWS)][:_ROWS].clone()
     sides = [max(_SIDE, size * dilation) for size, dilation in zip(layer.kernel_size, layer.dilation, strict=True)]
     x = x[:1] if x.ndim > len(sides) + 1 else x
-    crop: Any = (..., *map(slice, sides))
+    crop: tuple[EllipsisType | slice, ...] = (..., *map(slice, sides))
     return x[crop].clone()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import comfy.model_management as management
 import comfy.sample
@@ -15,8 +15,15 @@ import torch
 from .....errors import QuenchError
 from .....quant.options import whole_number
 from ...call.plan import letting_nans_through
-from ..latents import joined, noise_for, starting_point, streams_of
+from ...protocols import Conditioning, Latent, Patcher
+from ..latents import LatentForm, Samples, joined, latent_form, noise_for, starting_point, streams_of
 from .layers import layer_errors
+
+
+class LatentDecoder(Protocol):
+    """A VAE."""
+
+    def decode(self, samples: torch.Tensor) -> torch.Tensor: ...
 
 
 class SampledRun(NamedTuple):
@@ -39,20 +46,20 @@ class Comparison(NamedTuple):
 
 
 def compare(
-    model_a: Any,
-    model_b: Any,
-    positive: Any,
-    negative: Any,
-    latent_image: dict[str, Any],
+    model_a: Patcher,
+    model_b: Patcher,
+    positive: Conditioning,
+    negative: Conditioning,
+    latent_image: Latent,
     seed: int = 0,
     steps: int = 20,
     cfg: float = 1.0,
     sampler_name: str = "euler",
     scheduler: str = "simple",
-    vae: Any = None,
+    vae: LatentDecoder | None = None,
 ) -> Comparison:
     whole_number("steps", steps, 1, "a number of steps")
-    form, other = (model.get_model_object("latent_format") for model in (model_a, model_b))
+    form, other = latent_form(model_a), latent_form(model_b)
     if type(form) is not type(other):
         raise QuenchError(
             f"Quench Compare takes two MODELs of one family, but got {type(form).__name__} and "
@@ -63,8 +70,8 @@ def compare(
     noise = noise_for(start, seed, latent_image.get("batch_index"))
     progress = comfy.utils.ProgressBar(2 * steps + 2)
 
-    def sample(model: Any, latent: torch.Tensor, on_step: Callable[[], None] = lambda: None, **options: Any) -> Any:
-        def callback(*_: Any) -> None:
+    def sample(model: Patcher, latent: Samples, on_step: Callable[[], None] = lambda: None, **options: int) -> Samples:
+        def callback(*_: object) -> None:
             on_step()
             progress.update(1)
 
@@ -87,9 +94,9 @@ def compare(
         runs.append(
             SampledRun(image.cpu(), all(bool(each.isfinite().all()) for each in (*streams, values[-1])), *figures)
         )
-    halfway: dict[str, Any] = {"start_step": steps // 2, "last_step": steps // 2 + 1}
+    half = steps // 2
     result = joined([stream.nan_to_num(0, 0, 0) for stream in latents[0]])
-    errors = layer_errors(model_a, model_b, lambda model: sample(model, result, **halfway))
+    errors = layer_errors(model_a, model_b, lambda model: sample(model, result, start_step=half, last_step=half + 1))
     has_sound = form.latent_dimensions == 3 and len(latents[0]) == 2
     others = {
         "Audio" if has_sound else f"Stream {number}": _psnr(a.float(), b.float())
@@ -131,7 +138,7 @@ def _middle(images: torch.Tensor) -> torch.Tensor:
     return (images[0] if images.ndim == 4 else images[0, images.shape[1] // 2])[..., :3]
 
 
-def _preview(form: Any, latent: torch.Tensor) -> torch.Tensor:
+def _preview(form: LatentForm, latent: torch.Tensor) -> torch.Tensor:
     """The family's linear guess at the colours, as in the sampler's own preview."""
     latent = form.process_in(latent[:1].float().cpu())
     if latent.ndim < 4:  # sound: channels over time

@@ -6,7 +6,6 @@ import dataclasses
 import gc
 import time
 from collections.abc import Callable
-from typing import Any
 
 import comfy.model_management as management
 
@@ -23,9 +22,10 @@ from ...features.offload.feature import offload_within
 from ...features.optimize import describe, layer_options, machine_of, settled_by_others, with_matmul, with_weights
 from ...features.quantize import adopt_codes, owner_of_fits
 from ...patcher.record import record_of
+from ...protocols import Patcher
 
 _FACTS = "quench_facts"  # on the input MODEL, as the node runs again for each prompt
-_COMPILING: dict[str, dict[str, Any]] = {
+_COMPILING: dict[str, dict[str, object]] = {
     BLOCKS: {},
     BOTH: {"cuda_graphs": True},
     GRAPHS: {"backend": "none", "cuda_graphs": True},
@@ -33,7 +33,7 @@ _COMPILING: dict[str, dict[str, Any]] = {
 
 
 class Candidates:
-    def __init__(self, source: Any, calibration: Callable[[], Calibration]) -> None:
+    def __init__(self, source: Patcher, calibration: Callable[[], Calibration]) -> None:
         self.source, self._calibration = source, calibration
         self.machine, self.before = machine_of(source), record_of(source)
         if _FACTS not in vars(source):
@@ -42,14 +42,14 @@ class Candidates:
         self.settled = self.model.settled | ({"matmul"} if "weights" in self.model.settled else set())
         self.quantize_seconds = 0.0  # of the weights that are held
         self._storage: tuple[str, str] | None = None
-        self._weights: Any = None
-        self._made: dict[Setting, Any] = {}
+        self._weights: Patcher | None = None
+        self._made: dict[Setting, Patcher] = {}
 
     def allowed(self, setting: Setting) -> Setting:
         """Without what would change an earlier node's setting."""
         return setting._replace(**{name: getattr(INPUT, name) for name in self.settled})
 
-    def make(self, setting: Setting) -> Any:
+    def make(self, setting: Setting) -> Patcher:
         if setting not in self._made:
             out = self.source if setting.storage == INPUT.storage else self._stored(*setting.storage)
             if setting.compile != OFF:
@@ -71,7 +71,7 @@ class Candidates:
         forget_all(owner_of_fits(self.source))
         gc.collect()  # a tree and its patcher refer to each other
 
-    def _stored(self, weights: str, matmul: str) -> Any:
+    def _stored(self, weights: str, matmul: str) -> Patcher:
         if self._weights is None or self._storage != (weights, matmul):
             self.drop()
             self._storage, start = (weights, matmul), time.perf_counter()
@@ -79,7 +79,7 @@ class Candidates:
             self.quantize_seconds = time.perf_counter() - start
         return self._weights
 
-    def _quantized(self, weights: str, matmul: str) -> Any:
+    def _quantized(self, weights: str, matmul: str) -> Patcher:
         source, kept = self.source, layer_options(self.before)
         if weights == W4A4:
             return with_weights(

@@ -7,7 +7,9 @@ import functools
 import hashlib
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
+
+from torch import nn
 
 from .....errors import QuenchError
 from .....goals import GOALS, KEPT, Choice, Decision
@@ -16,21 +18,37 @@ from .....quant.calibration import Calibration
 from .....quant.options import one_of, whole_number
 from .....tuning.search import STEPS, Search
 from .....tuning.settings import INPUT, W4A4, Setting, space_for
-from .....tuning.trials import MAX_ERRORS, table
+from .....tuning.trials import MAX_ERRORS, TrialRow, table
 from ...features.optimize import LAST_RESULT, naming_this_node, noting
 from ...patcher.record import record_of
+from ...protocols import Conditioning, Latent, Patcher
 from ..calibrate import calibrate
 from .candidates import Candidates
 from .identity import key_for
 from .runner import HostRunner
 from .trajectory import Trajectory
 
-_calibrations: weakref.WeakKeyDictionary[Any, tuple[Path, Calibration]] = weakref.WeakKeyDictionary()  # by tree
+_calibrations: weakref.WeakKeyDictionary[nn.Module, tuple[Path, Calibration]] = weakref.WeakKeyDictionary()  # by tree
+
+
+class Measurement(TypedDict):
+    """As it is stored."""
+
+    pin: str
+    max_error: float
+    seconds: float
+    trials: list[TrialRow]
 
 
 def choose(
-    source: Any, goal: str, conditioning: Any, latent: Any, max_error: float = 0.0, remeasure: int = 0, pin: str = ""
-) -> Any:
+    source: Patcher,
+    goal: str,
+    conditioning: Conditioning | None,
+    latent: Latent | None,
+    max_error: float = 0.0,
+    remeasure: int = 0,
+    pin: str = "",
+) -> Patcher:
     try:
         return _Chooser(source, goal, conditioning, latent, max_error, remeasure).run(pin.strip())
     except QuenchError as error:
@@ -39,7 +57,13 @@ def choose(
 
 class _Chooser:
     def __init__(
-        self, source: Any, goal: str, conditioning: Any, latent: Any, max_error: float, remeasure: int
+        self,
+        source: Patcher,
+        goal: str,
+        conditioning: Conditioning | None,
+        latent: Latent | None,
+        max_error: float,
+        remeasure: int,
     ) -> None:
         self._source, self._goal = source, one_of("goal", goal, GOALS)
         if isinstance(max_error, bool) or not isinstance(max_error, int | float) or not 0 <= max_error <= 1:
@@ -58,12 +82,12 @@ class _Chooser:
 
     @functools.cached_property
     def _trajectory(self) -> Trajectory:
-        for name, given in (("conditioning", self._conditioning), ("latent", self._latent)):
-            if not given:
-                raise QuenchError(
-                    f"{name}: it is empty or not connected. Measuring and W4A4_SVD need both the conditioning and the "
-                    "latent that the sampler gets. Connect both, or neither."
-                )
+        if not self._conditioning or not self._latent:
+            name = "latent" if self._conditioning else "conditioning"
+            raise QuenchError(
+                f"{name}: it is empty or not connected. Measuring and W4A4_SVD need both the conditioning and the "
+                "latent that the sampler gets. Connect both, or neither."
+            )
         return Trajectory(self._source, self._conditioning, self._latent)
 
     @functools.cached_property
@@ -71,30 +95,30 @@ class _Chooser:
         asked = {"goal": self._goal, "max_error": self._max_error, "remeasure": self._remeasure}
         return key_for(self._candidates, self._trajectory.values, **asked)
 
-    def run(self, pin: str) -> Any:
+    def run(self, pin: str) -> Patcher:
         candidates = self._candidates
         try:
-            found = {} if pin else remembered(self._key, self._measure, _is_whole)
-            setting = candidates.allowed(Setting.parse(pin or found["pin"]))
+            found: Measurement | None = None if pin else remembered(self._key, self._measure, _is_whole)
+            setting = candidates.allowed(Setting.parse(found["pin"] if found else pin))
             model = self._made(setting)
         except BaseException:
             candidates.drop()
             raise
         if setting.weights == W4A4:
             self._keep_calibration()
-        text = f"Pinned: {setting}" if pin else self._text(found)
+        text = self._text(found) if found else f"Pinned: {setting}"
         choices = (
             Choice(KEPT, "an earlier node set it") if name in candidates.settled else Choice(value, "")
             for name, value in setting._asdict().items()
         )
         # A later Quench Optimize starts from this record, if it takes the choice of matmul back.
         before = candidates.before or (record_of(model) if setting.weights == KEPT else None)
-        facts = found | {"pin": str(setting), "measured": self._measured_now, "text": text}
+        facts = {**(found or {}), "pin": str(setting), "measured": self._measured_now, "text": text}
         return noting(
             model.clone(), self._goal, candidates.machine, candidates.model, Decision(*choices), before, facts
         )
 
-    def _made(self, setting: Setting) -> Any:
+    def _made(self, setting: Setting) -> Patcher:
         state, key = vars(self._source), (setting, setting.weights == W4A4 and self._key)
         if setting.storage == INPUT.storage:
             self._candidates.drop()
@@ -106,7 +130,7 @@ class _Chooser:
             state[LAST_RESULT] = key, model
         return state[LAST_RESULT][1]
 
-    def _measure(self) -> dict[str, Any]:
+    def _measure(self) -> Measurement:
         candidates = self._candidates
         vars(self._source).pop(LAST_RESULT, None)
         runner = HostRunner(candidates, self._trajectory)
@@ -117,7 +141,7 @@ class _Chooser:
         rows = [trial.row(search.trials[INPUT], chosen) for trial in search.trials.values()]
         return {"pin": str(chosen.setting), "max_error": self._max_error, "seconds": runner.seconds, "trials": rows}
 
-    def _text(self, found: dict[str, Any]) -> str:
+    def _text(self, found: Measurement) -> str:
         (chosen,) = (row for row in found["trials"] if row["chosen"])
         limit = f"max_error {found['max_error']:.3g}"
         if chosen["input"]:
@@ -148,8 +172,9 @@ class _Chooser:
             with contextlib.suppress(QuenchError):
                 self._calibration = Calibration.load(path)
         if self._calibration is None:
-            given = {"conditioning": self._conditioning, "latent": self._latent}
-            self._calibration = calibrate(self._source, **given, steps=STEPS)[0]
+            self._calibration, _ = calibrate(
+                self._source, conditioning=self._conditioning, latent=self._latent, steps=STEPS
+            )
         return self._calibration
 
     def _keep_calibration(self) -> None:
@@ -161,7 +186,7 @@ class _Chooser:
                 self._calibration.save(path)
 
 
-def _is_whole(found: Any) -> bool:
+def _is_whole(found: Measurement) -> bool:
     try:
         Setting.parse(found["pin"])
         table(found["trials"])

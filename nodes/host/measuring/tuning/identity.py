@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from typing import Any
 
 import torch
 
@@ -13,6 +12,7 @@ from ..... import __version__
 from .....kernels.attention.library import installed
 from .....kernels.cpu import probes
 from ...contract import host_version
+from ...protocols import Patcher
 from .candidates import Candidates
 
 FORMAT_VERSION = 1
@@ -35,7 +35,7 @@ def key_for(candidates: Candidates, values: int, **asked: object) -> str:
     return f"optimize {FORMAT_VERSION} {json.dumps(facts | asked)}"
 
 
-def _digest(patcher: Any) -> str:
+def _digest(patcher: Patcher) -> str:
     """Of all shapes, and of the vectors, such as norms and biases: quantizing and LoRAs leave those as they are."""
     digest = hashlib.sha256(type(patcher.model).__name__.encode())
     for key, tensor in sorted(patcher.model.diffusion_model.named_parameters(prefix="diffusion_model")):

@@ -8,7 +8,6 @@ import math
 import statistics
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import comfy.model_management as management
 import comfy.utils
@@ -20,6 +19,7 @@ from .....tuning.settings import BLOCKS, BOTH, INPUT, W4A4
 from .....tuning.trials import TOO_ROUGH, Prediction, Trial, prediction_error
 from ...call.faults import RefusesALostCard
 from ...call.plan import plan_of
+from ...protocols import Patcher
 from .candidates import Candidates
 from .trajectory import Trajectory
 
@@ -90,7 +90,7 @@ class HostRunner:
             trial.seconds += times[warm:]
         self.step_seconds += sum(times)
 
-    def _made(self, trial: Trial) -> Any:
+    def _made(self, trial: Trial) -> Patcher:
         start, model = time.perf_counter(), self._candidates.make(trial.setting)
         self._waited += time.perf_counter() - start if trial.setting.weights == W4A4 else 0.0
         trial.weight_bytes = model.model_size()
@@ -120,11 +120,11 @@ class HostRunner:
         management.soft_empty_cache()
 
 
-def _warm_steps(model: Any) -> int:
+def _warm_steps(model: Patcher) -> int:
     return _CAPTURING if model.load_device.type == "cuda" and plan_of(model).compiler else 1
 
 
-def _not_compiled(model: Any, trial: Trial) -> str:
+def _not_compiled(model: Patcher, trial: Trial) -> str:
     compiler = plan_of(model).compiler
     blocks = compiler.history.blocks if compiler and trial.setting.compile in (BLOCKS, BOTH) else {}
     if not blocks or None in blocks.values():

@@ -16,28 +16,36 @@ from .....errors import QuenchError
 from .....families import AUDIO
 from .....tuning.search import LEVELS, SCHEDULE, STEPS
 from .....tuning.trials import Prediction
-from ..latents import noise_for, starting_point, streams_of
+from ...protocols import Conditioning, Latent, Patcher
+from ..latents import Samples, latent_form, noise_for, starting_point, streams_of
 from ..observe import uncached
 
 Step = Callable[[float, Prediction], bool]  # given a step's seconds and result, whether to take another
 
 
 class Trajectory:
-    def __init__(self, source: Any, conditioning: Any, latent: dict[str, Any]) -> None:
+    def __init__(self, source: Patcher, conditioning: Conditioning, latent: Latent) -> None:
         self._conditioning, self._mask, self._start = conditioning, latent.get("noise_mask"), _checked(source, latent)
         schedule = comfy.samplers.calculate_sigmas(source.get_model_object("model_sampling"), "simple", SCHEDULE)
         self._sigmas = schedule[[*LEVELS, SCHEDULE]]
         self._points: list[torch.Tensor] = []  # in RAM
         self.values = sum(stream.numel() for stream in streams_of(self._start))
 
-    def run(self, model: Any, step: Step) -> None:
+    def run(self, model: Patcher, step: Step) -> None:
         """Step through the noise levels, and around again. The first MODEL to reach a level takes Euler's step to it.
 
         A prediction is the noise that the model would take away, where no mask holds the latent still.
         """
         latest: list[Prediction] = []
 
-        def sampler(denoise: Any, x: torch.Tensor, sigmas: Any, extra_args: Any, callback: Any, disable: bool) -> Any:
+        def sampler(
+            denoise: Callable[..., torch.Tensor],
+            x: torch.Tensor,
+            sigmas: torch.Tensor,
+            extra_args: dict[str, Any],
+            callback: Callable[[dict[str, object]], None],
+            disable: bool,
+        ) -> torch.Tensor:
             self._points = self._points or [x.to("cpu", copy=True)]
             for level in itertools.cycle(range(STEPS)):
                 management.throw_exception_if_processing_interrupted()
@@ -52,7 +60,8 @@ class Trajectory:
                     self._points.append((denoised + noise * (sigmas[level + 1] / sigmas[level])).cpu())
                 callback({"i": level, "x": point, "denoised": noise if mask is None else noise * mask})
                 if not step(seconds, latest.pop()):
-                    return x
+                    break
+            return x
 
         comfy.sample.sample_custom(
             *(uncached(model), noise_for(self._start, 0), 1.0, comfy.samplers.KSAMPLER(sampler), self._sigmas),
@@ -64,8 +73,8 @@ class Trajectory:
         )
 
 
-def _checked(model: Any, latent: dict[str, Any]) -> Any:
-    form, remedy = model.get_model_object("latent_format"), "Connect the latent that the sampler gets."
+def _checked(model: Patcher, latent: Latent) -> Samples:
+    form, remedy = latent_form(model), "Connect the latent that the sampler gets."
     if not isinstance(latent, dict) or "samples" not in latent:
         raise QuenchError(f"latent: it holds no samples. {remedy}")
     try:
