@@ -66,7 +66,7 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{_NAME}.{_HOMES[name]}"), name)
 
 
-def comfy_entrypoint() -> Any:
+def comfy_entrypoint() -> object:
     """ComfyUI calls this to get the nodes."""
     importlib.import_module(f"{_NAME}.nodes.host.server.web").serve_from(os.path.dirname(__file__))
     return importlib.import_module(f"{_NAME}.nodes").extension()

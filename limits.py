@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 MAX_DEPTH = 64
 
 
-def check_depth(parsed: Any) -> None:
+def check_depth(parsed: object) -> None:
     """Raises ValueError as a parser would. Parsers stop only near the end of the stack, where `repr` then fails."""
     level = [parsed] if isinstance(parsed, (dict, list)) else []
     for _ in range(MAX_DEPTH):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from typing import Any
 
 from torch import nn
 
@@ -19,7 +18,7 @@ from .runner import Compiler, Runner
 from .toolchain import check_device, graphs_note
 
 
-def compile_blocks(module: nn.Module, **options: Any) -> nn.Module:
+def compile_blocks(module: nn.Module, **options: object) -> nn.Module:
     """A copy of `module` whose repeated blocks run through torch.compile, with one graph for each block class.
 
     The options are those of the QuenchCompile node. `module` is left unchanged; the copy shares its tensors, and has

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
 from torch.fx.experimental.sym_node import DynamicInt
 
+from ..families.record import Arguments
 from .blocks import find_blocks
 from .flatten import fields_of, from_fields
 
-Leaf = Callable[[str, Any], Any]  # is told the name of the argument that holds the value
+Leaf = Callable[[str, object], object]  # is told the name of the argument that holds the value
 
 _LARGEST_COUNT = 1 << 31
 _kinds: dict[type, bool] = {}
@@ -31,13 +32,15 @@ def takes_tokens(block: nn.Module) -> bool:
     return _kinds[kind]
 
 
-def by_name(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def by_name(block: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> tuple[tuple[object, ...], Arguments]:
     """Unless its forward takes *args."""
     names = _positions(type(block).forward)
     return (args, kwargs) if len(args) > len(names) else ((), dict(zip(names, args, strict=False)) | kwargs)
 
 
-def mapped(leaf: Leaf, args: Any, kwargs: dict[str, Any], lists: bool = True) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def mapped(
+    leaf: Leaf, args: tuple[object, ...], kwargs: Arguments, lists: bool = True
+) -> tuple[tuple[object, ...], Arguments]:
     """Through tuples and records. A block may write into a dict, so those stay as they are, and `lists` may too."""
 
     def through(name: str, value: Any) -> Any:
@@ -58,12 +61,12 @@ def varying_dims(name: str, tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(range(tensor.ndim - ends_in_width))
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: object) -> TypeGuard[int]:
     """As with sizes, 0 and 1 are constants."""
     return type(value) is int and 1 < value < _LARGEST_COUNT
 
 
-def varying(name: str, value: Any) -> Any:
+def varying(name: str, value: object) -> object:
     """A count or a tensor, marked as what will change. A tensor also gets the one memory layout."""
     if is_count(value):
         return DynamicInt(value)
@@ -97,11 +100,11 @@ def as_argument(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def signature(forward: Callable[..., Any]) -> inspect.Signature:
+def signature(forward: Callable[..., object]) -> inspect.Signature:
     return inspect.signature(forward)
 
 
 @functools.cache
-def _positions(forward: Callable[..., Any]) -> list[str]:
+def _positions(forward: Callable[..., object]) -> list[str]:
     parameters = list(signature(forward).parameters.values())[1:]
     return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]

@@ -6,17 +6,18 @@ torch compiles a size of one as a constant, so no graph serves a batch of one an
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from ..families.record import Arguments
 from .flatten import Shape, Unsupported, flatten, unflatten
 
 # On a GPU, smaller samples leave the card idle between launches: there a batch is worth a graph of its own.
 _FILLS_A_GPU = 1 << 22  # tokens times width
 _SAME = 4e-3  # a relative error of about one rounding in bfloat16
 
-Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Run = Callable[[tuple[object, ...], Arguments], object]  # calls the block
 
 
 class Batch(NamedTuple):
@@ -26,7 +27,7 @@ class Batch(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], stacked: tuple[str, ...]) -> Batch | None:
+    def of(cls, args: tuple[object, ...], kwargs: Arguments, stacked: tuple[str, ...]) -> Batch | None:
         """None if the call should run whole. Its first tensor is taken to have the batch."""
         lead = next(iter(args or kwargs.values()), None)
         lead = lead[0] if type(lead) is tuple and lead else lead
@@ -55,7 +56,7 @@ class Batch(NamedTuple):
     def form(self) -> Hashable:
         return self.repeats, tuple(tensor.ndim for tensor in self.tensors)
 
-    def per_sample(self, run: Run) -> Any:
+    def per_sample(self, run: Run) -> object:
         results: list[list[torch.Tensor]] = [[] for _ in range(self.size)]
         for at, tensors in enumerate(results):
             own = [t[at :: self.size] if n else t for t, n in zip(self.tensors, self.repeats, strict=True)]
@@ -73,7 +74,7 @@ class Batch(NamedTuple):
         except (Unsupported, RuntimeError, ValueError, IndexError, AssertionError):  # an argument was cut wrongly
             return False
 
-    def _call(self, run: Run, tensors: list[torch.Tensor]) -> Any:
+    def _call(self, run: Run, tensors: list[torch.Tensor]) -> object:
         kwargs = unflatten(self.shape, iter(tensors))
         return run(kwargs.pop("args"), kwargs)
 

@@ -10,19 +10,21 @@ import functools
 import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import TypeGuard
 
 import torch
 
-_given: ContextVar[dict[Any, Any]] = ContextVar("quench_closures")
+from ..families.record import Arguments
+
+_given: ContextVar[dict[object, Callable[..., object]]] = ContextVar("quench_closures")
 
 
-def has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def has_closure(args: tuple[object, ...], kwargs: Arguments) -> bool:
     return any(map(_is_closure, (*args, *kwargs.values())))
 
 
 @contextlib.contextmanager
-def outside_graphs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+def outside_graphs(args: tuple[object, ...], kwargs: Arguments) -> Iterator[tuple[tuple[object, ...], Arguments]]:
     """Yields the arguments with a stand-in for each closure: always the same function, at which a graph ends."""
     given = {key: value for key, value in (*enumerate(args), *kwargs.items()) if _is_closure(value)}
     token = _given.set(given)
@@ -35,10 +37,10 @@ def outside_graphs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tu
         _given.reset(token)
 
 
-def _is_closure(value: Any) -> bool:
+def _is_closure(value: object) -> TypeGuard[Callable[..., object]]:
     return type(value) is functools.partial or (type(value) is types.FunctionType and bool(value.__closure__))
 
 
 @functools.cache
-def _stand_in(key: int | str) -> Callable[..., Any]:
+def _stand_in(key: int | str) -> Callable[..., object]:
     return torch.compiler.disable(lambda *args, **kwargs: _given.get()[key](*args, **kwargs))

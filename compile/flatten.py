@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, slic
 _PLAIN = (torch.Tensor, nn.Parameter, FakeTensor)
 
 Shape = tuple[Any, ...]  # a nesting of containers, with its constants
+Modes = tuple[torch.dtype | bool, torch.dtype, bool]
 
 
 class Unsupported(Exception):
@@ -30,7 +31,7 @@ def flatten(value: Any, tensors: list[torch.Tensor], path: str = "") -> Shape:
     if isinstance(value, _CONSTANTS) or getattr(value, "quench_stateless", False):
         return (None, repr(value) if isinstance(value, _CONSTANTS) else value.__qualname__, _Constant(value))
     if type(value) in (tuple, list):
-        items: Any = enumerate(value)
+        items: Iterable[tuple[object, object]] = enumerate(value)
     elif type(value) is dict:
         items = value.items()
     elif (fields := fields_of(value)) is not None:
@@ -52,16 +53,16 @@ def unflatten(shape: Shape, tensors: Iterator[torch.Tensor]) -> Any:
     return kind(values.values()) if kind in (tuple, list) else values if kind is dict else from_fields(kind, values)
 
 
-def fields_of(value: Any) -> dict[str, Any] | None:
+def fields_of(value: object) -> dict[str, object] | None:
     """Of a record: a dataclass, or an object of the host's that has nothing but slots."""
     names = _field_names(type(value))  # type: ignore[arg-type]
     return None if names is None else {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
-def from_fields(kind: type, fields: dict[str, Any]) -> Any:
+def from_fields(kind: type, fields: dict[str, object]) -> object:
     if dataclasses.is_dataclass(kind):
         return kind(**fields)
-    record: Any = object.__new__(kind)
+    record: object = object.__new__(kind)
     for name, value in fields.items():
         setattr(record, name, value)
     return record
@@ -76,10 +77,10 @@ def _field_names(kind: type) -> Sequence[str] | None:
 
 @dataclasses.dataclass(frozen=True)
 class _Constant:
-    value: Any = dataclasses.field(compare=False, repr=False)  # the text beside it does the comparing
+    value: object = dataclasses.field(compare=False, repr=False)  # the text beside it does the comparing
 
 
-def modes(device: torch.device) -> tuple[Any, ...]:
+def modes(device: torch.device) -> Modes:
     """Global settings that end up in a graph."""
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     return autocast, torch.get_default_dtype(), torch.backends.cuda.matmul.allow_tf32
@@ -106,7 +107,7 @@ def with_weights(block: nn.Module, weights: Sequence[torch.Tensor]) -> Iterator[
     """Put `weights` in the places that `weights_of` reads."""
     remaining, undo = iter(weights), []
 
-    def take(old: torch.Tensor | None) -> Any:
+    def take(old: torch.Tensor | None) -> torch.Tensor | None:
         return None if old is None else next(remaining)
 
     try:

@@ -5,11 +5,18 @@ from __future__ import annotations
 import collections
 import logging
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 
 class Process:
     graphs_compiled = 0
+
+
+class GraphReport(TypedDict):
+    blocks: int
+    captures: int
+    without: dict[str | None, int]  # blocks, by the reason
+    summary: str
 
 
 @dataclass
@@ -27,7 +34,7 @@ class History:
     def ran(self, name: str, way: str, reason: str | None = None) -> None:
         self.ways[name], self.blocks[name] = way, reason
 
-    def graph_report(self) -> dict[str, Any]:
+    def graph_report(self) -> GraphReport:
         """Which blocks last ran as CUDA graphs, and why the others did not."""
         reasons = collections.Counter(self.graphs.values())
         replayed = reasons.pop(None, 0)

@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from ..families.record import Arguments
 from ..kernels.store import cache_dir
 
-Memo = dict[Any, Any]  # what has been worked out about a block; the host drops it when the block changes in any way
+# What has been worked out about a block; the host drops it when the block changes in any way.
+Memo = dict[Hashable, Any]
 T = TypeVar("T")
 
 
@@ -40,22 +42,22 @@ class Host:
         """Keep all of the block's weights on its device. Yields a memo if they may stay there for later calls."""
         return contextlib.nullcontext()
 
-    def simplify(self, arguments: dict[str, Any], reads: frozenset[str] | None) -> dict[str, Any]:
+    def simplify(self, arguments: Arguments, reads: frozenset[str] | None) -> Arguments:
         """Keyword arguments without what would tie a graph to one block or one step.
 
         `reads` has the names that the block's code may look up, or is None if foreign code runs inside it.
         """
         return arguments
 
-    def can_cut(self, arguments: dict[str, Any], reads: frozenset[str]) -> bool:
+    def can_cut(self, arguments: Arguments, reads: frozenset[str]) -> bool:
         """Whether the only foreign code in a block is of a kind that `cutting` keeps out of its graphs."""
         return False
 
-    def cutting(self, arguments: dict[str, Any], reads: frozenset[str]) -> AbstractContextManager[dict[str, Any]]:
+    def cutting(self, arguments: Arguments, reads: frozenset[str]) -> AbstractContextManager[Arguments]:
         """Yields the arguments with which that code runs uncompiled, between two graphs."""
         return contextlib.nullcontext(arguments)
 
-    def graph_refusal(self, arguments: dict[str, Any], optional: bool) -> str | None:
+    def graph_refusal(self, arguments: Arguments, optional: bool) -> str | None:
         """Why this call gets no CUDA graph. If `optional`, nobody asked for one."""
         return "no sampling run would free them" if optional else None
 

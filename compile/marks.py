@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Container
-from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ..kernels.trace import named_range
 from .blocks import holder_of
 
 
-def mark_layers(root: nn.Module, units: Container[str]) -> list[Any]:
-    """Hook each layer with weights outside the `units`. Returns handles with `remove`."""
+def mark_layers(root: nn.Module, units: Container[str]) -> list[RemovableHandle]:
+    """Hook each layer with weights outside the `units`."""
     handles = []
     for name, module in root.named_modules():
         if holder_of(name, units) is None and not module._modules and (module._parameters or module._buffers):
@@ -30,11 +30,11 @@ class _Mark:
     def __init__(self, name: str) -> None:
         self.name, self.stack = name, contextlib.ExitStack()
 
-    def open(self, *_: Any) -> None:
+    def open(self, *_: object) -> None:
         if not torch.compiler.is_compiling():
             self.stack.enter_context(named_range(self.name))
 
-    def close(self, *_: Any) -> None:
+    def close(self, *_: object) -> None:
         if not torch.compiler.is_compiling():
             self.stack.close()
 

@@ -25,11 +25,11 @@ _FLAGS = ("fullgraph", "save_packages", "cuda_graphs", "fuse_qkv", "nvtx", "stri
 class CompileOptions:
     scope: str = "blocks"
     keys: tuple[str, ...] = ()
-    backend: str | Callable[..., Any] = "inductor"
+    backend: str | Callable[..., object] = "inductor"
     mode: str = "default"
     fullgraph: bool = False
     dynamic: str = "auto"
-    options: Mapping[str, Any] | None = None
+    options: Mapping[str, object] | None = None
     save_packages: bool = False
     cuda_graphs: bool = False
     fuse_qkv: bool = False
@@ -37,7 +37,7 @@ class CompileOptions:
     strict_packages: bool = False
 
     @classmethod
-    def parse(cls, **options: Any) -> CompileOptions:
+    def parse(cls, **options: object) -> CompileOptions:
         given = with_defaults(cls, options)
         backend = given["backend"]
         if not callable(backend) and backend not in BACKENDS:
@@ -101,7 +101,7 @@ def _nothing() -> None:
     pass
 
 
-def _options(value: object) -> dict[str, Any] | None:
+def _options(value: object) -> dict[str, object] | None:
     example = 'Write a JSON object such as {"epilogue_fusion": true}, or leave it empty.'
     if isinstance(value, str):
         try:

@@ -24,7 +24,7 @@ def example(node: Node) -> Any:
     return node.meta.get("val")
 
 
-def _same(left: Sequence[Any], right: Sequence[Any]) -> bool:
+def _same(left: Sequence[int | torch.SymInt], right: Sequence[int | torch.SymInt]) -> bool:
     """Whatever the sizes that vary. It adds no guard."""
     return len(left) == len(right) and all(statically_known_true(a == b) for a, b in zip(left, right, strict=True))
 
@@ -104,7 +104,7 @@ class _Reader:
 
     def __init__(self, result: torch.Tensor, cuts: Collection[Node], depth: int) -> None:
         self.result, self.cuts, self.depth, self.deepest = result, cuts, depth, 0
-        self.steps: list[tuple[Any, ...]] = []
+        self.steps: list[tuple[str | float, ...]] = []
         self.inputs: list[Node] = []
         self.inside: set[Node] = set()
         self.large: list[Node] = []  # those inside that have a value for every row and column, sources first
@@ -156,7 +156,7 @@ class _Reader:
             return False
         return 0 < value.ndim <= self.result.ndim and isinstance(value.shape[-1], int) and not _is_gathered(given)
 
-    def _add(self, *step: Any) -> int:
+    def _add(self, *step: str | float) -> int:
         if step not in self.steps:
             self.steps.append(step)
         if len(self.steps) > _MOST_STEPS:

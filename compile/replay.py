@@ -6,15 +6,16 @@ import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
+from ..families.record import Arguments
 from ..kernels.gpu.probe import brief, lost_context
 from ..quant.layers import Storage
+from .batches import Run
 from .capture import GraphCapturer, Pace
-from .flatten import Shape, Unsupported, flatten, modes, unflatten, weights_of
+from .flatten import Modes, Shape, Unsupported, flatten, modes, unflatten, weights_of
 from .history import History
 from .host import Memo, recall
 
@@ -25,8 +26,8 @@ _PAYS, _STRIKES = 3, 3  # a block whose graphs end this often, before this many 
 # Free memory that a stage needs. Dynamic VRAM does not see a graph's scratch, and cannot evict in a capture.
 _ROOM_BYTES, _ROOM_PER_INPUT_BYTE = 1 << 29, 32
 
-Call = Callable[[Any, Any], Any]  # runs the block on positional and keyword arguments
 Forms = tuple[tuple[torch.Size, torch.dtype], ...]
+CallForm = tuple[type, Shape, Forms, Modes, bool]  # the last is whether inference mode is on
 
 
 @dataclass
@@ -41,7 +42,7 @@ class _Stage:
     def take(self, inputs: list[torch.Tensor]) -> None:
         torch._foreach_copy_(self.inputs, inputs)
 
-    def give(self) -> Any:
+    def give(self) -> object:
         return unflatten(self.result, (tensor.clone() for tensor in self.outputs))
 
 
@@ -49,7 +50,7 @@ class _Stage:
 class _BlockGraph:
     """For one block and one form of call."""
 
-    places: Any  # equal for as long as the weights are where they were
+    places: object  # equal for as long as the weights are where they were
     result: tuple[Shape, Forms]
     strikes: int = 0
     graph: tuple[_Stage, Callable[[], None]] | None = None
@@ -63,7 +64,9 @@ class Replayer:
         self._history, self._optional = history, optional
         self._cards: dict[torch.device, _Card] = {}
 
-    def run(self, name: str, block: nn.Module, call: Call, args: Any, kwargs: Any, memo: Memo | None) -> Any:
+    def run(
+        self, name: str, block: nn.Module, call: Run, args: tuple[object, ...], kwargs: Arguments, memo: Memo | None
+    ) -> object:
         """Raises Unsupported before anything has run. The history gets the reason for any other plain call."""
         inputs: list[torch.Tensor] = []
         arguments = flatten({"args": args} | kwargs, inputs)
@@ -97,9 +100,9 @@ class _Card:
         self._device, self._history = device, history
         self._pace = Pace(device) if optional else None
         self._recorder: GraphCapturer | None = None
-        self._stages: dict[tuple[Any, ...], _Stage] = {}
-        self._entries: dict[tuple[Any, ...], _BlockGraph] = {}
-        self._failed: dict[tuple[Any, ...], str] = {}
+        self._stages: dict[tuple[CallForm, tuple[Shape, Forms]], _Stage] = {}
+        self._entries: dict[tuple[str, CallForm], _BlockGraph] = {}
+        self._failed: dict[CallForm, str] = {}
         self._calls = self._stale = 0
 
     def clear(self) -> None:
@@ -107,7 +110,9 @@ class _Card:
             self._recorder.close()
         self._recorder, self._stages, self._entries, self._stale = None, {}, {}, 0
 
-    def run(self, name: str, form: Any, places: Any, call: Call, inputs: list[torch.Tensor]) -> tuple[Any, str | None]:
+    def run(
+        self, name: str, form: CallForm, places: object, call: Run, inputs: list[torch.Tensor]
+    ) -> tuple[object, str | None]:
         """The result, and why the block has no graph."""
         self._calls += 1
         if self._stale > _STALE or len(self._entries) > _FORGOTTEN:
@@ -131,7 +136,7 @@ class _Card:
                 return out, "the card, not Python, sets the pace"
         return out, "too few blocks have run to tell" if stays else "its weights must stay in one place for two calls"
 
-    def _remember(self, name: str, form: Any, places: Any, earlier: _BlockGraph | None, out: Any) -> None:
+    def _remember(self, name: str, form: CallForm, places: object, earlier: _BlockGraph | None, out: object) -> None:
         outputs: list[torch.Tensor] = []
         try:
             entry = self._entries[name, form] = _BlockGraph(places, (flatten(out, outputs), _forms(outputs)))
@@ -144,7 +149,7 @@ class _Card:
                 self._stale += 1
                 entry.strikes = earlier.strikes + 1 if earlier.replays < _PAYS else 0
 
-    def _replay(self, entry: _BlockGraph, inputs: list[torch.Tensor]) -> Any:
+    def _replay(self, entry: _BlockGraph, inputs: list[torch.Tensor]) -> object:
         assert entry.graph is not None
         stage, replay = entry.graph
         stage.used, entry.replays = self._calls, entry.replays + 1
@@ -152,7 +157,9 @@ class _Card:
         replay()
         return stage.give()
 
-    def _capture(self, entry: _BlockGraph, form: Any, call: Call, inputs: list[torch.Tensor]) -> tuple[Any, str | None]:
+    def _capture(
+        self, entry: _BlockGraph, form: CallForm, call: Run, inputs: list[torch.Tensor]
+    ) -> tuple[object, str | None]:
         """The block reads only copies of its arguments here, so after a failure it can run again."""
         is_new, warmed = (form, entry.result) not in self._stages, []
         try:
@@ -176,7 +183,7 @@ class _Card:
         self.clear()  # memory may be what it lacked
         return warmed[0] if warmed else _call_with(call, form, inputs), self._failed[form]
 
-    def _stage(self, form: Any, result: tuple[Shape, Forms], inputs: list[torch.Tensor]) -> _Stage:
+    def _stage(self, form: CallForm, result: tuple[Shape, Forms], inputs: list[torch.Tensor]) -> _Stage:
         if (stage := self._stages.get((form, result))) is None:
             if len(self._stages) >= _STAGES:
                 if self._calls - min(each.used for each in self._stages.values()) > _FORGOTTEN:
@@ -201,12 +208,12 @@ class _Card:
         return self._pace is not None or torch.cuda.get_allocator_backend() == "cudaMallocAsync"
 
 
-def _call_with(call: Call, form: Any, inputs: list[torch.Tensor]) -> Any:
+def _call_with(call: Run, form: CallForm, inputs: list[torch.Tensor]) -> object:
     kwargs = unflatten(form[1], iter(inputs))
     return call(kwargs.pop("args"), kwargs)
 
 
-def _run_on(stage: _Stage, call: Call, form: Any) -> None:
+def _run_on(stage: _Stage, call: Run, form: CallForm) -> None:
     results: list[torch.Tensor] = []
     flatten(_call_with(call, form, stage.inputs), results)
     for target, source in zip(stage.outputs, results, strict=True):
@@ -217,7 +224,7 @@ def _forms(tensors: list[torch.Tensor]) -> Forms:
     return tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
 
 
-def _places(block: nn.Module) -> tuple[Any, ...]:
+def _places(block: nn.Module) -> tuple[object, ...]:
     """A graph reads weights by address, so it is right exactly while they are where it found them."""
     addresses = [(weight.data_ptr(), weight.shape, weight.stride(), weight.dtype) for weight in weights_of(block)]
     layers = [module for module in block.modules() if isinstance(module, Storage)]

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch._dynamo
@@ -18,6 +18,9 @@ from torch._dynamo.utils import specialize_symnode
 from torch._dynamo.variables.misc import StringFormatVariable
 
 from .fusion import FuseQuantize
+
+if TYPE_CHECKING:
+    from torch._dynamo.variables.base import VariableTracker
 
 # What `sdpa_kernel` leaves in a graph. Their arguments say all that they do, but torch takes them for foreign code,
 # and would trace each of ComfyUI's blocks again after every restart.
@@ -61,7 +64,7 @@ def _formatting_at_once() -> Iterator[None]:
         StringFormatVariable.create = _lazy_format  # type: ignore[method-assign]
 
 
-def _format(template: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _format(template: str, args: list[VariableTracker], kwargs: dict[str, VariableTracker]) -> VariableTracker:
     kwargs = {name: specialize_symnode(value) for name, value in kwargs.items()}
     return _lazy_format.__func__(StringFormatVariable, template, [specialize_symnode(arg) for arg in args], kwargs)
 
@@ -90,7 +93,7 @@ def _patched() -> Iterator[None]:
 
 
 @functools.cache
-def _rules() -> list[tuple[Any, str, Any]]:
+def _rules() -> list[tuple[object, str, object]]:
     dynamo, cacheable = torch._dynamo.config, inductor_config.unsafe_marked_cacheable_functions
     return [
         # All blocks of a class share the limit, which is 8, and past it they would silently run eagerly.

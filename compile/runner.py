@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import types
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from .. import families
 from ..errors import QuenchError
-from ..families.record import Block
+from ..families.record import Arguments, Block
 from ..kernels.gpu.tuning import capturing
 from ..kernels.trace import marking
 from ..quant.sharing import fusing
@@ -56,16 +56,16 @@ class Compiler:
             PackageLibrary(settings, self.history),
             Replayer(self.history, not settings.cuda_graphs),
         )
-        self._functions: dict[tuple[Callable[..., Any], bool], Callable[..., Any]] = {}
+        self._functions: dict[tuple[Callable[..., object], bool], Callable[..., object]] = {}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Compiler:
+    def __deepcopy__(self, memo: dict[int, object]) -> Compiler:
         return self  # copies of a model share graphs and packages
 
     def begin_run(self) -> None:
         self.library.forget_code()
         self.untraceable.clear()
 
-    def compiled(self, function: Callable[..., Any], whole: bool = True) -> Callable[..., Any]:
+    def compiled(self, function: Callable[..., object], whole: bool = True) -> Callable[..., object]:
         """Unless `whole`, it may be cut into several graphs, whatever the settings say."""
         if (function, whole) not in self._functions:
             arguments = self.settings.torch_arguments()
@@ -88,11 +88,11 @@ class _Held(NamedTuple):
         """Whether it is one of the host's blocks that have no side effects, with no hook or patch of forward."""
         return self.unpatched and self.record is not None
 
-    def regular(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def regular(self, kwargs: Arguments) -> Arguments:
         return self.record.regular(kwargs) if self.record and self.unpatched else kwargs
 
 
-def is_runner(forward: Any) -> bool:
+def is_runner(forward: object) -> bool:
     return hasattr(getattr(forward, "__func__", None), "quench_runner")
 
 
@@ -107,7 +107,8 @@ class Runner:
         if "forward" in state and not is_own_method(block, "forward", state["forward"]):
             state[INNER] = state["forward"]
 
-        def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:  # torch 2.11 traces no other kind of method
+        # torch 2.11 traces no other kind of method.
+        def forward(block: nn.Module, /, *args: object, **kwargs: object) -> object:
             return self(block, *args, **kwargs)
 
         # transformers reads the signature to decide what to pass.
@@ -122,13 +123,13 @@ class Runner:
             if INNER in state:
                 state["forward"] = state.pop(INNER)
 
-    def __call__(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, block: nn.Module, /, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling():
             return _function_of(block)(block, *args, **kwargs)
         with self.host.holding(self.name, block) as memo:
             return self._held(block, args, kwargs, memo)
 
-    def _held(self, block: nn.Module, args: Any, kwargs: Any, memo: Memo | None) -> Any:
+    def _held(self, block: nn.Module, args: tuple[object, ...], kwargs: Arguments, memo: Memo | None) -> object:
         settings = self.compiler.settings
         unpatched = INNER not in vars(block) and recall(memo, "unpatched", lambda: _unpatched(block))
         record = None if INNER in vars(block) else families.block_record(block)
@@ -155,13 +156,13 @@ class Runner:
                 return batch.per_sample(functools.partial(self._run, held))
             return self._run(held, args, kwargs)
 
-    def _in_pieces(self, held: _Held, args: Any, kwargs: Any, why: str) -> Any:
+    def _in_pieces(self, held: _Held, args: tuple[object, ...], kwargs: Arguments, why: str) -> object:
         self.compiler.history.graphs[self.name] = why
         tolerance = tolerating_errors() if self.compiler.optional else contextlib.nullcontext()
         with outside_graphs(args, kwargs) as (args, kwargs), tolerance:
             return self._launch(held, args, kwargs, whole=False)
 
-    def _batch(self, held: _Held, args: Any, kwargs: Any) -> Batch | None:
+    def _batch(self, held: _Held, args: tuple[object, ...], kwargs: Arguments) -> Batch | None:
         """Whether to run one sample at a time. For a block without a record, its first batch shows if that works."""
         settings, apart = self.compiler.settings, self.compiler.apart
         if not (held.varies and held.unpatched) or settings.dynamic != "auto" or settings.backend == "none":
@@ -176,7 +177,7 @@ class Runner:
             apart[key] = batch.comes_apart(lambda args, kwargs: type(held.block).forward(held.block, *args, **kwargs))
         return batch if apart[key] else None
 
-    def _run(self, held: _Held, args: Any, kwargs: Any) -> Any:
+    def _run(self, held: _Held, args: tuple[object, ...], kwargs: Arguments) -> object:
         compiler, history = self.compiler, self.compiler.history
         unasked = compiler.optional and self.host.device_of(held.block).type == "cuda"
         if not compiler.settings.cuda_graphs and not unasked:
@@ -195,7 +196,7 @@ class Runner:
             history.ran(self.name, "eager" if reason else "cuda graph", reason and f"no CUDA graph, as {reason}")
         return out
 
-    def _graph_refusal(self, held: _Held, kwargs: Any) -> str | None:
+    def _graph_refusal(self, held: _Held, kwargs: Arguments) -> str | None:
         """A graph replays kernels and no Python. Only with backend none does the user vouch for a block's code."""
         settings, way = self.compiler.settings, self.compiler.history.ways.get(self.name)
         if not held.unpatched:
@@ -215,7 +216,7 @@ class Runner:
     def _code(self, held: _Held) -> Code:
         return recall(held.memo, "code", lambda: self.compiler.library.code_of(held.block, self.host))
 
-    def _launch(self, held: _Held, args: Any, kwargs: Any, whole: bool = True) -> Any:
+    def _launch(self, held: _Held, args: tuple[object, ...], kwargs: Arguments, whole: bool = True) -> object:
         compiler, block, kind = self.compiler, held.block, type(held.block)
         reason = "backend is none" if compiler.settings.backend == "none" else None
         if compiler.settings.save_packages:
@@ -264,7 +265,7 @@ class Runner:
         self.compiler.history.note(f"{kind} runs {way} and not from a package, as {why}.")
         return missing
 
-    def _compiled(self, held: _Held, args: Any, kwargs: Any, whole: bool) -> Any:
+    def _compiled(self, held: _Held, args: tuple[object, ...], kwargs: Arguments, whole: bool) -> object:
         settings, block = self.compiler.settings, held.block
         kwargs = held.regular(kwargs)
         if settings.dynamic != "false" and held.varies:
@@ -292,11 +293,11 @@ class Runner:
                     )
 
 
-def _function_of(block: nn.Module) -> Callable[..., Any]:
+def _function_of(block: nn.Module) -> Callable[..., object]:
     return _call_inner if INNER in block.__dict__ else type(block).forward
 
 
-def _call_inner(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _call_inner(block: nn.Module, /, *args: object, **kwargs: object) -> object:
     return getattr(block, INNER)(*args, **kwargs)
 
 

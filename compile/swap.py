@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from torch import nn
 
-from ..quant.layers import Kernel
+from ..quant.layers import Kernel, Storage
 from .runner import Runner
 
 
 @contextlib.contextmanager
-def swapped(kernels: Sequence[tuple[Any, Kernel]], runners: Sequence[tuple[nn.Module, Runner]]) -> Iterator[None]:
+def swapped(kernels: Sequence[tuple[Storage, Kernel]], runners: Sequence[tuple[nn.Module, Runner]]) -> Iterator[None]:
     """Module objects stay as they are: only a layer's implementation and a block's `forward` change."""
     try:
         for layer, kernel in kernels:
@@ -32,7 +31,7 @@ def swapped(kernels: Sequence[tuple[Any, Kernel]], runners: Sequence[tuple[nn.Mo
 
 
 @contextlib.contextmanager
-def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapped(module: nn.Module, wrapper: Callable[..., object]) -> Iterator[None]:
     """Calls of `module` go to `wrapper(forward, *args, **kwargs)`, where `forward` is what it has now.
 
     A block's runner stays inside, and does not see the wrapper. One on a part of a compiled block would be traced.

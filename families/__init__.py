@@ -60,7 +60,7 @@ def anatomy_of(block: object) -> Anatomy | None:
 
 
 @functools.cache
-def _takes(forward: Callable[..., Any], names: tuple[str, ...]) -> bool:
+def _takes(forward: Callable[..., object], names: tuple[str, ...]) -> bool:
     return inspect.signature(forward).parameters.keys() >= set(names)
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from .record import Anatomy, Arguments, Block, Family
 
 
-def _rows(arguments: Arguments) -> Any:
+def _rows(arguments: Arguments) -> torch.Tensor:
     """Each token's row."""
     rows = torch.empty(arguments["x"].shape[-2], dtype=torch.long, device=arguments["x"].device)
     for start, stop, row in arguments["mod_segments"]:
@@ -41,7 +39,7 @@ def _closed(arguments: Arguments) -> Arguments:
     return arguments
 
 
-def _sections(block: Any, name: str, width: int) -> list[int]:
+def _sections(block: object, name: str, width: int) -> list[int]:
     count = {"attn.qkv_proj": 3, "mlp.fc1": 2}.get(name, 1)
     return [width // count] * count
 

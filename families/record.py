@@ -9,7 +9,7 @@ from typing import Any
 Arguments = dict[str, Any]  # of a block, by name
 
 
-def _as_given(arguments: Arguments, *_: Any) -> Arguments:
+def _as_given(arguments: Arguments, *_: object) -> Arguments:
     return arguments
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -23,7 +23,15 @@ from .reference import Outcome, Rows
 from .spec import Spec, load_specs, logical_shape, segments_of
 from .trace import marked_block, named_range, record
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    _LinearArguments = tuple[
+        Sequence[torch.Tensor], Sequence[torch.Tensor], torch.Tensor | None, torch.Tensor | None, str, str, str
+    ]
+
 Tensor = torch.Tensor
+T = TypeVar("T")
 
 _NOTHING = ("", None)  # in place of the kernel, for an empty input
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -237,7 +245,7 @@ def _fake_decode(planes: Sequence[Tensor], branch: object, specs: str, dtype: to
 _library = torch.library.Library("quench", "DEF")
 
 
-def _define(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> Callable[..., Any]:
+def _define(schema: str, real: Callable[..., T], fake: Callable[..., object]) -> Callable[..., T]:
     def exact(*args: object) -> object:
         """Under autocast torch would narrow the fp32 steps inside a kernel, and the result would not match its fake."""
         if not torch._C._is_any_autocast_enabled():
@@ -281,7 +289,7 @@ decode = _define(
 )
 
 
-def call_linear(x: Tensor, *arguments: Any) -> Tensor:
+def call_linear(x: Tensor, *arguments: Unpack[_LinearArguments]) -> Tensor:
     """`linear`. Where nothing traces, watches or casts the call, the dispatcher would only add a third to its time."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cuda or torch.is_grad_enabled():
         return linear(x, *arguments)

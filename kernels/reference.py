@@ -62,7 +62,8 @@ Matmul = Callable[[Any, Any, torch.Tensor | None, LowRank | None], Ran]  # input
 Quantizer = Callable[[torch.Tensor, torch.Tensor | None], Rows]  # a float [..., K], and its smoothing
 Rotator = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]  # the same for a `flat` input, kept in float
 InputFormat = tuple[torch.dtype, int]  # the type of an input's codes, and the rotation before them
-Joined = Callable[[Rows, list[Matrix], list[torch.Tensor | None]], tuple[list[torch.Tensor], str, str | None]]
+JoinedRan = tuple[list[torch.Tensor], str, str | None]  # as `Ran`, with a result for each layer
+Joined = Callable[[Rows, list[Matrix], list[torch.Tensor | None]], JoinedRan]
 
 
 class Made(NamedTuple):
@@ -187,7 +188,7 @@ class Backend:
         return self.fp8_dtype if activations == "fp8" else torch.int8
 
     def run(
-        self, layout: Hashable, arguments: Sequence[torch.Tensor], call: Callable[..., Outcome], *given: Any
+        self, layout: Hashable, arguments: Sequence[torch.Tensor], call: Callable[..., Outcome], *given: object
     ) -> Outcome:
         """`call(*given)`. A backend may repeat the launches that it made for other `arguments` of this `layout`."""
         return call(*given)

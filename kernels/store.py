@@ -8,9 +8,11 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..writing import write_whole
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 
@@ -22,7 +24,7 @@ def cache_dir() -> Path:
     return (Path(base) if base else Path.home() / ".cache") / "quench"
 
 
-def remembered(key: str, decide: Callable[[], Any], valid: Callable[[Any], bool] = lambda value: True) -> Any:
+def remembered(key: str, decide: Callable[[], T], valid: Callable[[Any], bool] = lambda value: True) -> T:
     """The JSON value stored under `key`, else `decide()`, which is then stored.
 
     Each key has its own file, replaced atomically, so processes need no lock. A damaged or invalid entry is decided

@@ -10,7 +10,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
-from typing import Any
+from types import ModuleType
 
 import torch
 
@@ -70,7 +70,7 @@ class Cluster:
         self.address: str | None = None
         self._head: subprocess.Popen[str] | None = None
 
-    def connect(self) -> Any:
+    def connect(self) -> ModuleType:
         """Returns the `ray` module."""
         require_ray()
         if self._head is not None and self._head.poll() is not None:

@@ -51,7 +51,7 @@ class _Axis:
         Context.sent += x.nbytes * (self.size - 1) // self.size
         return out
 
-    def pass_on(self, x: Tensor) -> tuple[Tensor, list[Any]]:
+    def pass_on(self, x: Tensor) -> tuple[Tensor, list[dist.Work]]:
         """Starts sending to the next rank. The previous rank's tensor is there once all the requests are done."""
         out = torch.empty_like(x)
         after, before = (dist.get_global_rank(self.group, (self.rank + step) % self.size) for step in (1, -1))

@@ -30,7 +30,8 @@ SETTINGS = {
 def main(cpus: int, gpus: int) -> None:
     os.environ.update(SETTINGS)
     os.environ.pop("RAY_REDIS_ADDRESS", None)
-    # ComfyUI's choice for its own process. NCCL workers are known to run out of memory under it.
+    # ComfyUI's choice for its own process. NCCL workers are known to run out of memory under it:
+    # https://github.com/komikndr/raylight/pull/99
     if asked := os.environ.pop(_ALLOCATOR, None):
         os.environ[_ALLOCATOR] = ",".join(each for each in asked.split(",") if each != "backend:cudaMallocAsync")
     import ray

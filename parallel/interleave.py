@@ -7,7 +7,7 @@ import contextvars
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
@@ -15,7 +15,8 @@ from ..compile.runner import INNER
 
 _SWAPPED = ("forward", "quench_kernel", INNER)  # what a call puts on the modules for its length
 
-Swaps = list[tuple[dict[str, Any], str, Any]]
+Swaps = list[tuple[dict[str, object], str, object]]
+T = TypeVar("T")
 
 
 class Replica(NamedTuple):
@@ -33,14 +34,14 @@ class _Abandoned(BaseException):
 class Interleaver:
     """Each pass has a thread, but only one runs at a time and in a fixed order, so results never depend on timing."""
 
-    def __init__(self, network: nn.Module, surroundings: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(self, network: nn.Module, surroundings: Callable[[], AbstractContextManager[object]]) -> None:
         """`surroundings` gives a new thread the settings that torch keeps for each."""
         self._states, self._surroundings = [vars(module) for module in network.modules()], surroundings
         self._changed = threading.Condition()
         self._queue: list[int] = []
         self._errors: list[BaseException] = []
 
-    def run(self, passes: Sequence[Callable[[], Any]]) -> list[Any]:
+    def run(self, passes: Sequence[Callable[[], T]]) -> list[T]:
         self._queue, self._plain = list(range(len(passes))), self._swaps()
         results: list[Any] = [None] * len(passes)
 

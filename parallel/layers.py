@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -35,7 +33,8 @@ class ParallelLinear(nn.Linear):
     """A linear layer, or one rank's part of it. It travels without its weight, which `bind` gives it."""
 
     comfy_force_forward = True  # or the host may read the weight, which it lacks, in place of calling it
-    quench_operands: Any
+    quench_operands: Operands
+    branch: torch.Tensor
     padding: tuple[tuple[int, int, int], ...] = ()  # for each run of inputs: zeros before it, its length, zeros after
 
     def __init__(
@@ -62,7 +61,7 @@ class ParallelLinear(nn.Linear):
             self.__class__ = _FloatPart
             start, stop, shape, self.stored = places[0]
             planes = [buffer[start:stop].view(shape[0], -1)]
-        branch: Any = self.branch
+        branch = self.branch
         torch._dynamo.maybe_mark_dynamic(branch, 0)
         self.quench_operands = Operands(self.specs, [plane.detach() for plane in planes], self.bias, branch)
 
@@ -85,7 +84,10 @@ class _Bound(Storage):
 
 
 class _Float(nn.Linear):
-    def forward(self: Any, input: torch.Tensor) -> torch.Tensor:
+    quench_operands: Operands
+    stored: torch.dtype
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         _, planes, bias, branch, _ = self.quench_operands
         return float_linear(input, planes[0], self.stored, bias, branch)
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from types import NotImplementedType
+from typing import Any, Protocol, TypeGuard, TypeVar
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 _FACTS = frozenset({"shape", "dtype", "device", "ndim", "requires_grad", "size", "dim", "numel", "is_floating_point"})
 _ALL = slice(None)
+T = TypeVar("T")
 
 
 class Tape(Hashable, Protocol):
@@ -36,12 +38,12 @@ class Pending(torch.Tensor):
     batched: Pending | None = None  # if it is another's only sample
 
     @staticmethod
-    def __new__(cls: Any, like: torch.Tensor, length: int, batch: bool = True) -> Pending:
+    def __new__(cls: type[Pending], like: torch.Tensor, length: int, batch: bool = True) -> Pending:
         with torch._C.DisableTorchFunctionSubclass():
             shape = (like.shape[0], length, like.shape[2])[not batch :]
             return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: object) -> None:
         pass
 
     def only_sample(self) -> Pending:
@@ -62,7 +64,9 @@ class Pending(torch.Tensor):
         return self.value
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _FACTS:
             with torch._C.DisableTorchFunctionSubclass():
@@ -72,16 +76,22 @@ class Pending(torch.Tensor):
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         args, kwargs = real((args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def real(values: Any) -> Any:
+def real(values: T) -> T:
     return tree_map_only(Pending, Pending.resolved, values)
 
 
-def waits(value: Any) -> bool:
+def waits(value: object) -> TypeGuard[Pending]:
     """Whether this is a whole result that is still on the workers."""
     return isinstance(value, Pending) and value.value is None and value.window is None and value.batched is None
 
@@ -90,7 +100,7 @@ def with_batch(sample: torch.Tensor) -> torch.Tensor:
     return sample.batched if isinstance(sample, Pending) and sample.batched is not None else sample[None]
 
 
-def _tokens(whole: Any, index: Any) -> range | None:
+def _tokens(whole: object, index: object) -> range | None:
     """What `whole[:, a:b]` selects."""
     if not waits(whole) or type(index) is not tuple or [type(each) for each in index[:2]] != [slice, slice]:
         return None
@@ -98,7 +108,7 @@ def _tokens(whole: Any, index: Any) -> range | None:
     return range(*index[1].indices(whole.shape[1])) if plain else None
 
 
-def _window(whole: Any, index: Any) -> Any:
+def _window(whole: Any, index: object) -> Pending | NotImplementedType:
     if not (tokens := _tokens(whole, index)):
         return NotImplemented
     view = Pending(whole, len(tokens))
@@ -106,13 +116,13 @@ def _window(whole: Any, index: Any) -> Any:
     return view
 
 
-def _put_back(whole: Any, index: Any, view: Any) -> Any:
+def _put_back(whole: object, index: object, view: Any) -> NotImplementedType | None:
     """The last step of `whole[:, a:b] += addend`."""
     same = isinstance(view, Pending) and view.window is not None and view.window[0] is whole
     return None if same and view.window[1] == _tokens(whole, index) else NotImplemented
 
 
-def _add(target: Any, addend: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _add(target: object, addend: Any = None, *args: object, **kwargs: object) -> Pending | NotImplementedType:
     if not isinstance(target, Pending) or args or kwargs:
         return NotImplemented
     whole, tokens = target.window or (target, range(target.shape[1]))
@@ -130,19 +140,19 @@ def _form(x: Pending) -> Hashable:
     return x.recorder, x.dtype, x.shape[0], x.shape[2]
 
 
-def _pointwise(function: str, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+def _pointwise(function: str, x: object = None, /, *args: Any, **kwargs: Any) -> Pending | NotImplementedType:
     if not waits(x) or not all(type(each) in (int, float) for each in (*args, *kwargs.values())):
         return NotImplemented
     return x.recorder.pointwise(function, x, args, kwargs)
 
 
-def _join(tensors: Any = (), dim: int = 0, *args: Any, **kwargs: Any) -> Any:
+def _join(tensors: Sequence[Any] = (), dim: int = 0, *args: object, **kwargs: object) -> Pending | NotImplementedType:
     if dim != 1 or args or kwargs or not all(map(waits, tensors)):
         return NotImplemented
     return tensors[0].recorder.join(tensors) if len(set(map(_form, tensors))) == 1 else NotImplemented
 
 
-_RECORDED: dict[str, Any] = {
+_RECORDED: dict[str, Callable[..., Pending | NotImplementedType | None]] = {
     "__getitem__": _window,
     "__setitem__": _put_back,
     "__iadd__": _add,

@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,6 +18,12 @@ from .. import __file__ as package_file
 from .. import __version__
 from ..errors import QuenchError
 from .cluster import ADDRESS, Cluster, given_address
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
+
+    from .worker import WorkerHooks
 
 _PLACEMENT_SECONDS = 120
 
@@ -35,7 +41,7 @@ def _shell() -> type:
     """Defined in a function, so that it travels by value: a new worker cannot import this package by name."""
 
     class QuenchWorker:
-        def start(self, path: str, version: str, factory: Any, device: str) -> None:
+        def start(self, path: str, version: str, factory: Callable[[], WorkerHooks], device: str) -> None:
             import importlib
             import importlib.util
 
@@ -51,7 +57,7 @@ def _shell() -> type:
             node: Any = ray._private.worker._global_node
             return node.node_ip_address, node.get_session_dir_path()
 
-        def call(self, method: str, *args: Any) -> Any:
+        def call(self, method: str, *args: object) -> object:
             return getattr(self.worker, method)(*args)
 
     return QuenchWorker
@@ -83,12 +89,12 @@ class Pool:
         self.epoch = 0  # counts the times that the workers have lost what they held
         self.described: list[dict[str, Any]] = []
         self._ray: Any = None
-        self._actors: list[Any] = []
-        self._kind: Any = None
-        self._flying: dict[Any, Job] = {}
+        self._actors: list[ActorHandle] = []
+        self._kind: str | None = None
+        self._flying: dict[ObjectRef, Job] = {}
 
-    def ready(self, count: int, what: str, device: str, factory: Callable[[], Any], poll: Poll) -> None:
-        """Have `count` ranks in one process group. `factory` runs once on each, and gives its `WorkerHooks`."""
+    def ready(self, count: int, what: str, device: str, factory: Callable[[], WorkerHooks], poll: Poll) -> None:
+        """Have `count` ranks in one process group. `factory` runs once on each."""
         # One may have died while idle. One may be stuck in a step that was cancelled, so a second cancel ends them.
         busy = self._unfinished(list(self._flying), 0)
         with contextlib.suppress(QuenchError), self._all_or_none() if busy else contextlib.nullcontext():
@@ -106,20 +112,20 @@ class Pool:
             self.size, self.epoch, self._kind = 0, self.epoch + 1, device
             self._join(self._grow(count, what, device, factory, poll)[:count], poll)
 
-    def call(self, rank: int, method: str, *args: Any) -> Job:
+    def call(self, rank: int, method: str, *args: object) -> Job:
         """Each worker does its jobs in order."""
         return self._track(rank, self._actors[rank].call.remote(method, *args))
 
-    def everyone(self, method: str, *args: Any) -> list[Job]:
+    def everyone(self, method: str, *args: object) -> list[Job]:
         return [self.call(rank, method, *args) for rank in range(self.size)]
 
-    def tell(self, method: str, *args: Any, wait: bool = False) -> None:
+    def tell(self, method: str, *args: object, wait: bool = False) -> None:
         """For any thread, and it never fails. It does not `wait` behind a step that was cancelled."""
-        told = [actor.call.remote(method, *args) for actor in self._actors[: self.size]]
+        told: list[ObjectRef] = [actor.call.remote(method, *args) for actor in self._actors[: self.size]]
         if wait and told and not self._unfinished(list(self._flying), 0):
             self._unfinished(told, 10)
 
-    def share(self, value: Any) -> Any:
+    def share(self, value: object) -> ObjectRef:
         """An argument for several calls, stored once."""
         return self._ray.put(value)
 
@@ -148,9 +154,11 @@ class Pool:
         self.stop()
         self.cluster.close()
 
-    def _grow(self, count: int, what: str, device: str, factory: Any, poll: Poll) -> list[tuple[str, str]]:
+    def _grow(
+        self, count: int, what: str, device: str, factory: Callable[[], WorkerHooks], poll: Poll
+    ) -> list[tuple[str, str]]:
         """Returns each actor's address and Ray's folder there."""
-        needs: dict[str, Any] = {"num_cpus": 0, "num_gpus": 1}
+        needs: dict[str, float | str] = {"num_cpus": 0, "num_gpus": 1}
         if device == "cpu":  # Ray places an actor that needs nothing at random, whatever the strategy
             needs = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD"}
         kind = self._ray.remote(**needs)(_shell())
@@ -190,10 +198,10 @@ class Pool:
             self.stop()
             raise
 
-    def _unfinished(self, references: list[Any], seconds: float) -> list[Any]:
+    def _unfinished(self, references: list[ObjectRef], seconds: float) -> list[ObjectRef]:
         return references and self._ray.wait(references, num_returns=len(references), timeout=seconds)[1]
 
-    def _track(self, rank: int, reference: Any) -> Job:
+    def _track(self, rank: int, reference: ObjectRef) -> Job:
         job = self._flying[reference] = Job(rank)
         return job
 

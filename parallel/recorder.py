@@ -13,7 +13,7 @@ import torch
 
 from ..compile.flatten import Shape, Unsupported, flatten
 from ..errors import QuenchError
-from ..families.record import Anatomy
+from ..families.record import Anatomy, Arguments
 from .pending import Pending, real, waits, with_batch
 from .program import AddTo, Answer, Join, Parcel, Pointwise, Program, RunBlock, Spread
 from .tokens import Tokens, tokens_of
@@ -50,7 +50,7 @@ class Recorder:
         self._spread: dict[Hashable, int] = {}
         self._results: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
 
-    def block(self, name: str, anatomy: Anatomy, arguments: dict[str, Any]) -> Any:
+    def block(self, name: str, anatomy: Anatomy, arguments: Arguments) -> Pending | tuple[Pending, ...]:
         arguments = anatomy.opened(arguments, self._parts > 1)
         if anatomy.unbatched:
             arguments |= {key: with_batch(arguments[key]) for key in anatomy.streams}
@@ -133,7 +133,7 @@ class Recorder:
                     value[share.samples, where] = local[:, own]
             result.value = value
 
-    def _streams(self, anatomy: Anatomy, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _streams(self, anatomy: Anatomy, arguments: Arguments) -> Arguments:
         """Also makes the other arguments real, first, as that may run what the streams wait for."""
         for key, value in arguments.items():
             if isinstance(value, Pending) and (key not in anatomy.streams or not waits(value)):
@@ -198,7 +198,7 @@ def _rows(x: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
     return x.index_select(dim, index.to(x.device))
 
 
-def _own_spans(spans: Any, tokens: Tokens, part: int) -> Any:
+def _own_spans(spans: int | Sequence[tuple[Any, ...]], tokens: Tokens, part: int) -> int | list[tuple[object, ...]]:
     before = functools.partial(tokens.before, part)
     if isinstance(spans, int):
         return before(spans)

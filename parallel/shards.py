@@ -1,4 +1,8 @@
-"""Cut a block for one rank of tp: its linear weights as one buffer, and the rest as a module that travels by pickle."""
+"""Cut a block for one rank of tp: its linear weights as one buffer, and the rest as a module that travels by pickle.
+
+DTensor cannot do this. It shards one tensor along one dimension, but a packed weight is several planes whose bits are
+packed again when columns are cut, and Flux's fused layers are cut in several ranges.
+"""
 
 from __future__ import annotations
 

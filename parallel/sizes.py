@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import QuenchError
 from ..quant.options import with_defaults
@@ -23,7 +23,7 @@ class Sizes:
     dp_size: int = 1
 
     @classmethod
-    def parse(cls, **options: Any) -> Sizes:
+    def parse(cls, **options: object) -> Sizes:
         given = with_defaults(cls, options)
         for name, size in given.items():
             if type(size) is not int or not 1 <= size <= MOST:

@@ -24,7 +24,7 @@ from ..compile.host import Host
 from ..compile.options import CompileOptions
 from ..compile.runner import Compiler, Runner
 from ..families import anatomy_of
-from ..families.record import Anatomy
+from ..families.record import Anatomy, Arguments
 from ..kernels.trace import Trace, recording
 from .cluster import is_loopback
 from .collectives import Attend, Context
@@ -44,7 +44,7 @@ class WorkerHooks(Protocol):
     def adopt(self, block: nn.Module, anatomy: Anatomy) -> None:
         """Make each module in the anatomy's `keys` tell `shared_attention` where they come from."""
 
-    def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+    def arguments(self, given: Arguments) -> Arguments:
         """A block's arguments, with which its attention goes to `shared_attention`."""
 
     def attention(
@@ -66,12 +66,12 @@ class Worker:
     def __init__(self, factory: Callable[[], WorkerHooks], device: str) -> None:
         self._hooks, self._device = factory(), torch.device("cuda:0" if device == "cuda" else device)
         self._models: dict[int, _Model] = {}
-        self._meshes: dict[tuple[Any, ...], DeviceMesh] = {}
+        self._meshes: dict[tuple[tuple[str, int], ...], DeviceMesh] = {}
         self._compilers: list[Compiler] = []
-        self._store: Any = None
+        self._store: dist.Store | None = None
         gc.freeze()  # what the imports made would slow every collection
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, int | str]:
         name = torch.cuda.get_device_name() if self._device.type == "cuda" else "cpu"
         return {"pid": os.getpid(), "device": name, "torch": str(torch.__version__)}
 
@@ -223,7 +223,7 @@ class Worker:
         Context.mesh = self._mesh(replica=grid.replicas, ring=grid.ring, ulysses=grid.ulysses, tp=grid.tp)
 
 
-def _compiled(model: _Model) -> dict[str, Any]:
+def _compiled(model: _Model) -> dict[str, object]:
     """How the model's blocks have run, and the recompiles since the last answer."""
     history = model.compiler.history if model.compiler else History()
     recompiles, history.recompiles = history.recompiles, []

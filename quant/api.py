@@ -25,7 +25,7 @@ from .selection import LayerInfo, check_matmul
 from .tree import own_copy
 
 
-def quantize(module: nn.Module, weights_dtype: str = "int8", **options: Any) -> nn.Module:
+def quantize(module: nn.Module, weights_dtype: str = "int8", **options: object) -> nn.Module:
     """A copy of `module` whose linear and conv layers are packed and run on Quench's kernels.
 
     The options are those of the QuenchQuantize node. `module` is left unchanged; the copy shares its other tensors.
@@ -61,9 +61,9 @@ def quantize(module: nn.Module, weights_dtype: str = "int8", **options: Any) -> 
     # Layers that an earlier call packed, and this one skipped, keep what was found then.
     exact = {name: why for name, layer in result.named_modules() if (why := vars(layer).get("quench_exact"))}
     # Blocks share a compiled graph only if their labels are equal, so labels leave out the path to the block.
-    for layer, kernel, _ in route(result, settings.matmul, lambda name: re.sub(r"^.*\d\.", "", name), exact).values():
-        layer.quench_kernel = kernel
-        vars(layer).pop("quench_asked", None)
+    for stored, kernel, _ in route(result, settings.matmul, lambda name: re.sub(r"^.*\d\.", "", name), exact).values():
+        stored.quench_kernel = kernel
+        vars(stored).pop("quench_asked", None)
     return result
 
 
@@ -83,7 +83,7 @@ def size_of(module: nn.Module) -> int:
 
 
 def _sizes(root: nn.Module, layers: Iterable[str]) -> tuple[int, dict[str, int]]:
-    def weight_bytes(layer: Any) -> int:
+    def weight_bytes(layer: nn.Module) -> int:
         names = getattr(layer, "quench_planes", ("weight",))
         return sum(getattr(layer, name).nbytes for name in names)
 
@@ -96,7 +96,7 @@ def _candidates(root: nn.Module) -> tuple[dict[str, LayerInfo], list[str]]:
     for name, module in root.named_modules():
         if (kind := layer_kind(module)) is None:
             continue
-        weight: Any = module._parameters.get("weight")
+        weight = module._parameters.get("weight")
         if isinstance(module, Storage):
             again += 1
         elif type(weight) is not nn.Parameter or not weight.is_floating_point():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,6 +14,10 @@ from ..kernels import ops
 from ..kernels.spec import Segment, Spec, dump_specs, load_specs, logical_shape
 from .layers import Kernel, Operands, Storage, quantized_class
 from .packed import PackedWeight
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch._ops import OpOverload
 
 # In a state dict, an empty tensor whose width is the rotation's size. A layer without it is as version 0.2 made it.
 _ROTATION = "weight_rotation"
@@ -48,13 +52,13 @@ class BufferStorage(Storage):
         planes = [self._buffers[name] for name in self.quench_planes]
         return Operands(self.quench_spec_text, planes, self.bias, None), None
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: dict[str, torch.Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
         spec = self.quench_specs[0]
         if self.quench_forms and (spec.hadamard or spec != self.quench_forms[1].spec):
             destination[prefix + _ROTATION] = torch.empty(0, spec.hadamard, dtype=torch.uint8)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, torch.Tensor], prefix: str, *args: object) -> None:
         rotation = state.pop(prefix + _ROTATION, None)
         if prefix + "weight_codes" in state and (self.quench_forms or rotation is not None):
             own, earlier = self.quench_forms or [Form(self.quench_specs[0], False)] * 2
@@ -75,7 +79,7 @@ class BufferStorage(Storage):
             asked = vars(self).setdefault("quench_asked", kernel.activations)
             self.quench_kernel = Kernel("float" if floats else asked, kernel.label)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> nn.Module:
         """`.half()` and the like change the type that the layer computes in, never its scales."""
         dtypes = {name: self._buffers[name].dtype for name in self.quench_planes}
         self.quench_dtype = fn(torch.empty(0, dtype=self.quench_dtype)).dtype
@@ -109,13 +113,13 @@ class _LazyWeight(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, planes: list[torch.Tensor], specs: str, dtype: torch.dtype) -> _LazyWeight:
+    def __new__(cls: type[_LazyWeight], planes: list[torch.Tensor], specs: str, dtype: torch.dtype) -> _LazyWeight:
         shape = logical_shape(load_specs(specs))
         self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=planes[0].device)
         self._source = planes, specs
         return self
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: object) -> None:
         pass
 
     def decoded(self) -> torch.Tensor:
@@ -124,11 +128,13 @@ class _LazyWeight(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.decoded())
 
-    def numpy(self, **options: Any) -> Any:  # type: ignore[override]
+    def numpy(self, **options: bool) -> np.ndarray:  # type: ignore[override]
         return self.decoded().numpy(**options)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError("A quantized weight cannot be changed in place. Change the float model and quantize it.")
         args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs or {}))

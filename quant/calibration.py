@@ -55,7 +55,7 @@ class Calibration(Mapping[str, LayerStats]):
     def __repr__(self) -> str:
         return f"Calibration({len(self)} layers, {self.nbytes / 1e6:.1f} MB)"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Calibration:
+    def __deepcopy__(self, memo: dict[int, object]) -> Calibration:
         return self
 
     @property
@@ -166,7 +166,7 @@ class Collector:
                 )
         return layers
 
-    def _see(self, name: str, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _see(self, name: str, layer: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         x = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)), None)
         if x is None or not x.numel():
             return
@@ -214,7 +214,7 @@ def _shape(layer: Any) -> tuple[int, ...]:
     return layer.out_channels, layer.in_channels // layer.groups, *layer.kernel_size
 
 
-def _well_formed(found: dict[str, torch.Tensor], count: Any) -> bool:
+def _well_formed(found: dict[str, torch.Tensor], count: object) -> bool:
     if type(count) is not int or not 0 < count < 2**63 or not found.keys() >= {*_VECTORS, "rows"}:
         return False
     if found["rows"].ndim != 2 or not found["rows"].numel():

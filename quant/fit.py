@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 import torch
 
@@ -22,6 +22,14 @@ from .fitting.segment import checked, fit_segment
 from .formats import make_spec, rotated
 from .packed import PackedWeight
 from .statistics import LayerStats
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class _FitSearch(TypedDict, total=False):
+    effort: str
+    stats: LayerStats | None
 
 
 @torch.no_grad()
@@ -90,7 +98,7 @@ def _quantize(
     smooth: torch.Tensor | None,
     rng: torch.Generator | None = None,
     previous: Segment | None = None,
-    **search: Any,
+    **search: Unpack[_FitSearch],
 ) -> Segment:
     if spec.rank and spec.plain_factors:
         weight = checked(weight, spec, name, None, "fast").float()

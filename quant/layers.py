@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, SupportsIndex, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -68,12 +68,48 @@ class Storage:
     def quench_release(self, token: Any) -> None:
         """Called once the operands have been used."""
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         storage = next(base for base in type(self).__mro__ if Storage in base.__bases__)
         return _blank, (self.quench_original, storage, self.quench_specs[0].kind), vars(self)
 
 
-def _run(layer: Any, compute: Callable[..., torch.Tensor], x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+if TYPE_CHECKING:  # what a `forward` below finds on its layer, once `_derive` has put the class together
+    _LinearLayer = Storage
+
+    class _ConvLayer(Storage):
+        kernel_size: tuple[int, ...]
+        stride: tuple[int, ...]
+        dilation: tuple[int, ...]
+        groups: int
+
+    class _PlainConvLayer(_ConvLayer):
+        padding: tuple[int, ...] | int | str
+        padding_mode: str
+        quench_stock_conv: bool
+        _reversed_padding_repeated_twice: list[int]
+        _conv_forward: Callable[..., torch.Tensor]
+
+    class _TransposedLayer(_ConvLayer):
+        padding: tuple[int, ...]
+        _output_padding: Callable[..., list[int]]
+
+    class _EmbeddingLayer(Storage):
+        weight: torch.Tensor
+
+else:
+    _LinearLayer = _PlainConvLayer = _TransposedLayer = _EmbeddingLayer = object
+
+L = TypeVar("L", bound=Storage)
+P = ParamSpec("P")
+
+
+def _run(
+    layer: L,
+    compute: Callable[Concatenate[L, torch.Tensor, Operands, Kernel | None, P], torch.Tensor],
+    x: torch.Tensor,
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> torch.Tensor:
     if x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     # The ops have no backward, so gradients go through the decoded weight.
@@ -97,7 +133,7 @@ def _decoded(x: torch.Tensor, operands: Operands, kernel: Kernel | None) -> tupl
     return weight.to(x.dtype), None if operands.bias is None else operands.bias.to(x.dtype)
 
 
-def _linear(layer: Any, x: torch.Tensor, operands: Operands, kernel: Kernel | None) -> torch.Tensor:
+def _linear(layer: Storage, x: torch.Tensor, operands: Operands, kernel: Kernel | None) -> torch.Tensor:
     if kernel is None or operands.dense is not None:
         return F.linear(x, *_decoded(x, operands, kernel))
     if kernel.shared is not None:
@@ -106,7 +142,9 @@ def _linear(layer: Any, x: torch.Tensor, operands: Operands, kernel: Kernel | No
     return ops.call_linear(x, [], planes, bias, branch, specs, kernel.activations, kernel.label)
 
 
-def _conv(layer: Any, x: torch.Tensor, operands: Operands, kernel: Kernel | None, **extra: Any) -> torch.Tensor:
+def _conv(
+    layer: _PlainConvLayer, x: torch.Tensor, operands: Operands, kernel: Kernel | None, **extra: object
+) -> torch.Tensor:
     extra = {name: value for name, value in extra.items() if value is not None}
     custom = not layer.quench_stock_conv or "_conv_forward" in layer.__dict__
     if kernel is None or operands.dense is not None or custom or extra:
@@ -126,7 +164,7 @@ def _conv(layer: Any, x: torch.Tensor, operands: Operands, kernel: Kernel | None
 
 
 def _conv_transpose(
-    layer: Any, x: torch.Tensor, operands: Operands, kernel: Kernel | None, output_size: list[int] | None
+    layer: _TransposedLayer, x: torch.Tensor, operands: Operands, kernel: Kernel | None, output_size: list[int] | None
 ) -> torch.Tensor:
     dims = len(layer.kernel_size)
     extra = layer._output_padding(x, output_size, layer.stride, layer.padding, layer.kernel_size, dims, layer.dilation)
@@ -134,23 +172,23 @@ def _conv_transpose(
     return convolve(x, *_decoded(x, operands, kernel), layer.stride, layer.padding, extra, layer.groups, layer.dilation)
 
 
-class _Linear:
+class _Linear(_LinearLayer):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return _run(self, _linear, input)
 
 
-class _Conv:
-    def forward(self, input: torch.Tensor, **extra: Any) -> torch.Tensor:
+class _Conv(_PlainConvLayer):
+    def forward(self, input: torch.Tensor, **extra: object) -> torch.Tensor:
         return _run(self, _conv, input, **extra)
 
 
-class _ConvTranspose:
+class _ConvTranspose(_TransposedLayer):
     def forward(self, input: torch.Tensor, output_size: list[int] | None = None) -> torch.Tensor:
         return _run(self, _conv_transpose, input, output_size)
 
 
-class _Embedding:
-    def forward(self: Any, input: torch.Tensor, out_dtype: torch.dtype | None = None) -> torch.Tensor:
+class _Embedding(_EmbeddingLayer):
+    def forward(self, input: torch.Tensor, out_dtype: torch.dtype | None = None) -> torch.Tensor:
         operands, token = self.quench_fetch(input.device, self.weight.dtype)
         try:
             rows = look_up(input, operands.specs, operands.planes, operands.branch, operands.dense)

@@ -40,7 +40,7 @@ def whole_number(field: str, value: object, lowest: int, meaning: str, highest: 
     return value
 
 
-def with_defaults(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(cls: type, given: Mapping[str, object]) -> dict[str, Any]:
     """A dataclass's defaults under the given values. None counts as left out."""
     defaults = {field.name: field.default for field in dataclasses.fields(cls)}
     for name in given.keys() - defaults.keys():
@@ -67,7 +67,7 @@ class QuantOptions:
     rotates_all: ClassVar[bool] = False  # see OptionsOf02
 
     @classmethod
-    def parse(cls, **options: Any) -> QuantOptions:
+    def parse(cls, **options: object) -> QuantOptions:
         given = with_defaults(cls, options)
         parsed = cls(
             weights_dtype=weight_type(given["weights_dtype"]),

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -31,6 +31,7 @@ from .statistics import LayerStats
 _WIDE = 6  # bits from which one scale serves a row
 _WIDENED_SHARE = 0.05  # of all weights, at most, get 8 bits unasked
 _SAMPLED = 1 << 16  # values of a tensor by which a measurement knows it again
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -246,7 +247,7 @@ class Recipe:
     def _probe(self, name: str, weight: torch.Tensor) -> Probe:
         return Probe(weight, self.specs[name].kind, self.stats(name), f"Layer {name}")
 
-    def _once(self, name: str, what: str, settings: object, measure: Callable[[], Any]) -> Any:
+    def _once(self, name: str, what: str, settings: object, measure: Callable[[], T]) -> T:
         owner, held = self._weights.owner, self._weights.held
         if owner is None or held is None:
             return measure()

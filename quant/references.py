@@ -7,23 +7,25 @@ import copy
 import functools
 import gc
 import types
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+
+T = TypeVar("T")
 
 _DEPTH = 6  # objects, not counting the containers between them
 _FLAT = (dict, list, tuple, set, types.CellType)
 _CLOSED = (types.ModuleType, type, torch.Tensor, types.FrameType, types.CodeType)
 
 
-def holds(value: Any, modules: Container[int], harmless: tuple[type, ...] = ()) -> bool:
+def holds(value: object, modules: Container[int], harmless: tuple[type, ...] = ()) -> bool:
     """`modules` are ids. The search does not look into objects of the `harmless` types."""
     return id(value) in _search(value, modules, harmless)[1]
 
 
-def rebound(value: Any, copies: Mapping[int, nn.Module], harmless: tuple[type, ...] = ()) -> Any:
+def rebound(value: T, copies: Mapping[int, nn.Module], harmless: tuple[type, ...] = ()) -> T:
     """A copy of all in `value` that leads to an original. The rest is shared, and `value` stays as it is."""
     seen, holders = _search(value, copies, harmless)
     memo: dict[int, Any] = {key: found for key, found in seen.items() if key not in holders}
@@ -48,7 +50,7 @@ def rebound(value: Any, copies: Mapping[int, nn.Module], harmless: tuple[type, .
     return copy.deepcopy(value, memo)
 
 
-def _bound(method: types.MethodType, function: Any, owner: Any) -> Any:
+def _bound(method: types.MethodType, function: Callable[..., object], owner: object) -> Callable[..., object]:
     """A layer's own method is looked up when it is called, as quantizing gives the copy another class."""
     name = getattr(function, "__name__", "")
     if isinstance(owner, nn.Module) and getattr(type(method.__self__), name, None) is method.__func__:
@@ -56,11 +58,11 @@ def _bound(method: types.MethodType, function: Any, owner: Any) -> Any:
     return types.MethodType(function, owner)
 
 
-def _call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call_method(owner: nn.Module, name: str, /, *args: object, **kwargs: object) -> object:
     return getattr(type(owner), name)(owner, *args, **kwargs)
 
 
-def _search(value: Any, modules: Container[int], harmless: tuple[type, ...]) -> tuple[dict[int, Any], set[int]]:
+def _search(value: object, modules: Container[int], harmless: tuple[type, ...]) -> tuple[dict[int, Any], set[int]]:
     """By id: all that was seen, and what of it leads to one of the modules."""
     seen, parents = {id(value): value}, collections.defaultdict(list)
     queue = collections.deque([(value, _DEPTH)])
@@ -83,7 +85,7 @@ def _search(value: Any, modules: Container[int], harmless: tuple[type, ...]) -> 
     return seen, holders
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: object) -> list[object]:
     if isinstance(value, types.FunctionType):  # without its globals
         return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, value.__dict__]
     return gc.get_referents(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -14,7 +14,7 @@ from .sharing import SharedInput, can_share
 
 
 class Route(NamedTuple):
-    layer: Any
+    layer: Storage
     kernel: Kernel
     reason: str | None  # why its activations are less than `matmul` asks for
 

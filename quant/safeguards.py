@@ -1,4 +1,8 @@
-"""Find the layers where quantizing activations hurts, and what helps each of them."""
+"""Find the layers where quantizing activations hurts, and what helps each of them.
+
+The thresholds, like the budget's weights in sensitivity.py, were chosen on T5-small, a ViT and the demo's model. In
+that UNet, nearly all the harm comes from the shortcut convolutions near the output.
+"""
 
 from __future__ import annotations
 

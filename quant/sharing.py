@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -16,6 +16,39 @@ from .. import families
 from ..kernels import ops
 from ..kernels.joined import Group, Member
 from ..kernels.spec import Spec, dump_specs
+
+# layers.py imports this file, so its types are described here: `Operands`, `Kernel` and a linear layer's `Storage`.
+_Unpacked = tuple[str, list[torch.Tensor], torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
+
+
+class _SharerOperands(Protocol):
+    @property
+    def planes(self) -> list[torch.Tensor]: ...
+    @property
+    def bias(self) -> torch.Tensor | None: ...
+    @property
+    def branch(self) -> torch.Tensor | None: ...
+    @property
+    def dense(self) -> torch.Tensor | None: ...
+
+
+class _SharerKernel(Protocol):
+    @property
+    def activations(self) -> str: ...
+    @property
+    def label(self) -> str: ...
+    @property
+    def last(self) -> bool: ...
+    def _replace(self, *, shared: SharedInput | None = ..., last: bool = ...) -> _SharerKernel: ...
+
+
+class _Projection(Protocol):
+    bias: torch.Tensor | None
+    quench_kernel: _SharerKernel
+    quench_operands: _SharerOperands | None
+    quench_specs: tuple[Spec, ...]
+
+    def quench_fetch(self, device: torch.device, dtype: torch.dtype) -> tuple[_SharerOperands, object]: ...
 
 
 def can_share(specs: Sequence[Spec]) -> bool:
@@ -30,7 +63,7 @@ class SharedInput:
     def __init__(self) -> None:
         self.held: tuple[torch.Tensor, list[torch.Tensor]] | None = None
 
-    def linear(self, x: torch.Tensor, operands: Any, kernel: Any) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, operands: _Unpacked, kernel: _SharerKernel) -> torch.Tensor:
         specs, planes, bias, branch, _ = operands
         if self.held is not None and self.held[0] is x:
             prequantized = self.held[1]
@@ -54,13 +87,13 @@ def _groups(specs: tuple[Spec, ...], activations: str, bias: bool) -> tuple[str,
 class FusedInput(SharedInput):
     """The first projection computes all of them. One that then gets another input after all runs by itself."""
 
-    def __init__(self, layers: list[Any]) -> None:
+    def __init__(self, layers: list[_Projection]) -> None:
         super().__init__()
         self.layers, self.labels = layers, [layer.quench_kernel.label for layer in layers]
         specs = tuple(layer.quench_specs[0] for layer in layers)
         self.groups = _groups(specs, layers[0].quench_kernel.activations, layers[0].bias is not None)
 
-    def linear(self, x: torch.Tensor, operands: Any, kernel: Any) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, operands: _Unpacked, kernel: _SharerKernel) -> torch.Tensor:
         index, held = self.labels.index(kernel.label), self.held
         if index == 0:
             every = [layer.quench_operands or layer.quench_fetch(x.device, x.dtype)[0] for layer in self.layers]
@@ -82,7 +115,7 @@ def fusing(block: nn.Module) -> Iterator[None]:
         for name, parent in block.named_modules():
             for group in families.projections(parent):
                 crossed = name.rpartition(".")[2] in families.CROSS_ATTENTION and len(group) == 3
-                layers = [getattr(parent, child, None) for child in group[crossed:]]
+                layers: list[Any] = [getattr(parent, child, None) for child in group[crossed:]]
                 if _can_join(layers):
                     fused = FusedInput(layers)
                     for layer in fused.layers:
@@ -98,7 +131,7 @@ def fusing(block: nn.Module) -> Iterator[None]:
             layer.quench_kernel = kernel
 
 
-def _can_join(layers: list[Any]) -> bool:
+def _can_join(layers: list[_Projection]) -> bool:
     if not all(getattr(layer, "quench_kernel", None) and len(layer.quench_specs) == 1 for layer in layers):
         return False
     forms = set()

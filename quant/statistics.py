@@ -1,13 +1,19 @@
-"""What calibration knows about the inputs of one layer."""
+"""What calibration knows about the inputs of one layer.
+
+Full second moments for Flux would take 67 GB, so it keeps diagonal blocks, a sketch and some sampled rows.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _CHUNK = 1 << 24  # inputs that are widened to fp32 at a time
 _FEWEST_ROWS = 256  # of one call that enter the products of columns, however much those cost
@@ -134,7 +140,7 @@ def _nystrom(sketch: torch.Tensor) -> torch.Tensor:
 class Patches:
     """The rows that a layer multiplies by `weight.flatten(1)`. Only those that are asked for are made."""
 
-    def __init__(self, x: torch.Tensor, conv: Any = None) -> None:
+    def __init__(self, x: torch.Tensor, conv: nn.modules.conv._ConvNd | None = None) -> None:
         """`x` is [M, C], or [B, ..., C] for a convolution. Padding counts as zeros."""
         self.x, self.conv, self.shape = x, conv, [len(x)]
         if conv is not None:

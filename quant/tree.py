@@ -23,7 +23,7 @@ def frozen(tensor: torch.Tensor) -> nn.Parameter:
 
 
 def copy_tree(
-    root: nn.Module, originals: Mapping[str, Any] | None = None, drop: Callable[[str], bool] = lambda name: False
+    root: nn.Module, originals: Mapping[str, object] | None = None, drop: Callable[[str], bool] = lambda name: False
 ) -> Copies:
     """New modules and parameters for `root` and everything in it. Parameters need no gradient.
 
@@ -78,7 +78,7 @@ def rebind(value: Any, copies: Copies) -> Any:
 def _copy(
     module: nn.Module,
     prefix: str,
-    originals: Mapping[str, Any],
+    originals: Mapping[str, object],
     drop: Callable[[str], bool],
     copies: Copies,
     parameters: dict[int, nn.Parameter],
@@ -87,7 +87,7 @@ def _copy(
         return
     new = copies[id(module)] = object.__new__(type(module))
 
-    def read(store: Mapping[str, Any]) -> dict[str, Any]:
+    def read(store: Mapping[str, object]) -> dict[str, Any]:
         return {name: originals.get(prefix + name, value) for name, value in store.items()}
 
     vars(new).update({name: value for name, value in read(vars(module)).items() if not drop(name)})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import QuenchError
 from ..quant.options import flag, one_of, whole_number, with_defaults
@@ -24,7 +23,7 @@ class StepCacheOptions:
     coefficients: str = "auto"
 
     @classmethod
-    def parse(cls, **options: Any) -> StepCacheOptions:
+    def parse(cls, **options: object) -> StepCacheOptions:
         given = with_defaults(cls, options)
         threshold = given["threshold"]
         if isinstance(threshold, bool) or not isinstance(threshold, (int, float)) or not 0 <= threshold < math.inf:

@@ -12,7 +12,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import nn
@@ -21,10 +21,12 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from ..compile.arguments import by_name
 from ..compile.swap import wrapped
 from ..families import block_record
+from ..families.record import Arguments
 from .memory import Memory, Place
 from .stages import Inputs, Outline, tensors_in
 
-Indicator = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], torch.Tensor]  # of the first block and its arguments
+Indicator = Callable[[nn.Module, tuple[object, ...], Arguments], torch.Tensor]  # of the first block and its arguments
+T = TypeVar("T")
 
 
 class Diverged(Exception):
@@ -87,7 +89,9 @@ class Pass:
     def _end_of(self, stage: str) -> str:
         return self._expected.get(stage) or next(reversed(self.stack.stages[stage]))
 
-    def _block(self, stage: str, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _block(
+        self, stage: str, name: str, forward: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
         inputs, run = tensors_in(args, kwargs), functools.partial(forward, *args, **kwargs)
         self.ends[stage] = name
         self._calls[name] += 1
@@ -102,7 +106,7 @@ class Pass:
                 result = self._inner(name, inputs, run)
         return self._close(stage, name, result) if name == self._end_of(stage) else result
 
-    def _probe(self, stage: str, name: str, inputs: Inputs, run: Callable[[], Any], packed: list[slice]) -> Any:
+    def _probe(self, stage: str, name: str, inputs: Inputs, run: Callable[[], object], packed: list[slice]) -> object:
         self._starts[stage] = name
         result, carried = self._run_first(name, inputs, run)
         outputs = self._anchors[stage] = _copy(tree_flatten(result)[0])
@@ -120,14 +124,14 @@ class Pass:
         self.skips = self.decide(residuals)
         return result
 
-    def _open(self, stage: str, name: str, inputs: Inputs, run: Callable[[], Any]) -> Any:
+    def _open(self, stage: str, name: str, inputs: Inputs, run: Callable[[], object]) -> object:
         if self.skipping and (outline := self.stack.outlines.get((name, *inputs))):
             self._anchors[stage] = outline.carried(inputs)
             return tree_unflatten(_copy(self._anchors[stage]), outline.structure)  # ControlNets add in place
         result, self._anchors[stage] = self._run_first(name, inputs, run)
         return result
 
-    def _run_first(self, name: str, inputs: Inputs, run: Callable[[], Any]) -> tuple[Any, list[Any]]:
+    def _run_first(self, name: str, inputs: Inputs, run: Callable[[], object]) -> tuple[object, list[Any]]:
         """Also returns the input that each output carries on, as it was: blocks write into their inputs."""
         key, outlines = (name, *inputs), self.stack.outlines
         if key in outlines:
@@ -139,7 +143,7 @@ class Pass:
         outline = outlines[key] = Outline.of(result, inputs, before)
         return result, outline.carried(before) if outline else []
 
-    def _inner(self, name: str, inputs: Inputs, run: Callable[[], Any]) -> Any:
+    def _inner(self, name: str, inputs: Inputs, run: Callable[[], object]) -> object:
         key, outlines = (name, *inputs), self.stack.outlines
         if self.skipping and (outline := outlines.get(key)):
             return tree_unflatten(outline.carried(inputs), outline.structure)
@@ -148,16 +152,15 @@ class Pass:
             outlines[key] = Outline.of(result, inputs)
         return result
 
-    def _close(self, stage: str, name: str, result: Any) -> Any:
+    def _close(self, stage: str, name: str, result: object) -> object:
         outputs, structure = tree_flatten(result)
         anchors = dict(enumerate(self._anchors[stage]))
         for index, output in enumerate(outputs):
             if not _is_float(output):
                 continue
             place, anchor = (name, self._calls[name], index), anchors.get(index)
-            if not _is_float(anchor) or anchor.shape != output.shape:  # type: ignore[union-attr]
+            if not _is_float(anchor) or anchor.shape != output.shape:
                 anchor = output.new_zeros(()).expand_as(output)
-            assert anchor is not None
             if not self.skipping:
                 self.residuals[place] = _residual(output, anchor)
             if any(self.skips):
@@ -178,7 +181,7 @@ class Pass:
         return parts[0] if count == 1 else torch.cat(parts)
 
 
-def _packed(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[slice]:
+def _packed(block: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> list[slice]:
     record = block_record(block)
     return record.packed(by_name(block, args, kwargs)[1]) if record and record.packed else []
 
@@ -196,9 +199,9 @@ def _output(residual: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
     return residual + anchor
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 0
 
 
-def _copy(values: Any) -> Any:
+def _copy(values: T) -> T:
     return tree_map_only(torch.Tensor, torch.clone, values)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.utils._pytree import TreeSpec, tree_flatten
 
-Slot = tuple[Any, ...]  # an argument's position or name, then indices into it
+Slot = tuple[Hashable, ...]  # an argument's position or name, then indices into it
 Inputs = dict[Slot, torch.Tensor]
 
 
-def tensors_in(args: Iterable[Any], kwargs: dict[str, Any]) -> Inputs:
-    def walk(slot: Slot, value: Any) -> Iterator[tuple[Slot, torch.Tensor]]:
+def tensors_in(args: Iterable[object], kwargs: Mapping[str, object]) -> Inputs:
+    def walk(slot: Slot, value: object) -> Iterator[tuple[Slot, torch.Tensor]]:
         if isinstance(value, torch.Tensor):
             yield slot, value
         elif isinstance(value, (tuple, list)):
@@ -32,7 +31,7 @@ class Outline:
     slots: tuple[Slot | None, ...]
 
     @classmethod
-    def of(cls, result: Any, inputs: Inputs, before: Inputs | None = None) -> Outline | None:
+    def of(cls, result: object, inputs: Inputs, before: Inputs | None = None) -> Outline | None:
         """Given the inputs' values `before` the call, it tells inputs of one shape apart: Qwen-Image swaps its two."""
         leaves, structure = tree_flatten(result)
         slots: list[Slot | None] = []

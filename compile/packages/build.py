@@ -6,7 +6,7 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from ..flatten import Shape, Unsupported, flatten, unflatten, with_weights
 from ..options import CompileOptions
 from ..rules import tracing_rules
 from .delegate import BUILT, GRAPH
+from .store import CallContract, ResultJson
 
 
 class ExportedCall(NamedTuple):
@@ -36,7 +37,7 @@ class Count:
         return cls(torch.empty(number, 0, dtype=torch.float32, device=device))
 
 
-def _number(_: str, value: Any) -> Any:
+def _number(_: str, value: object) -> object:
     return value.holder.shape[0] if isinstance(value, Count) else value
 
 
@@ -61,7 +62,7 @@ class _Stateless(nn.Module):
         return self.run(inputs)
 
 
-def build(block: nn.Module, call: ExportedCall, settings: CompileOptions, folder: Path) -> dict[str, Any]:
+def build(block: nn.Module, call: ExportedCall, settings: CompileOptions, folder: Path) -> CallContract:
     """Writes the built code and the graph into `folder`. Returns what a caller must know of them."""
     outputs: list[Shape] = []
     module = _Stateless(block, call, outputs)
@@ -93,7 +94,7 @@ def build(block: nn.Module, call: ExportedCall, settings: CompileOptions, folder
     }
 
 
-def _to_json(shape: Shape) -> Any:
+def _to_json(shape: Shape) -> ResultJson:
     kind, *items = shape
     if kind is torch.Tensor:
         return "tensor"

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import io
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
@@ -15,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ...errors import QuenchError
 from .guards import Guards
+from .store import CallContract
 
 BUILT, GRAPH = "built.pt2", "graph.pt2"
 
@@ -22,13 +22,14 @@ BUILT, GRAPH = "built.pt2", "graph.pt2"
 class Delegate(torch.nn.Module):
     """It has no state: weights are among its inputs, so it serves every block, LoRA and fine-tune of one shape."""
 
-    def __init__(self, folder: Path, manifest: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, folder: Path, manifest: CallContract, device: torch.device) -> None:
         super().__init__()
         self.device, self.dtypes, self.outputs = device, manifest["dtypes"], manifest["outputs"]
         self._guards = Guards(manifest["guards"])
-        self._verdicts: dict[tuple[Any, ...], bool] = {}
+        self._verdicts: dict[Hashable, bool] = {}
         self._graph_bytes = (folder / GRAPH).read_bytes()  # the store may drop the folder at any time
-        self._graph: list[Any] = []  # in a list, so that it does not become a submodule
+        # In a list, so that it does not become a submodule.
+        self._graph: list[Callable[..., Sequence[torch.Tensor]]] = []
         # Not torch's aoti_load_package: that asks a C++ compiler what this processor can do.
         index = -1 if device.index is None else device.index
         self._lock = threading.Lock()  # in place of torch's own way to take turns, whose events spoil a CUDA graph

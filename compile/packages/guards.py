@@ -9,30 +9,29 @@ import ast
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-_Rule = Callable[[Sequence[torch.Tensor]], Any]
+_Rule = Callable[[Sequence[torch.Tensor]], object]
 
 # fmt: off
-_OPERATORS: dict[type, Callable[..., Any]] = {
+_OPERATORS: dict[type, Callable[..., object]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
     ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.USub: operator.neg, ast.Not: operator.not_,
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
     ast.Gt: operator.gt, ast.GtE: operator.ge,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., object]] = {
     "abs": abs, "max": max, "min": min, "round": round, "torch.sym_max": max, "torch.sym_min": min,
     "math.ceil": math.ceil, "math.floor": math.floor, "math.trunc": math.trunc, "math.log2": math.log2,
     "torch.sym_float": float, "torch._sym_sqrt": math.sqrt,
     **{name: value for name, value in SYMPY_INTERP.items() if callable(value)},
 }
 # fmt: on
-_METHODS: dict[str, Callable[[torch.Tensor], Any]] = {
+_METHODS: dict[str, Callable[[torch.Tensor], object]] = {
     "size": lambda tensor: tensor.size(),
     "stride": lambda tensor: tensor.stride(),
     "storage_offset": lambda _: 0,  # built code starts from the data pointer
@@ -84,10 +83,10 @@ def _rule(node: ast.expr) -> _Rule:
     raise ValueError(f"{ast.unparse(node):.80} is not supported")
 
 
-def _applied(function: Callable[..., Any], *arguments: ast.expr) -> _Rule:
+def _applied(function: Callable[..., object], *arguments: ast.expr) -> _Rule:
     rules = [*map(_rule, arguments)]
     return lambda inputs: function(*(rule(inputs) for rule in rules))
 
 
-def _joined(join: Callable[[Any], bool], rules: list[_Rule]) -> _Rule:
+def _joined(join: Callable[[Iterable[object]], bool], rules: list[_Rule]) -> _Rule:
     return lambda inputs: join(rule(inputs) for rule in rules)

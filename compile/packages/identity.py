@@ -13,7 +13,7 @@ import platform
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -45,10 +45,10 @@ def read_code(classes: frozenset[type], skip: Callable[[str], bool]) -> Code:
 
     `skip` names Python modules whose functions only move weights, which never happens inside a package.
     """
-    found: dict[Any, str] = {}
+    found: dict[object, str] = {}
     names: set[str] = set()
 
-    def visit(value: Any, depth: int = 0) -> None:
+    def visit(value: object, depth: int = 0) -> None:
         value = getattr(value, "__func__", None) or getattr(value, "fget", None) or value
         if isinstance(value, type) and value not in found and _package(value) not in _SETTLED - {"torch"}:
             found[value] = value.__qualname__
@@ -75,7 +75,7 @@ def read_code(classes: frozenset[type], skip: Callable[[str], bool]) -> Code:
     return Code(digest(sorted(found.values())), frozenset(names), packages - _SETTLED - {_DECORATORS})
 
 
-def _package(value: Any) -> str:
+def _package(value: type | types.FunctionType) -> str:
     return (value.__module__ or "").partition(".")[0]
 
 
@@ -93,7 +93,9 @@ def _read(code: types.CodeType) -> tuple[str, frozenset[str]]:
     return digest(texts), frozenset(names)
 
 
-def _reached(function: types.FunctionType, used: frozenset[str], skip: Callable[[str], bool]) -> list[tuple[str, Any]]:
+def _reached(
+    function: types.FunctionType, used: frozenset[str], skip: Callable[[str], bool]
+) -> list[tuple[str, object]]:
     reached, spaces, seen = [], [function.__globals__], set()
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if cell != types.CellType():  # not empty
@@ -109,7 +111,7 @@ def _reached(function: types.FunctionType, used: frozenset[str], skip: Callable[
     return reached
 
 
-def structure(block: nn.Module, names: frozenset[str], ignore: Callable[[str], bool]) -> tuple[Any, ...]:
+def structure(block: nn.Module, names: frozenset[str], ignore: Callable[[str], bool]) -> tuple[Hashable, ...]:
     """Each module's class and the attributes that code reads, as a constant that is cheap enough for every call."""
     parts = []
     for path, module in block.named_modules():
@@ -129,7 +131,7 @@ def _settings(held: tuple[str, ...], names: frozenset[str], ignore: Callable[[st
     return sorted(name for name in names.intersection(held) - _MODULE_STATE if name not in ours and not ignore(name))
 
 
-def _constant(name: str, value: Any, depth: int = 3) -> Any:
+def _constant(name: str, value: Any, depth: int = 3) -> Hashable:
     if value is None or isinstance(value, (bool, int, float, str, torch.dtype, torch.device)):
         return value
     if isinstance(value, torch.Tensor):

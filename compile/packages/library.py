@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...errors import QuenchError
+from ...families.record import Arguments
 from ...writing import no_room
 from ..arguments import is_count, mapped, varying_dims
 from ..flatten import Unsupported, flatten, modes, weights_of
@@ -29,10 +31,12 @@ class PackageLibrary:
     def __init__(self, settings: CompileOptions, history: History) -> None:
         self.settings, self.history = settings, history
         self._code: dict[frozenset[type], Code] = {}
-        self._loaded: dict[tuple[Any, ...], list[Delegate]] = {}
-        self._failed: dict[tuple[Any, ...], str] = {}
+        self._loaded: dict[Hashable, list[Delegate]] = {}
+        self._failed: dict[Hashable, str] = {}
 
-    def run(self, block: nn.Module, args: Any, kwargs: Any, varies: bool, host: Host, memo: Memo | None) -> Any:
+    def run(
+        self, block: nn.Module, args: tuple[object, ...], kwargs: Arguments, varies: bool, host: Host, memo: Memo | None
+    ) -> object:
         """Raises Unsupported, before anything has run, if no package can serve this call."""
         if varies and self.settings.dynamic != "false":
             device = host.device_of(block)
@@ -51,7 +55,9 @@ class PackageLibrary:
         delegate, weights = recall(memo, (arguments, forms, modes(host.device_of(block))), prepare)
         return _from_json(delegate.outputs, iter(delegate.run_accepted([*map(_dense, tensors), *weights])))
 
-    def find(self, block: nn.Module, args: Any, kwargs: Any, host: Host) -> tuple[Delegate, list[torch.Tensor]]:
+    def find(
+        self, block: nn.Module, args: tuple[object, ...], kwargs: Arguments, host: Host
+    ) -> tuple[Delegate, list[torch.Tensor]]:
         call = self._call(block, args, kwargs)
         code, device = self.code_of(block, host), call.inputs[0].device
         sizes = tuple(
@@ -83,7 +89,7 @@ class PackageLibrary:
         """Read it again at the next call: another pack may have replaced a function since."""
         self._code.clear()
 
-    def _call(self, block: nn.Module, args: Any, kwargs: Any) -> ExportedCall:
+    def _call(self, block: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> ExportedCall:
         tensors: list[torch.Tensor] = []
         positional, named = flatten(args, tensors, "argument"), []
         names = [""] * len(tensors)
@@ -150,7 +156,7 @@ class PackageLibrary:
         return delegate
 
 
-def _load(store: Store, package: Any, identity: str, here: dict[str, str], device: torch.device) -> Delegate:
+def _load(store: Store, package: Path, identity: str, here: dict[str, str], device: torch.device) -> Delegate:
     manifest = store.open(package, identity, here)
     try:
         return Delegate(package, manifest, device)
@@ -163,7 +169,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous().view(-1).view(tensor.shape)
 
 
-def _from_json(shape: Any, tensors: Iterator[torch.Tensor]) -> Any:
+def _from_json(shape: Any, tensors: Iterator[torch.Tensor]) -> object:
     if shape is None or shape == "tensor":
         return next(tensors) if shape else None
     values = {key: _from_json(item, tensors) for key, item in shape[1]}

@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ...errors import QuenchError
 
@@ -26,6 +26,24 @@ CAP_VARIABLE, DEFAULT_CAP_GB = "QUENCH_PACKAGES_GB", 2.0
 
 _NAME = re.compile(r"[0-9a-f]{24}-[0-9a-f]{8}-[0-9a-f]{8}")
 _UNFINISHED, _ABANDONED_AFTER = "building-", 24 * 3600
+
+
+ResultJson = str | list[Any] | None  # the nesting of a block's result
+
+
+class CallContract(TypedDict):
+    """What a caller must know of the built code."""
+
+    guards: str
+    dtypes: list[str]
+    outputs: ResultJson
+
+
+class PackageManifest(CallContract):
+    identity: str
+    environment: dict[str, str]
+    block: str
+    files: dict[str, str]  # their checksums
 
 
 class Refused(Exception):
@@ -49,7 +67,7 @@ class Store:
         found = [path for path in self.folder.glob(f"{identity[:24]}*") if _NAME.fullmatch(path.name)]
         return sorted((path for path in found if path.is_dir() and not path.is_symlink()), key=last_used, reverse=True)
 
-    def open(self, package: Path, identity: str, environment: dict[str, str]) -> dict[str, Any]:
+    def open(self, package: Path, identity: str, environment: dict[str, str]) -> PackageManifest:
         """The manifest, once everything about the package has been checked."""
         manifest = read_manifest(package)
         if manifest["identity"] != identity:
@@ -65,7 +83,7 @@ class Store:
         return manifest
 
     def add(
-        self, identity: str, environment: dict[str, str], title: str, build: Callable[[Path], dict[str, Any]]
+        self, identity: str, environment: dict[str, str], title: str, build: Callable[[Path], CallContract]
     ) -> Path:
         with self._workspace() as folder:
             manifest = build(folder) | {"identity": identity, "environment": environment, "block": title}
@@ -110,7 +128,7 @@ def prefix(identity: str, environment: dict[str, str]) -> str:
     return f"{identity[:24]}-{_checksum(environment)[:8]}"
 
 
-def read_manifest(package: Path) -> dict[str, Any]:
+def read_manifest(package: Path) -> PackageManifest:
     try:
         sealed = json.loads((package / MANIFEST).read_text(encoding="utf-8"))
         if sealed["format_version"] != FORMAT_VERSION:
@@ -134,5 +152,5 @@ def last_used(package: Path) -> float:
     return 0.0
 
 
-def _checksum(value: Any) -> str:
+def _checksum(value: object) -> str:
     return hashlib.sha256(value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -7,7 +7,7 @@ where no float16 sum can overflow. Scores are kept in bits, for exp2.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -191,7 +191,7 @@ def prepare(like: Inputs, tile: AttentionTile, half_sums: bool, checksum: Tensor
     mask, kind, device, dtype = like.additive_mask(), like.mask_kind(), q.device, q.dtype
     padded, block_d = -(-keys // _PADDING) * _PADDING, max(64, power_of_two(width))
     groups, count = batches * key_heads, batches * key_heads * padded
-    known: dict[str, Any] = {
+    known: dict[str, object] = {
         "queries": queries,
         "keys": keys,
         "padded": padded,

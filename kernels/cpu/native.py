@@ -6,8 +6,9 @@ import concurrent.futures
 import ctypes
 import functools
 import math
+from collections.abc import Callable
 from ctypes import c_double, c_int64, c_uint, c_void_p
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -34,8 +35,10 @@ _SIGNATURES = {
     "scale_sums": "pppppppiiii",
 }
 
+T = TypeVar("T")
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+
+def _fields(kind: type[T], names: str) -> list[tuple[str, type[T]]]:
     return [(name, kind) for name in names.split()]
 
 
@@ -122,7 +125,7 @@ def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=_CPU)
 
 
-def torch_launcher() -> Any:
+def torch_launcher() -> Callable[..., object] | None:
     """The function that starts a team in torch's own OpenMP runtime; None if it has none that can be reached."""
     try:
         return ctypes.CDLL(torch._C.__file__).GOMP_parallel
@@ -131,7 +134,7 @@ def torch_launcher() -> Any:
 
 
 @ctypes.CFUNCTYPE(None, ctypes.CFUNCTYPE(None, c_void_p), c_void_p, c_uint, c_uint)
-def python_launcher(work: Any, data: int, threads: int, flags: int) -> None:
+def python_launcher(work: Callable[[int], None], data: int, threads: int, flags: int) -> None:
     """The same on Python's threads, which run side by side because ctypes releases the GIL."""
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         for _ in range(threads):

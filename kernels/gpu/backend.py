@@ -12,7 +12,19 @@ from .. import switches
 from ..encodings import encoding
 from ..formats import BY_BLOCKS
 from ..layer import Layer
-from ..reference import THREE_BY_THREE, Backend, Joined, LowRank, Matmul, Ran, Rows, RowScaled, is_direct, tiles
+from ..reference import (
+    THREE_BY_THREE,
+    Backend,
+    Joined,
+    JoinedRan,
+    LowRank,
+    Matmul,
+    Ran,
+    Rows,
+    RowScaled,
+    is_direct,
+    tiles,
+)
 from ..spec import Matrix, Segment
 from ..store import remembered
 from ..table import Apply, MatmulKernel, TableBackend
@@ -235,17 +247,19 @@ class GpuBackend(TableBackend):
         return matmul
 
     def prepare_joined(self, layer: Layer, single: Matmul) -> Joined | None:
-        def separately(rows: Rows, matrices: list[Matrix], biases: list[Tensor | None], _: None = None) -> Any:
+        def separately(rows: Rows, matrices: list[Matrix], biases: list[Tensor | None], _: None = None) -> JoinedRan:
             rans = [single(rows, matrix, bias, None) for matrix, bias in zip(matrices, biases, strict=True)]
             return [ran.out for ran in rans], *rans[-1][1:]
 
         if not (ours := self.candidates(layer)):
             return None
         key, trial = ("joined", repr(layer)), functools.partial(trials.joined, self, layer)
-        candidates = {name: functools.partial(_named, name.split(":")[0], apply) for name, apply in ours.items()}
+        candidates: dict[str, Callable[..., Any]] = {
+            name: functools.partial(_named, name.split(":")[0], apply) for name, apply in ours.items()
+        }
         candidates["separately"] = functools.partial(separately)
 
-        def matmuls(rows: Rows, matrices: list[Matrix], biases: list[Tensor | None]) -> Any:
+        def matmuls(rows: Rows, matrices: list[Matrix], biases: list[Tensor | None]) -> JoinedRan:
             ran = self.tuner.run(key, candidates, trial, (rows, matrices, biases, None), rows.codes.shape[0])
             return ran[1] if ran else separately(rows, matrices, biases)
 

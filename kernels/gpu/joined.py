@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """Two or three matmuls of one input in one launch. Each reads its weight where it is, so nothing is concatenated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class JoinedInt8(MatmulKernel[Gpu]):
         tiles = tiles_for(self.device.card, codes, layer.columns, False)
         return {str(tile): self._apply(layer, codes, tile) for tile in tiles[:2]}
 
-    def _apply(self, layer: Layer, codes: torch.dtype, tile: Tile) -> Any:
+    def _apply(self, layer: Layer, codes: torch.dtype, tile: Tile) -> Callable[..., list[Tensor]]:
         outputs, dtype, across = layer.outputs, layer.dtype, -(-layer.outputs // tile.n)
         launch = Launch(
             joined_matmul_kernel, dict.fromkeys((2, 6, 10), codes), layer.parts, rank=0, outputs=outputs,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,6 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..reference import Outcome
 from .launch import Ready, allocate, watcher
 from .probe import lost_context, out_of_memory
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 Tensor = torch.Tensor
 _MOST = 4096  # layouts that are remembered, as each size of image or prompt has its own
@@ -37,7 +40,9 @@ class _Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # it never runs under the compiler, which need not be imported for it
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         result = op(*args, **(kwargs or {}))
         source = self.known.get(id(args[0])) if op.is_view and isinstance(result, Tensor) else None
         # `reshape` and `contiguous` count as views, and may copy.
@@ -106,7 +111,9 @@ class Recordings:
     def __init__(self) -> None:
         self._found: dict[Hashable, _Recording | bool] = {}  # else whether to record the next call
 
-    def run(self, layout: Hashable, arguments: Sequence[Tensor], call: Callable[..., Outcome], *given: Any) -> Outcome:
+    def run(
+        self, layout: Hashable, arguments: Sequence[Tensor], call: Callable[..., Outcome], *given: object
+    ) -> Outcome:
         """`call(*given)`. `layout` must hold all that decides what it does, and `arguments` every tensor it reads."""
         found = self._found.get(layout)
         if found is None:

@@ -19,7 +19,7 @@ from ..hadamard import rotate as rotate_runs
 from ..layer import Layer
 from ..packing import row_bytes
 from ..prologue import Prologue
-from ..reference import Backend, InputFormat, LowRank, Made, Rows, RowScaled, like_rows, limit, round_to
+from ..reference import Backend, InputFormat, JoinedRan, LowRank, Made, Rows, RowScaled, like_rows, limit, round_to
 from ..spec import Matrix, Segment, Spec
 from .tuning import KernelTrial
 
@@ -186,7 +186,9 @@ def _timed_rows(layer: Layer, count: int) -> int:
     return 1 if layer.few else min(count, max(1024, _TIMED_OUTPUTS // layer.outputs // 256 * 256))
 
 
-def _ends_agree(out: torch.Tensor, product: Callable[[slice], torch.Tensor], arguments: Any, bound: float) -> bool:
+def _ends_agree(
+    out: torch.Tensor, product: Callable[[slice], torch.Tensor], arguments: tuple[object, ...], bound: float
+) -> bool:
     """On the CPU, for the first and the last outputs. `product` gives theirs, without bias and low-rank term."""
     (bias, (left, up)), outputs = map(_on_cpu, arguments[2:]), out.shape[1]
     for span in {(0, min(outputs, _END)), (max(0, outputs - _END), outputs)}:
@@ -210,7 +212,7 @@ def _floats(backend: Backend, layer: Layer, random: Random) -> KernelTrial:
         rows = _REFERENCE.quantize_rows(x.cpu(), torch.int8, layer.hadamard)
         return _REFERENCE.matmul(rows, weight, None, None, torch.float32).out
 
-    def timed(count: int) -> tuple[Any, ...]:
+    def timed(count: int) -> tuple[object, ...]:
         return random.normal(_timed_rows(layer, count), layer.columns, dtype=dtype), matrix, bias, None
 
     bound = 2e-2 if whole else 1e-2  # a kernel that rotates in 16 bits rounds some codes the other way
@@ -226,7 +228,7 @@ def _codes(backend: Backend, layer: Layer, random: Random) -> KernelTrial:
         """Codes are exact in fp32, and in the narrower types that a user may have allowed torch to multiply it in."""
         return Backend.matmul(backend, rows, matrix, bias, low_rank, torch.float32).out
 
-    def timed(count: int) -> tuple[Any, ...]:
+    def timed(count: int) -> tuple[object, ...]:
         return random.rows(_timed_rows(layer, count), layer.columns, kind), matrix, bias, None
 
     return KernelTrial((rows, matrix, bias, low_rank), lambda out: _close(out, expected()), timed)
@@ -240,11 +242,11 @@ def joined(backend: Backend, layer: Layer) -> KernelTrial:
     )
     rows = random.rows(_ROWS, layer.columns, kind)
 
-    def agrees(ran: Any) -> bool:
+    def agrees(ran: JoinedRan) -> bool:
         right = (Backend.matmul(backend, rows, *own, None, torch.float32) for own in zip(matrices, biases, strict=True))
         return all(_close(out, expected.out) for out, expected in zip(ran[0], right, strict=True))
 
-    def timed(count: int) -> tuple[Any, ...]:
+    def timed(count: int) -> tuple[object, ...]:
         return random.rows(_timed_rows(layer, count), layer.columns, kind), matrices, biases, None
 
     return KernelTrial((rows, matrices, biases, None), agrees, timed)
@@ -282,7 +284,7 @@ def _blocks(backend: Backend, layer: Layer, random: Random) -> KernelTrial:
     def product(part: slice) -> torch.Tensor:
         return _decoded(rows) @ _decoded(weight.take(part)).t()
 
-    def timed(count: int) -> tuple[Any, ...]:
+    def timed(count: int) -> tuple[object, ...]:
         return random.blocks(like_rows(spec, _timed_rows(layer, count))), weight, bias, None
 
     return KernelTrial(arguments, lambda out: _ends_agree(out, product, arguments, 1e-2), timed)
@@ -307,7 +309,7 @@ def _int4(layer: Layer, random: Random) -> KernelTrial:
         taken = Segment(taken.spec, {name: plane.cpu() for name, plane in taken.planes.items()})
         return _REFERENCE.block_matmul(x.cpu(), taken, None, None, torch.float32).out
 
-    def timed(count: int) -> tuple[Any, ...]:
+    def timed(count: int) -> tuple[object, ...]:
         count = _timed_rows(layer, count)
         return (
             random.normal(count, layer.columns, dtype=dtype),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -23,6 +23,7 @@ from .recording import Recordings
 from .tuning import KernelTrial
 
 Tensor = torch.Tensor
+T = TypeVar("T")
 
 
 class TritonBackend(GpuBackend):
@@ -117,10 +118,15 @@ class TritonBackend(GpuBackend):
         return super().quantize_blocks(x, spec)
 
     def _unpacked(
-        self, step: str, prepare: Callable[..., Any], trial: Callable[..., KernelTrial], matrix: Matrix, *how: object
-    ) -> Any:
+        self,
+        step: str,
+        prepare: Callable[..., Callable[[Matrix], T]],
+        trial: Callable[..., KernelTrial],
+        matrix: Matrix,
+        *how: object,
+    ) -> T | None:
         """A weight through one of the kernels of weights.py; None if that does not work."""
-        key = step, matrix.encoding.name, matrix.columns, matrix.groups, matrix.scale.dtype, *how
+        key: tuple[Any, ...] = step, matrix.encoding.name, matrix.columns, matrix.groups, matrix.scale.dtype, *how
         if key not in self._steps:
             self._steps[key] = {} if weights.refusal(matrix.encoding) else {f"{step}_triton": prepare(matrix, *how)}
         ran = self._steps[key] and self.tuner.run(key, self._steps[key], lambda: trial(matrix, *how), (matrix,))

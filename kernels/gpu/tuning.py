@@ -8,13 +8,18 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
 from ..store import remembered
 from .card import selected
 from .probe import brief, lost_context, out_of_memory, warn_once
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    TuningKey = tuple[str, Unpack[tuple[object, ...]]]
 
 T = TypeVar("T")
 
@@ -31,9 +36,9 @@ def bucket(rows: int) -> int:
 class KernelTrial(NamedTuple):
     """Made-up inputs. The caller's own could be all zeros, hold a NaN, or be too large to run twice."""
 
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
     agrees: Callable[[Any], bool]  # whether a result for `arguments` is right
-    timed: Callable[[int], tuple[Any, ...]] | None = None  # arguments with about this many rows
+    timed: Callable[[int], tuple[object, ...]] | None = None  # arguments with about this many rows
 
 
 class Undecided(Exception):
@@ -75,18 +80,18 @@ class Tuner:
     def __init__(self, device: torch.device, machine: str) -> None:
         self.device = device
         self.machine = machine  # the card and the versions
-        self._orders: dict[tuple[Any, ...], list[list[str]]] = {}  # for each bucket, the names, fastest first
-        self._failures: dict[tuple[Any, ...], str] = {}
-        self._strikes: dict[tuple[Any, ...], int] = {}  # failures in a row
+        self._orders: dict[TuningKey, list[list[str]]] = {}  # for each bucket, the names, fastest first
+        self._failures: dict[TuningKey, str] = {}
+        self._strikes: dict[tuple[TuningKey, str], int] = {}  # failures in a row
         self._warned: set[object] = set()  # kernels and keys
         self._index = device.index if device.type == "cuda" else None
 
     def run(
         self,
-        key: tuple[Any, ...],
+        key: TuningKey,
         candidates: Mapping[str, Callable[..., T]],
         trial: Callable[[], KernelTrial],
-        arguments: tuple[Any, ...],
+        arguments: tuple[object, ...],
         rows: int = 0,
     ) -> tuple[str, T] | None:
         """The name and result of the best candidate, or None if none works; `failure` then says why.
@@ -116,24 +121,24 @@ class Tuner:
             self._warn(key[0], key)
         return None
 
-    def _failed(self, key: tuple[Any, ...], name: str, error: Exception) -> None:
+    def _failed(self, key: TuningKey, name: str, error: Exception) -> None:
         """Raises an error that is no verdict on a kernel, or after which no other could run."""
         if out_of_memory(error) or lost_context(error):
             raise error
         self._failures[key] = f"{name} failed ({brief(error)})"
 
-    def _warn(self, name: str, key: tuple[Any, ...]) -> None:
+    def _warn(self, name: str, key: TuningKey) -> None:
         """Once for a kernel, however many of its variants and layers fail."""
         kernel = name.split(":")[0]
         if kernel not in self._warned:
             warn_once(f"Quench goes on with another kernel on {self.device}: {self.failure(key)}.")
         self._warned |= {kernel, key}
 
-    def failure(self, key: tuple[Any, ...]) -> str:
+    def failure(self, key: TuningKey) -> str:
         return self._failures.get(key, "no kernel fits")
 
     def _decide(
-        self, key: tuple[Any, ...], candidates: Mapping[str, Callable[..., object]], trial: Callable[[], KernelTrial]
+        self, key: TuningKey, candidates: Mapping[str, Callable[..., object]], trial: Callable[[], KernelTrial]
     ) -> list[list[str]]:
         usable = list(candidates)
 
@@ -170,7 +175,7 @@ class Tuner:
         return orders
 
     def _by_speed(
-        self, key: tuple[Any, ...], kernels: Mapping[str, Callable[..., object]], sample: KernelTrial, rows: int
+        self, key: TuningKey, kernels: Mapping[str, Callable[..., object]], sample: KernelTrial, rows: int
     ) -> list[str]:
         if len(kernels) < 2 or sample.timed is None:
             return list(kernels)
@@ -179,7 +184,7 @@ class Tuner:
         calls = {name: call for name, call in calls.items() if self._passes(key, name, call)}
         return [name for _, name in sorted(zip(best_times(self.device, list(calls.values())), calls, strict=True))]
 
-    def _passes(self, key: tuple[Any, ...], name: str, call: Callable[[], object]) -> bool:
+    def _passes(self, key: TuningKey, name: str, call: Callable[[], object]) -> bool:
         try:
             call()
         except Exception as error:

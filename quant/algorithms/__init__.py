@@ -1,4 +1,7 @@
-"""The `algorithm` setting: its names, and the spec and activations that it gives a layer. `fit` does the quantizing."""
+"""The `algorithm` setting: its names, and the spec and activations that it gives a layer. `fit` does the quantizing.
+
+Activation scales never span tokens, so that no prompt is clipped and a token's result does not depend on its batch.
+"""
 
 from __future__ import annotations
 

@@ -120,7 +120,7 @@ def read_as(source: Checkpoint, key: str, plan: ConversionPlan) -> Value:
     return plan.recipe.fit(key.removeprefix(plan.prefix).removesuffix(".weight"), weight, f"{source.path}: {key}")
 
 
-def _settings(source: Checkpoint, plan: ConversionPlan) -> dict[str, Any]:
+def _settings(source: Checkpoint, plan: ConversionPlan) -> dict[str, object]:
     """What the source says of a layer holds while the layer keeps its codes."""
     settings = dict(source.settings) if source.version else {}
     if not source.version and source.format not in ("float", "sdnq"):  # as when it is loaded: LoRAs spare the codes

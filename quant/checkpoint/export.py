@@ -7,7 +7,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -29,6 +29,8 @@ _REMEDY = (
     "Quantize the float model to int8, w4a8 or w6a8, or with the algorithm FP8 or NVFP4, and leave group_size and "
     "svd_rank at 0. For ComfyUI's W4A4, choose int4 with matmul int4. Or choose the format quench."
 )
+
+T = TypeVar("T")
 
 
 class Export:
@@ -106,12 +108,12 @@ class Export:
     def write(
         self,
         path: str | os.PathLike[str],
-        settings: Mapping[str, Any],
+        settings: Mapping[str, object],
         produce: Callable[[str], Value],
         *,
         prefix: str = "",
         metadata: Mapping[str, str] | None = None,
-        config: Mapping[str, Any] | None = None,
+        config: Mapping[str, object] | None = None,
         progress: Progress | None = None,
     ) -> list[str]:
         """As `save_checkpoint`, and returns what the user should be told. Layer names count from `prefix`.
@@ -174,5 +176,5 @@ def change_reason(dtype: str, full_width: bool) -> str:
     return f"ComfyUI has no {dtype} that is sure to get int8 activations"
 
 
-def _beside(key: str, parts: Mapping[str, Any]) -> dict[str, Any]:
+def _beside(key: str, parts: Mapping[str, T]) -> dict[str, T]:
     return {key.removesuffix("weight") + name: part for name, part in parts.items()}

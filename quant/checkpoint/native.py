@@ -45,7 +45,7 @@ _FIELDS = {
     "dtype": str, "kind": str, "shape": list, "group": int, "hadamard": int, "rank": int,
     "scale_dtype": str, "factor_dtype": str,
 }  # fmt: skip
-_SINCE_2: dict[str, Any] = {"smooth": False, "block": 1, "algorithm": ""}  # left out where they have these values
+_SINCE_2: dict[str, object] = {"smooth": False, "block": 1, "algorithm": ""}  # left out where they have these values
 _ALGORITHMS_OF_2 = ("FP8", "FP8_BLOCK_SCALES", "NVFP4", "W4A16_AWQ", "W4A8_AWQ", "W8A8_SQ_PER_CHANNEL")
 _PLANE = re.compile(r".*weight\.\d+\.codes")
 
@@ -59,11 +59,11 @@ def is_native(found: Located) -> bool:
 def save_checkpoint(
     path: str | os.PathLike[str],
     tensors: Mapping[str, Value | Entry],
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     *,
     produce: Callable[[str], Value] | None = None,
     metadata: Mapping[str, str] | None = None,
-    config: Mapping[str, Any] | None = None,
+    config: Mapping[str, object] | None = None,
     progress: Progress | None = None,
 ) -> None:
     """Write one safetensors file, atomically. Raises AlreadyExists rather than overwrite.
@@ -180,7 +180,7 @@ def _version(spec: Spec) -> int:
     return 2 if spec.smooth else 1
 
 
-def _record(entry: Entry) -> dict[str, Any]:
+def _record(entry: Entry) -> dict[str, object]:
     segments = [
         {name: kind(getattr(spec, name)) for name, kind in _FIELDS.items()}
         | {name: getattr(spec, name) for name, usual in _SINCE_2.items() if getattr(spec, name) != usual}
@@ -190,7 +190,7 @@ def _record(entry: Entry) -> dict[str, Any]:
     return {"dtype": dtype_name(dtype), "matmul": bool(entry.matmul), "segments": segments}
 
 
-def _has_fields(record: Any, fields: Mapping[str, type]) -> bool:
+def _has_fields(record: object, fields: Mapping[str, type]) -> bool:
     return isinstance(record, dict) and {name: type(value) for name, value in record.items()} == fields
 
 

@@ -22,7 +22,7 @@ class _CachedFit(NamedTuple):
     result: Any
 
 
-_KEPT: weakref.WeakKeyDictionary[Any, dict[str, _CachedFit]] = weakref.WeakKeyDictionary()
+_KEPT: weakref.WeakKeyDictionary[object, dict[str, _CachedFit]] = weakref.WeakKeyDictionary()
 
 
 def remembered(

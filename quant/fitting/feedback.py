@@ -1,4 +1,8 @@
-"""Without a calibration: guess where a layer's inputs are loud, and keep rounding errors out of those directions."""
+"""Without a calibration: guess where a layer's inputs are loud, and keep rounding errors out of those directions.
+
+The weights' error rises slightly, and the output's falls. The constants were chosen on T5-small, DistilBERT and
+DistilGPT2.
+"""
 
 from __future__ import annotations
 

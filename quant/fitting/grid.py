@@ -1,4 +1,7 @@
-"""Fit ComfyUI's W4A8 and its kin: codes into a table of levels, a scale for each group, and all on one int8 grid."""
+"""Fit ComfyUI's W4A8 and its kin: codes into a table of levels, a scale for each group, and all on one int8 grid.
+
+Scales are never negative, as comfy-kitchen's CUDA kernel has not been shown to take them.
+"""
 
 from __future__ import annotations
 

@@ -91,8 +91,8 @@ def reading(path: Path) -> Iterator[BinaryIO]:
 def parse_object(text: str | bytes, what: object) -> dict[str, Any]:
     """A JSON object. From bytes, json itself recognises UTF-8, UTF-16 and UTF-32, with or without a BOM."""
 
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+    def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        found: dict[str, object] = {}
         for key, value in pairs:
             if found.setdefault(key, value) is not value and found[key] != value:
                 raise ValueError(f"{key!r} has two different values")
@@ -117,7 +117,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_object(data, path)
 
 
-def checked_shape(value: Any, what: str) -> tuple[int, ...]:
+def checked_shape(value: object, what: str) -> tuple[int, ...]:
     if not isinstance(value, list) or not all(type(size) is int and size >= 0 for size in value):
         raise QuenchError(f"{what} has the invalid shape {value!r:.80}. {AGAIN}")
     if len(value) > MAX_DIMS or math.prod(size or 1 for size in value) > MAX_ELEMENTS:

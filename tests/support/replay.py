@@ -34,7 +34,7 @@ def count_captures(monkeypatch, simulated=True):
     """A list that grows with each capture."""
     captures = []
 
-    class Counting(replay.Recorder):
+    class Counting(replay.GraphCapturer):
         def capture(self, run):
             captures.append(run)
             return super().capture(run)
@@ -58,7 +58,7 @@ def count_captures(monkeypatch, simulated=True):
         def close(self):
             pass
 
-    monkeypatch.setattr(replay, "Recorder", Simulated if simulated else Counting)
+    monkeypatch.setattr(replay, "GraphCapturer", Simulated if simulated else Counting)
     if simulated:
         monkeypatch.setattr(toolchain, "graph_refusal", lambda device: None)
     return captures

@@ -21,7 +21,7 @@ _FIELDS = {"format_version": int, "dtype": str, "matmul": list, "settings": dict
 
 
 def header_entry(
-    dtype: torch.dtype, matmul: Collection[str], settings: Mapping[str, Any], config: Mapping[str, Any]
+    dtype: torch.dtype, matmul: Collection[str], settings: Mapping[str, object], config: Mapping[str, object]
 ) -> dict[str, str]:
     """`dtype` is what packed weights stand for. Those in `matmul` ask for float activations only of ComfyUI."""
     values = VERSION, dtype_name(dtype), list(matmul), dict(settings), dict(config)

@@ -9,7 +9,6 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -44,7 +43,7 @@ class ComfyLayer:
     format: str  # ComfyUI's name for it
     spec: Spec  # of the codes as they are stored. For a bank of experts, of one expert
     shape: tuple[int, ...]  # of the float weight
-    note: Mapping[str, Any]
+    note: Mapping[str, object]
     tensors: Mapping[str, Part]
     what: str  # names the layer in errors
 
@@ -101,7 +100,7 @@ class ComfyLayer:
 
 
 def comfy_layer(
-    note: Mapping[str, Any], tensors: Mapping[str, Part], what: str, shape: tuple[int, ...] | None = None
+    note: Mapping[str, object], tensors: Mapping[str, Part], what: str, shape: tuple[int, ...] | None = None
 ) -> ComfyLayer:
     """Check a layer's `comfy_quant` against the shapes and types of its tensors. Nothing is read.
 
@@ -129,7 +128,7 @@ def comfy_layer(
 class _Header:
     """Finds a layer's spec, and says what is wrong with its tensors."""
 
-    def __init__(self, name: str, note: Mapping[str, Any], tensors: Mapping[str, Part], what: str) -> None:
+    def __init__(self, name: str, note: Mapping[str, object], tensors: Mapping[str, Part], what: str) -> None:
         self._name, self._tensors, self._what = name, tensors, what
         nested = note.get("params")
         self._options = {**(nested if isinstance(nested, dict) else {}), **note}

@@ -62,7 +62,7 @@ def find_layers(found: Located, hints: Mapping[str, Hint]) -> ComfyFile:
     return file
 
 
-def note_tensor(note: Mapping[str, Any]) -> torch.Tensor:
+def note_tensor(note: Mapping[str, object]) -> torch.Tensor:
     """A layer's `comfy_quant`."""
     return torch.tensor(list(json.dumps(dict(note)).encode()), dtype=torch.uint8)
 
@@ -80,7 +80,7 @@ def _listed(found: Located) -> dict[str, Any]:
     return notes
 
 
-def _note(tensor: Stored | None, name: str) -> dict[str, Any] | None:
+def _note(tensor: Stored | None, name: str) -> dict[str, object] | None:
     if tensor is None:
         return None
     readable = tensor.dtype in (torch.uint8, torch.int8) and tensor.numel < _MAX_NOTE

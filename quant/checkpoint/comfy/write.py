@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -97,7 +96,7 @@ def layer_tensors(segment: Segment, spec: Spec, matmul: bool, what: str) -> dict
     """By their last names. `spec` is the `stored_spec` of `segment`, whose planes may be on the meta device."""
     form = format_of(spec)
     assert form is not None
-    note: dict[str, Any] = {"format": form.comfy} | ({} if matmul else {"full_precision_matrix_mult": True})
+    note: dict[str, object] = {"format": form.comfy} | ({} if matmul else {"full_precision_matrix_mult": True})
     if needs_one_scale(spec) and not segment.planes["codes"].is_meta and not has_one_scale(segment):
         raise QuenchError(f"{what} cannot be written, as ComfyUI's formats have no {ROW_SCALES}. Choose format=quench.")
     if spec.algorithm:

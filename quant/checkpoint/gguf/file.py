@@ -7,10 +7,11 @@ import math
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +27,9 @@ from ...storage.tensorfile import (
     refuse_placeholder,
     stamp_of,
 )
+
+if TYPE_CHECKING:
+    import numpy as np
 
 MAGIC = b"GGUF"
 
@@ -49,7 +53,7 @@ class GgufTensor(NamedTuple):
 
 
 class _LongArray(NamedTuple):
-    dtype: Any  # numpy's, or None for strings
+    dtype: type[np.generic] | None  # None for strings
     length: int
     data: Stored
 
@@ -112,7 +116,7 @@ def open_gguf(path: Path) -> GgufFile:
     return GgufFile(tuple(files), fields, {name: _reshaped(tensor, fields) for name, tensor in tensors.items()})
 
 
-def _reshaped(tensor: GgufTensor, fields: dict[str, Any]) -> GgufTensor:
+def _reshaped(tensor: GgufTensor, fields: Mapping[str, object]) -> GgufTensor:
     if _SHAPE + tensor.name not in fields:
         return tensor
     shape = checked_shape(fields[_SHAPE + tensor.name], tensor.what)
@@ -159,13 +163,15 @@ def _check_start(path: Path, start: bytes) -> None:
         raise QuenchError(f"{path} is damaged: it lists {max(counts)} entries, beyond {MAX_TENSORS}. {AGAIN}")
 
 
-def _parse(gguf: Any, path: Path, stamp: tuple[int, int]) -> tuple[dict[str, Any], list[tuple[Any, ...]]]:
+def _parse(
+    gguf: Any, path: Path, stamp: tuple[int, int]
+) -> tuple[dict[str, Any], list[tuple[str, list[int], int, int]]]:
     """The fields, and the name, sizes, type and offset of each tensor."""
     arrays: dict[int, _LongArray] = {}
     records = []
 
     class Reader(gguf.GGUFReader):
-        def _get_field_parts(self, offset: int, kind: int) -> Any:
+        def _get_field_parts(self, offset: int, kind: int) -> tuple[object, ...]:
             """The package maps each item of an array on its own: seconds and a gigabyte for a vocabulary."""
             item, length = struct.unpack_from("<IQ", self.data, offset) if kind == gguf.GGUFValueType.ARRAY else (0, 0)
             if length < _LONG:
@@ -203,7 +209,9 @@ def _strings(data: memoryview, stop: int, count: int) -> Iterator[tuple[int, int
         yield start, stop
 
 
-def _tensor(gguf: Any, path: Path, stamp: tuple[int, int], name: str, sizes: list[int], kind: int, at: int) -> Any:
+def _tensor(
+    gguf: ModuleType, path: Path, stamp: tuple[int, int], name: str, sizes: list[int], kind: int, at: int
+) -> GgufTensor:
     if len(name) > MAX_NAME or not name.isprintable():
         raise QuenchError(f"{path}: the tensor name {name!r:.80} is not printable, or beyond {MAX_NAME} characters.")
     shape = checked_shape(sizes[::-1], f"{path}: {name}")

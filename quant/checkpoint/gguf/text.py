@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -137,13 +137,13 @@ def text_encoder(file: GgufFile, items: dict[str, Item]) -> tuple[dict[str, Item
     return out, config
 
 
-def _sizes(file: GgufFile, fields: dict[str, str]) -> dict[str, Any]:
+def _sizes(file: GgufFile, fields: dict[str, str]) -> dict[str, float]:
     found = {name: file.fields.get(f"{file.architecture}.{field}") for name, field in fields.items()}
     floats = {name: float(f"{value:.7g}") for name, value in found.items() if type(value) is float}  # they were fp32
     return {name: value for name, value in found.items() if type(value) is int} | floats
 
 
-def _heads(file: GgufFile, config: dict[str, Any], part: str, key: str) -> int:
+def _heads(file: GgufFile, config: Mapping[str, object], part: str, key: str) -> int:
     heads, shape = config.get("num_attention_heads", 0), file.tensors[key].shape
     heads = config.get("num_key_value_heads", heads) if part == "k" else heads
     if type(heads) is not int or heads <= 0 or not shape or not shape[0] or shape[0] % (2 * heads):

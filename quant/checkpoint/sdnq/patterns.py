@@ -7,7 +7,6 @@ import math
 import re
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import regex  # `re` has no timeout
 
@@ -21,7 +20,7 @@ MAX_SECONDS = 3.0
 class Patterns:
     """The lists of patterns in one field. Dynamic checkpoints list every layer, so plain names are looked up."""
 
-    def __init__(self, lists: Iterable[Any], what: str) -> None:
+    def __init__(self, lists: Iterable[object], what: str) -> None:
         self._what, self._seconds = what, MAX_SECONDS
         self._names: dict[str, set[int]] = collections.defaultdict(set)
         self._prefixes: dict[str, set[int]] = collections.defaultdict(set)
@@ -48,7 +47,7 @@ class Patterns:
             self._found[key] = sorted({index for hit in hits for index in hit})
         return self._found[key]
 
-    def _compile(self, pattern: str) -> Any:
+    def _compile(self, pattern: str) -> regex.Pattern[str]:
         text = re.sub(r"(\.?)\*+", lambda match: re.escape(match[1]) + ".*", pattern)
         try:
             if math.prod(int(count) or 1 for count in re.findall(r"\{(\d+)", text)) > MAX_COUNT:

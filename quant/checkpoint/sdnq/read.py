@@ -91,7 +91,7 @@ class _Search:
     parts: dict[str, Stored]
     mine: LayerSettings
     settings: Settings
-    config: Mapping[str, Any]
+    config: Mapping[str, object]
 
     def run(self, hint: Hint | None) -> tuple[SdnqLayer | tuple[int, ...], str | None]:
         """The layer, or if the file cannot tell only a shape of the right size; and what is in doubt."""

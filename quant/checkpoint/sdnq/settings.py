@@ -1,4 +1,8 @@
-"""An SDNQ config: what it says about each layer, as the release that wrote it meant it."""
+"""An SDNQ config: what it says about each layer, as the release that wrote it meant it.
+
+sdnq raises its number ahead of each release. Writers before 0.1.0 are not on PyPI, so they are tested as 0.1.0 files
+without a version.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,11 @@ Version = tuple[int, ...]
 LATEST = (0, 3, 0)
 # The first release with each behaviour.
 VERSIONED = (0, 1, 0)
-NARROW_CONVS = (0, 1, 3)
+NARROW_CONVS = (0, 1, 3)  # before it, convolutions under 4 bits were uint4
 EIGHT_AS_MINIMUM = (0, 1, 6)  # before it, the key `8bit` also narrowed wider types
-STRIDED_GROUPS = (0, 1, 9)
-SEED_OF_FOUR = (0, 2, 0)
-SUBNORMALS = (0, 2, 2)
+STRIDED_GROUPS = (0, 1, 9)  # before it, transposed convolutions were grouped along their inputs
+SEED_OF_FOUR = (0, 2, 0)  # before it, the Hadamard seed was always 2 x 2
+SUBNORMALS = (0, 2, 2)  # in packed floats
 
 _DEFAULTS: dict[str, Any] = {
     "weights_dtype": "int8", "scale_dtype": None, "zero_point_dtype": None, "quantized_matmul_dtype": None,
@@ -168,7 +172,7 @@ class Settings:
             raise QuenchError(f"{self.source}: {name:.80} must be a JSON object, not {value!r:.80}.")
         return value or {}
 
-    def _known(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+    def _known(self, fields: Mapping[str, object]) -> dict[str, Any]:
         """The fields that matter for decoding, with their types checked."""
         known = {
             name: fields[name]

@@ -32,7 +32,7 @@ _SUFFIXES = {"codes": "weight", "scale": "scale", "zero": "zero_point", "up": "s
 _MATMUL_TYPES = {"int8": "int8", "fp8": "float8_e4m3fn"}
 
 
-def sdnq_refusal(name: str, spec: Spec, config: Mapping[str, Any]) -> str | None:
+def sdnq_refusal(name: str, spec: Spec, config: Mapping[str, object]) -> str | None:
     """Why sdnq could not read a layer, or might not."""
     if spec.algorithm or spec.smooth:
         return f"the SDNQ format cannot hold {spec.algorithm or 'smoothing'}"
@@ -69,7 +69,7 @@ class SdnqModel:
         self.nbytes = sum(map(total_bytes, self.shapes.values()))
 
     def write(
-        self, folder: Path, config: Mapping[str, Any], metadata: Mapping[str, str], produce: Callable[[str], Value]
+        self, folder: Path, config: Mapping[str, object], metadata: Mapping[str, str], produce: Callable[[str], Value]
     ) -> None:
         shards: list[list[str]] = [[]]
         size = 0

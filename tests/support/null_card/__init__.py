@@ -20,6 +20,11 @@ launches, allocations and the host's time. It shows no value and no kernel's spe
 Each call starts a process, which takes seconds. To share one, let a decorated function return its Logs to a fixture.
 A script calls a decorated function, or `Card(...).run(function, ...)`, under `if __name__ == "__main__"`.
 `device.busy`, `device.failing` and `patches.prefer` steer the card. `patches` holds every change to Quench's code.
+
+Without `prefer`, the first candidate wins. `pinned=True` really uses RAM. `Card().server(folder)` starts the server,
+with files from `models.write_sparse`. Triton's and Inductor's caches are in `quench-null-card`, in the temporary
+folder. Unlike on a card, a graph's scratch memory counts only while it is captured, and tensors can still be freed
+after a sticky error.
 """
 
 from .process import Card, on_null_card
