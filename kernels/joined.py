@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 
 from .branch import is_empty
+from .operands import Made
 from .plans import LinearPlan, QuantizedInputs, linear_plan
 from .prologue import Prologue
-from .reference import Backend, Made
+from .reference import Backend
 from .spec import Matrix, load_specs, logical_shape
 from .trace import AFTER
 

@@ -18,8 +18,8 @@ from .decoding import dense
 from .dispatch import backend_for
 from .joined import group_plan, load_group
 from .layer import FEW_ROWS, Geometry
+from .operands import Outcome, Rows
 from .plans import conv_plan, linear_plan
-from .reference import Outcome, Rows
 from .spec import Spec, load_specs, logical_shape, segments_of
 from .trace import marked_block, named_range, record
 

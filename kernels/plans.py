@@ -13,7 +13,8 @@ from .decoding import dense, low_rank_factors
 from .dispatch import activations_of, conv_activations
 from .formats import BY_BLOCKS, CODED_SCALES
 from .layer import FEW_ROWS, Geometry, Layer
-from .reference import Backend, InputFormat, LowRank, Matmul, Ran, Rows, flat
+from .operands import InputFormat, LowRank, Matmul, Ran, Rows, flat
+from .reference import Backend
 from .spec import Matrix, Segment, Spec, load_specs, logical_shape, segments_of
 from .stack import AdapterStack
 

@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 
 from .layer import FEW_ROWS, Geometry, Layer
-from .reference import Backend, LowRank, Matmul, Ran, Rows
+from .operands import LowRank, Matmul, Ran, Rows
+from .reference import Backend
 from .spec import Matrix, Segment
 
 Tensor = torch.Tensor

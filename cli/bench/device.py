@@ -15,7 +15,8 @@ from ... import __version__
 from ...errors import QuenchError
 from ...kernels.cpu.probes import floats, processor
 from ...kernels.dispatch import backend_for
-from ...kernels.reference import Backend, Geometry, LowRank
+from ...kernels.operands import LowRank
+from ...kernels.reference import Backend, Geometry
 from ...kernels.spec import Matrix
 from ...quant.fit import fit
 from ...quant.formats import make_spec

@@ -96,7 +96,7 @@ def speedups(form: AttentionForm, stock: Stock) -> dict[str, float]:
     On a GPU, PyTorch's attention is none of them: the host or its user may have a reason against it, such as memory.
     """
     device, base = form.device, baseline(form, stock)
-    bound = max(BOUND, trials.verdict(base, form).error if base.rounds else 0)
+    bound = max(BOUND, trials.verdict(base, form).error if base.quantizes else 0)
     kernels: dict[str, AttentionKernel] = {}
     for backend in (*KERNELS, "sdpa") if device.type == "cpu" else KERNELS:
         if (kernel := kernel_of(backend, device, stock)) is not None and kernel is not base:

@@ -9,7 +9,7 @@ from .library import LibraryKernel
 class FlashAttn(LibraryKernel):
     name = module = "flash_attn"
     title, function, package, widest = "FlashAttention", "flash_attn_func", "flash-attn", 256
-    rounds = False
+    quantizes = False
 
     def call(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)

@@ -52,7 +52,7 @@ class AttentionKernel:
 
     name: str  # in the report
     version = ""  # of whatever else decides its speed
-    rounds = True  # whether it computes in less precision than its inputs have
+    quantizes = True  # whether it computes in less precision than its inputs have
     bound = BOUND  # an error above this shows that it is broken
 
     def refusal(self, x: Inputs) -> str | None:

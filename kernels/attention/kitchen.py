@@ -13,7 +13,7 @@ from .library import LibraryKernel
 class Kitchen(LibraryKernel):
     name, module, function, widest = "int8_kitchen", "comfy_kitchen", "int8_attention", 256
     title = package = "comfy-kitchen"
-    bound = 0.08  # it rounds the weights and values too
+    bound = 0.08  # it quantizes the weights and values too
     masks, matrix_cores = True, False  # it also runs on Turing
 
     def __init__(self, device: torch.device) -> None:

@@ -37,7 +37,7 @@ class LibraryKernel(AttentionKernel):
     def refusal(self, x: Inputs) -> str | None:
         if x.mask is not None and not self.masks:
             return "it takes no mask"
-        return half_refusal(x, self.widest) or (length_refusal(x) if self.rounds else None)
+        return half_refusal(x, self.widest) or (length_refusal(x) if self.quantizes else None)
 
     def __call__(self, x: Inputs) -> Tensor:
         with selected(x.q.device):

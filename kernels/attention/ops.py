@@ -59,7 +59,7 @@ def _attention(
 ) -> Tensor:
     """Takes [batch, heads, tokens, width] and gives [batch, tokens, heads, width]. It writes into no argument.
 
-    What the backend refuses runs on the next kernel. So does a `precise` call, if the backend rounds.
+    What the backend refuses runs on the next kernel. So does a `precise` call, if the backend quantizes.
     """
     watch = current_watch.get()
     stock = watch.stock if watch else None

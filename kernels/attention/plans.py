@@ -52,7 +52,7 @@ def make_plan(x: Inputs, request: AttentionRequest) -> AttentionPlan:
 def _prepared(kernel: AttentionKernel, x: Inputs, request: AttentionRequest, reasons: list[str]) -> AttentionPlan:
     """A call that falls back to an exact stock kernel gives what it would without Quench, so it is not summed."""
     entry = kernel.name, next(iter(reasons), None)
-    if request.checksum is None or (kernel in request.stock and not kernel.rounds and request.backend != "sdpa"):
+    if request.checksum is None or (kernel in request.stock and not kernel.quantizes and request.backend != "sdpa"):
         return AttentionPlan(kernel, kernel.prepare(x), entry, False)
     return AttentionPlan(kernel, kernel.prepare_summing(x, request.checksum), entry, True)
 
@@ -94,7 +94,7 @@ def _candidates(
 
 
 def _refusal(kernel: AttentionKernel, x: Inputs, precise: bool) -> str | None:
-    if precise and kernel.rounds:
+    if precise and kernel.quantizes:
         return "the model asks for full precision"
     return kernel.refusal(x) if x.q.numel() and x.v.numel() else "an input is empty"
 

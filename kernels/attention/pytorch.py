@@ -8,7 +8,7 @@ from .kernel import AttentionKernel, Inputs, Tensor
 
 
 class Sdpa(AttentionKernel):
-    name, rounds = "sdpa", False
+    name, quantizes = "sdpa", False
 
     def __call__(self, x: Inputs) -> Tensor:
         q, k, v, mask, scale = x

@@ -14,7 +14,7 @@ _TILE = 64  # of keys, in its Triton kernels
 class Sage(LibraryKernel):
     name = module = package = "sageattention"
     title, function, widest = "SageAttention", "sageattn", 128
-    bound = 0.08  # on some cards it rounds the weights and values to fp8 too
+    bound = 0.08  # on some cards it quantizes the weights and values to fp8 too
 
     def prepare(self, x: Inputs) -> Apply:
         keys = x.k.shape[2]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..gpu.probe import brief, lost_context, out_of_memory
-from ..gpu.trials import Random
+from ..gpu.random_inputs import Random
 from ..gpu.tuning import capturing
 from .kernel import FEW_TOKENS, AttentionKernel, Declined, Inputs, Tensor
 

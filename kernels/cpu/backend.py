@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ..layer import Layer
-from ..reference import THREE_BY_THREE, Matmul, Ran, Rows, RowScaled
+from ..operands import THREE_BY_THREE, Matmul, Ran, Rows, RowScaled
 from ..spec import Matrix
 from ..store import remembered
 from ..table import Apply, MatmulKernel, TableBackend

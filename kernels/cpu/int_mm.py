@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..reference import LowRank, Rows, RowScaled, tiles
+from ..operands import LowRank, Rows, RowScaled, tiles
 from ..spec import Matrix
 from ..switches import CONTIGUOUS_MM, switch
 

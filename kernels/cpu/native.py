@@ -14,8 +14,9 @@ import torch
 
 from ..encodings import Encoding, value_range, value_table
 from ..floats import E4M3
+from ..operands import LowRank, Rows, RowScaled
 from ..packing import row_bytes
-from ..reference import Geometry, LowRank, Rows, RowScaled
+from ..reference import Geometry
 from ..spec import Matrix
 
 Tensor = torch.Tensor

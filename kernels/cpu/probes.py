@@ -14,8 +14,9 @@ from pathlib import Path
 import torch
 
 from ..encodings import encoding
+from ..operands import LowRank
 from ..packing import row_bytes
-from ..reference import Backend, Geometry, LowRank
+from ..reference import Backend, Geometry
 from ..spec import Matrix
 
 CPU = torch.device("cpu")

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from ..layer import Layer
-from ..reference import Matmul, RowScaled
+from ..operands import Matmul, RowScaled
 from ..spec import Matrix
 from ..table import Apply, MatmulKernel
 from . import int_mm

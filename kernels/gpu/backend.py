@@ -12,19 +12,8 @@ from .. import switches
 from ..encodings import encoding
 from ..formats import BY_BLOCKS
 from ..layer import Layer
-from ..reference import (
-    THREE_BY_THREE,
-    Backend,
-    Joined,
-    JoinedRan,
-    LowRank,
-    Matmul,
-    Ran,
-    Rows,
-    RowScaled,
-    is_direct,
-    tiles,
-)
+from ..operands import THREE_BY_THREE, Joined, JoinedRan, LowRank, Matmul, Ran, Rows, RowScaled, is_direct, tiles
+from ..reference import Backend
 from ..spec import Matrix, Segment
 from ..store import remembered
 from ..table import Apply, MatmulKernel, TableBackend
@@ -32,6 +21,7 @@ from . import kitchen, library, table, trials
 from .card import Card, selected
 from .kernel import Gpu
 from .probe import Problem, brief, lost_context, out_of_memory
+from .random_inputs import Random
 from .tuning import Tuner, Undecided, best_times, capturing
 
 Tensor = torch.Tensor
@@ -160,7 +150,7 @@ class GpuBackend(TableBackend):
         return plain / quantized
 
     def _matmul_rivals(self, question: str) -> list[Callable[[], Ran]]:
-        random, (count, columns, outputs) = trials.Random(self.device), AUTO_SHAPE
+        random, (count, columns, outputs) = Random(self.device), AUTO_SHAPE
         x, stored = (
             random.normal(count, columns, dtype=self._half),
             torch.int8 if question == "int8" else self.fp8_dtype,
@@ -175,7 +165,7 @@ class GpuBackend(TableBackend):
         return [lambda: self.float_matmul(x, matrix, None, None), quantized(stored)]
 
     def _conv_rivals(self) -> list[Callable[[], Ran]]:
-        random, (channels, side) = trials.Random(self.device), AUTO_CONV
+        random, (channels, side) = Random(self.device), AUTO_CONV
         x = random.normal(2, channels, side, side, dtype=self._half)
         matrix = random.direct_matrix(channels, 9 * channels, torch.int8)
         return [

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..layer import Layer
-from ..reference import LowRank, like_rows
+from ..operands import LowRank, like_rows
 from ..spec import Segment, Spec
 from ..table import Apply, MatmulKernel
 from . import library

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..layer import Layer
-from ..reference import Rows
+from ..operands import Rows
 from ..spec import Matrix
 from ..table import MatmulKernel
 from .kernel import Gpu, why_no_codes

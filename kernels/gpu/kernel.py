@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from ..layer import Layer
-from ..reference import Rows, RowScaled
+from ..operands import Rows, RowScaled
 from ..spec import Matrix
 from .card import Card
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..layer import Layer
-from ..reference import LowRank, Rows, flat
+from ..operands import LowRank, Rows, flat
 from ..spec import Matrix
 from ..table import Apply, MatmulKernel
 from .kernel import Gpu, why_no_codes, why_only_triton

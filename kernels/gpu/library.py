@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from .. import switches
 from ..layer import Layer
-from ..reference import LowRank, Rows, RowScaled
+from ..operands import LowRank, Rows, RowScaled
 from ..spec import Segment
 from ..table import Apply, MatmulKernel
 from .kernel import Gpu, why_no_codes, why_only_triton

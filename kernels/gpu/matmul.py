@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ..layer import Layer
-from ..reference import LowRank, Rows, RowScaled
+from ..operands import LowRank, Rows, RowScaled
 from ..spec import Matrix
 from ..table import Apply, MatmulKernel
 from . import library

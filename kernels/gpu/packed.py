@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..layer import Layer
-from ..reference import LowRank, Rows, by_peaks
+from ..operands import LowRank, Rows, by_peaks
 from ..spec import Matrix
 from ..table import Apply, MatmulKernel
 from . import library, weights

@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ..operands import InputFormat, Made
 from ..prologue import MOST_INPUTS, MOST_KEPT, Prologue
-from ..reference import InputFormat, Made
 from .launch import Launch, empty
 from .quantize import magnitude, new_rows, power_of_two, rotated, rotation, round_codes, scale_for, target
 

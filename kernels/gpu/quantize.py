@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..reference import Quantizer, Rotator, Rows, flat, limit
+from ..operands import Quantizer, Rotator, Rows, flat, limit
 from .launch import Launch, empty
 
 WIDEST_ROTATION = 1024

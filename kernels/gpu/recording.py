@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..reference import Outcome
+from ..operands import Outcome
 from .launch import Ready, allocate, watcher
 from .probe import lost_context, out_of_memory
 

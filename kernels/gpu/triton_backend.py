@@ -10,8 +10,9 @@ import torch
 
 from .. import switches
 from ..layer import Layer
+from ..operands import InputFormat, Made, Maker, Quantizer, Rotator, Rows, RowScaled, flat, is_direct
 from ..prologue import Prologue
-from ..reference import Backend, InputFormat, Made, Maker, Quantizer, Rotator, Rows, RowScaled, flat, is_direct
+from ..reference import Backend
 from ..spec import Matrix, Segment, Spec
 from . import blocks, matmul, trials, weights
 from . import prologue as fused

@@ -9,7 +9,7 @@ import torch
 
 from ..hadamard import hadamard_matrix
 from ..layer import Layer
-from ..reference import LowRank
+from ..operands import LowRank
 from ..spec import Segment
 from ..table import Apply, MatmulKernel
 from .kernel import Gpu

@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 
 from ..encodings import Encoding, value_range
+from ..operands import RowScaled, by_peaks
 from ..packing import padded_columns
-from ..reference import RowScaled, by_peaks
 from ..spec import Matrix
 from .launch import Launch, empty
 from .quantize import magnitude, new_rows, power_of_two, round_codes, scale_for, target

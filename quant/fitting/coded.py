@@ -7,8 +7,9 @@ import dataclasses
 import torch
 
 from ...kernels.encodings import encoding, value_range
+from ...kernels.operands import TILE
 from ...kernels.packing import pack
-from ...kernels.reference import TILE, Backend
+from ...kernels.reference import Backend
 from ...kernels.spec import Segment, Spec
 from .levels import dither_for, encode
 from .segment import fit_segment

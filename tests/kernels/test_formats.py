@@ -6,7 +6,7 @@ import torch
 from comfyui_quench.kernels import ops
 from comfyui_quench.kernels.floats import E4M3
 from comfyui_quench.kernels.formats import FORMATS
-from comfyui_quench.kernels.reference import Rows
+from comfyui_quench.kernels.operands import Rows
 from comfyui_quench.kernels.spec import Segment, Spec, dump_specs, format_of
 from comfyui_quench.quant.packed import PackedWeight
 from support import error

@@ -72,8 +72,10 @@ def _opaque_attention(
     learns = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if learns or function.__name__ not in _UNTRACEABLE or any(name not in UNDERSTOOD for name in kwargs):
         return function(*given, **kwargs)
-    rounds = kwargs.get("low_precision_attention", True) is not False
-    return _host_attention(function.__name__, *given, kwargs.get("scale"), bool(kwargs.get("enable_gqa")), rounds)
+    low_precision = kwargs.get("low_precision_attention", True) is not False
+    return _host_attention(
+        function.__name__, *given, kwargs.get("scale"), bool(kwargs.get("enable_gqa")), low_precision
+    )
 
 
 for _override in (_pytorch_attention, _opaque_attention):
@@ -93,9 +95,13 @@ def _host_attention(
     skip_output_reshape: bool,
     scale: float | None,
     enable_gqa: bool,
-    rounds: bool,
+    low_precision: bool,
 ) -> torch.Tensor:
-    extra = {"scale": scale, "enable_gqa": enable_gqa or None, "low_precision_attention": None if rounds else False}
+    extra = {
+        "scale": scale,
+        "enable_gqa": enable_gqa or None,
+        "low_precision_attention": None if low_precision else False,
+    }
     extra = {key: value for key, value in extra.items() if value is not None}
     out = getattr(host, name)(q, k, v, heads, mask, attn_precision, skip_reshape, skip_output_reshape, **extra)
     return out.to(q.dtype).contiguous()

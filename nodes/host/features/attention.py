@@ -106,7 +106,7 @@ class HostKernel(AttentionKernel):
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self.function, title = function, getattr(function, "__name__", type(function).__name__)
         self.name = "sdpa" if function is host.attention_pytorch else f"ComfyUI's {title.removeprefix('attention_')}"
-        self.rounds = not any(function is getattr(host, f"attention_{name}", None) for name in _EXACT)
+        self.quantizes = not any(function is getattr(host, f"attention_{name}", None) for name in _EXACT)
         self.version = " ".join(installed(package) for word, package in _LIBRARIES.items() if word in title)
 
     def __call__(self, x: Inputs) -> Tensor:

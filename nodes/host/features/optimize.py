@@ -110,8 +110,8 @@ def layer_options(record: Record | None) -> dict[str, Any]:
 
 def with_weights(source: Patcher, model: Model, **options: Any) -> Patcher:
     """Layers that a quantized file has in float stay so."""
-    rounds = (lambda layer: bool(stored_specs(layer))) if model.adopted else None
-    out = quantize_model(source, QuantOptions.parse(**options), rounds)
+    may_quantize = (lambda layer: bool(stored_specs(layer))) if model.adopted else None
+    out = quantize_model(source, QuantOptions.parse(**options), may_quantize)
     known_record(out).explicit = False
     return out
 

@@ -37,10 +37,10 @@ from ..protocols import HostLayer, Patcher
 
 
 def quantize_model(
-    source: Patcher, options: QuantOptions, rounds: Callable[[nn.Module], bool] | None = None
+    source: Patcher, options: QuantOptions, may_quantize: Callable[[nn.Module], bool] | None = None
 ) -> Patcher:
     dtype = source.get_model_object("get_dtype_inference")()
-    out = quantize_patcher(source, options, "diffusion_model", dtype, rounds=rounds)
+    out = quantize_patcher(source, options, "diffusion_model", dtype, may_quantize=may_quantize)
     change_plan(out)
     return out
 
@@ -58,11 +58,11 @@ def quantize_patcher(
     root: str,
     dtype: torch.dtype,
     tables: Collection[str] = (),
-    rounds: Callable[[nn.Module], bool] | None = None,
+    may_quantize: Callable[[nn.Module], bool] | None = None,
 ) -> Patcher:
     """A new patcher in which the layers under `root` are packed. `dtype` is what the model computes in.
 
-    `tables` names the embeddings that count as layers. If given, `rounds` says of a layer whether it may be rounded.
+    `tables` names the embeddings that count as layers. If given, `may_quantize` limits which are quantized.
     """
     for weights_dtype in {options.weights_dtype, *(override for _, override in options.overrides)}:
         choose_activations(source.load_device, options.matmul, weights_dtype)  # refuse now, not in the sampler
@@ -80,7 +80,7 @@ def quantize_patcher(
     if options.calibration is not None:
         options.calibration.check(out.model.get_submodule(root))
     owner = owner_of_fits(base)
-    recipe = _recipe(out, root, layers, owner, options, rounds)
+    recipe = _recipe(out, root, layers, owner, options, may_quantize)
     if earlier and base is source:
         _inherit(record, earlier, recipe.specs)
     record.take(recipe)
@@ -134,7 +134,7 @@ def _recipe(
     layers: dict[str, LayerInfo],
     owner: nn.Module,
     options: QuantOptions,
-    rounds: Callable[[nn.Module], bool] | None,
+    may_quantize: Callable[[nn.Module], bool] | None,
 ) -> Recipe:
     modules = {name: patcher.model.get_submodule(root).get_submodule(name) for name in layers}
     stored = {
@@ -142,7 +142,7 @@ def _recipe(
         for name, layer in modules.items()
         if (specs := stored_specs(layer)) and not _reshaped(patcher, root, name, layers)
     }
-    left = {name for name, layer in modules.items() if rounds and not rounds(layer)}
+    left = {name for name, layer in modules.items() if may_quantize and not may_quantize(layer)}
     weights = dataclasses.replace(
         _weights(patcher, root, layers, owner),
         stored=lambda name, spec: "it stays as the file has it" if name in left else spec,

@@ -225,7 +225,7 @@ def failing(failure):
 
 
 def test_a_kernel_that_fails_gives_way_to_the_next_with_one_warning(card, monkeypatch, caplog):
-    monkeypatch.setattr(choice, "_speedup", lambda form, kernel, base: 3.0 if kernel.rounds else 2.0)
+    monkeypatch.setattr(choice, "_speedup", lambda form, kernel, base: 3.0 if kernel.quantizes else 2.0)
     card(sage := failing(RuntimeError("no kernel image")), flash_attn_func)
     x = make_inputs(320, 256, 16, dtype=torch.float16, batches=1)
     for backend, expected in (("auto", "flash_attn"), ("auto", "flash_attn"), ("sage", "sdpa"), ("sage", "sdpa")):
@@ -266,7 +266,7 @@ def test_auto_is_timed_against_the_hosts_attention_which_takes_the_rest(card, mo
 
 
 def test_auto_may_be_as_coarse_as_the_host_already_is(card, monkeypatch):
-    monkeypatch.setattr(choice, "_speedup", lambda form, kernel, base: 2.0 if kernel.rounds else 0.5)
+    monkeypatch.setattr(choice, "_speedup", lambda form, kernel, base: 2.0 if kernel.quantizes else 0.5)
     card(lambda *args, **kwargs: sageattn(*args, **kwargs) * 1.04)
     assert [choose(CPU, "auto", Stock(sdpa, Own(factor))).backend for factor in (1.03, 1.05)] == ["host", "sage"]
 

@@ -15,7 +15,8 @@ import torch
 
 from comfyui_quench.kernels.cpu import build, create_backend, int_mm, native, probes
 from comfyui_quench.kernels.cpu.backend import CpuBackend
-from comfyui_quench.kernels.reference import Geometry, LowRank
+from comfyui_quench.kernels.operands import LowRank
+from comfyui_quench.kernels.reference import Geometry
 from comfyui_quench.kernels.spec import Matrix
 from support import error
 from support.cpu import BOUNDS, CPU, DTYPES, REFERENCE, affine, built, compiler, int8_product, packed

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comfyui_quench.kernels.cpu import probes
-from comfyui_quench.kernels.reference import Geometry, LowRank, Rows, by_tap
+from comfyui_quench.kernels.operands import LowRank, Rows
+from comfyui_quench.kernels.reference import Geometry, by_tap
 from comfyui_quench.quant.formats import WEIGHT_TYPES
 from support import error
 from support.cpu import BOUNDS, BUILDS, DTYPES, REFERENCE, affine, built, int8_product, int8_weight, packed

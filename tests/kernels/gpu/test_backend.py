@@ -15,8 +15,10 @@ from comfyui_quench.kernels.gpu import backend as backend_module
 from comfyui_quench.kernels.gpu import kitchen, library, probe, trials, tuning
 from comfyui_quench.kernels.gpu.backend import GpuBackend
 from comfyui_quench.kernels.gpu.card import Card
+from comfyui_quench.kernels.gpu.random_inputs import Random
 from comfyui_quench.kernels.layer import Layer
-from comfyui_quench.kernels.reference import Backend, Geometry, LowRank, Rows
+from comfyui_quench.kernels.operands import LowRank, Rows
+from comfyui_quench.kernels.reference import Backend, Geometry
 from support import ROOT
 from support.gpu import (
     CAN_SCALE_ROWS,
@@ -154,7 +156,7 @@ def test_scaled_mm_passes_the_checks_that_torch_makes_for_cuda(arch, shape):
         return torch.zeros(out.shape, dtype=out.dtype)
 
     rows = Rows(torch.zeros(count, columns, dtype=backend.fp8_dtype), torch.ones(count), torch.ones(count))
-    weight = trials.Random(CPU).direct_matrix(outputs, columns, backend.fp8_dtype)
+    weight = Random(CPU).direct_matrix(outputs, columns, backend.fp8_dtype)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "_scaled_mm", on_fake_cuda)
         for kernel in matmul_candidates(backend, backend.fp8_dtype, torch.bfloat16, columns).values():

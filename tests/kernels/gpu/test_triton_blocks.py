@@ -11,7 +11,8 @@ from comfyui_quench.kernels.gpu import library, probe, trials
 from comfyui_quench.kernels.gpu.backend import GpuBackend
 from comfyui_quench.kernels.gpu.card import Card
 from comfyui_quench.kernels.layer import Layer
-from comfyui_quench.kernels.reference import Backend, LowRank
+from comfyui_quench.kernels.operands import LowRank
+from comfyui_quench.kernels.reference import Backend
 from comfyui_quench.kernels.spec import Segment
 from comfyui_quench.quant.algorithms import algorithm_spec
 from support.algorithms import NAMES, OWN_ACTIVATIONS, packed_as, trained_like, uneven

@@ -6,8 +6,9 @@ import torch
 from comfyui_quench.kernels import dispatch, gpu, ops
 from comfyui_quench.kernels.encodings import FP8_NAMES, encoding, value_table
 from comfyui_quench.kernels.hadamard import rotate
+from comfyui_quench.kernels.operands import LowRank, is_direct
 from comfyui_quench.kernels.packing import pack
-from comfyui_quench.kernels.reference import Backend, Geometry, LowRank, is_direct
+from comfyui_quench.kernels.reference import Backend, Geometry
 from comfyui_quench.kernels.spec import Matrix, dump_specs
 from comfyui_quench.quant.fit import fit
 from comfyui_quench.quant.formats import WEIGHT_TYPES, make_spec

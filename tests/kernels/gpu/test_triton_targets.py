@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from comfyui_quench.kernels.formats import FORMATS
-from comfyui_quench.kernels.reference import Geometry, LowRank, Rows
+from comfyui_quench.kernels.operands import LowRank, Rows
+from comfyui_quench.kernels.reference import Geometry
 from comfyui_quench.kernels.spec import Segment, Spec
 from comfyui_quench.quant.formats import WEIGHT_TYPES
 from support.gpu import matmul_candidates, needs_triton

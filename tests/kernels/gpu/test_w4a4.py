@@ -14,7 +14,8 @@ from comfyui_quench.kernels.gpu.backend import GpuBackend
 from comfyui_quench.kernels.gpu.card import Card
 from comfyui_quench.kernels.hadamard import rotate
 from comfyui_quench.kernels.layer import Layer
-from comfyui_quench.kernels.reference import Backend, LowRank
+from comfyui_quench.kernels.operands import LowRank
+from comfyui_quench.kernels.reference import Backend
 from comfyui_quench.kernels.spec import Spec
 from comfyui_quench.quant.fit import fit
 from support import error
