@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+from . import checkout  # noqa: F401
+
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
 HEAD = f"{ADDRESSES[0]}:6379"
 

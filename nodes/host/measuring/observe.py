@@ -30,4 +30,5 @@ def observable(model: Patcher) -> Patcher:
     out.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, COMPILE_KEY)
     out.remove_additional_models("multigpu")  # its threads would call the hooks in no fixed order
     change_plan(out, compiler=None)
+    out.parent = model  # ComfyUI hands a loaded clone to its parent. After an error, one in between would die with it
     return out

@@ -1,5 +1,6 @@
 """Quench Calibrate and its files, through the nodes. The models are random, so errors only show the plumbing."""
 
+import gc
 import types
 
 import pytest
@@ -222,3 +223,14 @@ def test_a_server_calibrates_saves_and_loads(server):
     assert not torch.equal(server.sample(node("QuenchQuantize", weights_dtype="uint4"))[0], first)
     with pytest.raises(Refused, match="is not in models/quench_calibrations"):
         server.run(using(node("QuenchLoadCalibration", calibration_name="absent.safetensors")))
+
+
+def test_a_failure_leaves_the_loaded_model_to_the_input():
+    """A traceback is freed by the collector, which drops all the clones in it at once."""
+    source = build()
+    try:
+        calibrate(source, conditioning=[[torch.randn(1, 20, 7), {}]])
+    except RuntimeError as error:
+        error.circle = error
+    gc.collect()
+    assert [loaded.model for loaded in management.current_loaded_models] == [source]
