@@ -166,8 +166,10 @@ def test_scaled_fp8_is_kept_or_decoded_before_rounding(tmp_path):
 
 @pytest.mark.parametrize("name", ["out", "out.safetensors"])
 @pytest.mark.parametrize("fault", ["full", "terminated", "nan"])
-def test_a_failure_leaves_nothing(pipeline, tmp_path, monkeypatch, capsys, name, fault):
+def test_a_failure_leaves_nothing(pipeline, tmp_path, monkeypatch, capsys, request, name, fault):
     calls = []
+    earlier = signal.signal(signal.SIGTERM, signal.SIG_DFL)  # after a test with workers, Ray's handler is in place
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, earlier))
 
     def failing(weight, *args, **options):
         calls.append(weight)
