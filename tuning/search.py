@@ -34,7 +34,7 @@ class CandidateRunner(Protocol):
         """Fill in the trial. One that passes a limit, for its error or for a step, may be broken off with a reason."""
 
     def turn(self, trial: Trial) -> None:
-        """Time TURN more steps."""
+        """Time TIMED_STEPS more steps."""
 
 
 class Search:
